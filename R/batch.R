@@ -1,0 +1,77 @@
+# Readies a batch, or a part of one, for reticulate. Only arrays cross without a
+# copy, and only doubles keep their NA. Whatever would be garbled on the way is
+# sent as a list with a `.kind`; the core's batches/leaves.py reads those.
+as_core <- function(x) {
+  if (is.object(x)) {
+    return(classed_as_core(x))
+  }
+  if (is.list(x)) {
+    return(list_as_core(x))
+  }
+  if (is.null(x)) {
+    return(NULL)
+  }
+  if (!is.atomic(x) || is.complex(x)) {
+    return(unusable(x))
+  }
+  if (is.null(dim(x))) {
+    dim(x) <- length(x)
+  }
+  if (is.character(x)) {
+    return(text_as_core(x))
+  }
+  if (!is.double(x) && anyNA(x)) {
+    storage.mode(x) <- "double"
+  }
+  x
+}
+
+classed_as_core <- function(x) {
+  if (inherits(x, "python.builtin.object")) {
+    x
+  } else if (is.data.frame(x)) {
+    columns <- rlang::set_names(as.list(x), make.unique(rlang::names2(x)))
+    list(.kind = "frame", columns = lapply(columns, as_core))
+  } else if (is.factor(x)) {
+    list(.kind = "factor", labels = as_core(as.character(x)))
+  } else if (inherits(x, c("sparseMatrix", "simple_triplet_matrix"))) {
+    list(.kind = "other", what = "a sparse matrix (make each batch dense with as.matrix())")
+  } else if (isS4(x)) {
+    if (inherits(x, "Matrix")) as_core(as.matrix(x)) else unusable(x)
+  } else if (inherits(x, "integer64")) {
+    as_core(array(as.double(x), dim(x) %||% length(x)))
+  } else if (is.atomic(x) || is.list(x)) {
+    as_core(unclass(x))
+  } else {
+    unusable(x)
+  }
+}
+
+list_as_core <- function(x) {
+  values <- lapply(x, as_core)
+  names <- names(x)
+  if (is.null(names) || rlang::is_dictionaryish(x)) {
+    values
+  } else {
+    list(.kind = "list", names = as.list(rlang::names2(x)), values = unname(values))
+  }
+}
+
+text_as_core <- function(x) {
+  if (anyNA(x)) {
+    where <- arrayInd(which(is.na(x))[[1]], dim(x))
+    return(list(.kind = "missing text", where = toString(where)))
+  }
+  x[] <- enc2utf8(x)
+  x
+}
+
+unusable <- function(x) {
+  list(.kind = "other", what = cli::ansi_strip(cli::format_inline("{.obj_type_friendly {x}}")))
+}
+
+# What a generator has returned: NULL at its end, or else a batch for the core.
+drawn_as_core <- function(value) {
+  is_coro_end <- is.symbol(value) && as.character(value) %in% c(".__exhausted__.", "exhausted")
+  if (!is_coro_end) as_core(value)
+}

@@ -1,0 +1,104 @@
+# Describes what the user gave as data. Returns `core`, for the core's `Data`,
+# and, where R makes the batches, the function or batch_source() in `source`.
+describe_data <- function(name, x, y, sample_weight, batch_size, steps, call,
+                          arg = "x") {
+  if (is.null(x)) {
+    abort_argument("{.arg {arg}} must be given.", call)
+  }
+  kind <- data_kind(x, arg, call)
+  core <- list(kind = kind, steps = steps, batch_size = batch_size)
+  if (kind == "arrays") {
+    parts <- list(x, y, sample_weight)
+    parts <- parts[seq_len(max(which(!vapply(parts, is.null, TRUE))))]
+    core$value <- lapply(parts, arrays_as_core)
+    return(list(core = core))
+  }
+  if (!is.null(y) || !is.null(sample_weight)) {
+    abort_argument(
+      c(
+        "{.arg y} and {.arg sample_weight} can only be given if {.arg x} is an array.",
+        i = "Put them in each batch: {.code list(x, y, sample_weight)}."
+      ),
+      call
+    )
+  }
+  if (!kind %in% c("generator", "indexed")) {
+    return(list(core = c(core, value = list(x))))
+  }
+  core$value <- name
+  core$length <- if (kind == "indexed") x$n
+  list(core = core, source = x)
+}
+
+data_kind <- function(x, arg, call) {
+  if (inherits(x, "python.builtin.object")) {
+    return(core()$kind_of_object(x))
+  }
+  if (inherits(x, "kerasfleet_batch_source")) {
+    return("indexed")
+  }
+  if (is.function(x)) {
+    check_generator(x, arg, call)
+    return("generator")
+  }
+  "arrays"
+}
+
+check_generator <- function(x, arg, call) {
+  if (!is.function(x)) {
+    abort_must_be(x, "a function", arg, call)
+  }
+  if (inherits(x, "coro_generator")) {
+    abort_argument(
+      c("{.arg {arg}} makes generators.", i = "Call it, and pass the result."),
+      call
+    )
+  }
+}
+
+# Whole factors have all their levels, so they count from 0, as under fit().
+arrays_as_core <- function(x) {
+  if (is.factor(x)) {
+    x <- array(as.integer(x) - 1L, dim(x) %||% length(x))
+  } else if (rlang::is_bare_list(x)) {
+    x[] <- lapply(x, function(part) if (is.factor(part)) as.integer(part) - 1L else part)
+  }
+  as_core(x)
+}
+
+describe_validation <- function(data, batch_size, steps, call) {
+  parts <- list(data, NULL, NULL)
+  if (rlang::is_bare_list(data) || inherits(data, "python.builtin.tuple")) {
+    data <- if (is.list(data)) data else reticulate::py_to_r(data)
+    if (!length(data) %in% 1:3) {
+      abort_argument(
+        "{.arg validation_data} must be {.code list(x, y)} or {.code list(x, y, sample_weight)}.",
+        call
+      )
+    }
+    place <- match(tolower(rlang::names2(data)), c("x", "y", "sample_weight"))
+    place[is.na(place)] <- setdiff(1:3, place)[seq_len(sum(is.na(place)))]
+    parts[place] <- data
+  }
+  describe_data(
+    "validation", parts[[1]], parts[[2]], parts[[3]], batch_size, steps, call,
+    arg = "validation_data"
+  )
+}
+
+as_class_weight <- function(class_weight, call) {
+  if (is.null(class_weight)) {
+    return(NULL)
+  }
+  weights <- as.list(class_weight)
+  if (!all(grepl("^[0-9]+$", rlang::names2(weights)), vapply(weights, is_number, TRUE))) {
+    abort_argument(
+      c(
+        "{.arg class_weight} must be numbers, named by class from 0.",
+        i = 'For example, {.code list("0" = 1, "1" = 5)}.'
+      ),
+      call
+    )
+  }
+  weights
+}

@@ -1,0 +1,71 @@
+# Shows a run's progress: a bar if `verbose` is 1, and a line for each epoch
+# unless it is 0. Returns a function of the core's notices.
+new_display <- function(verbose, epochs = NULL, on_epoch = function(notice) NULL) {
+  bar <- new_bar()
+  function(notice) {
+    if (notice$what == "progress") {
+      title <- if (is.null(epochs)) notice$phase else epoch_title(notice, epochs)
+      return(bar$update(title, notice))
+    }
+    bar$clear()
+    if (notice$what != "done" && verbose > 0) {
+      cat(summary_line(notice, epochs), "\n", sep = "")
+      utils::flush.console()
+    }
+    if (notice$what == "epoch") {
+      on_epoch(notice)
+    }
+  }
+}
+
+epoch_title <- function(notice, epochs) {
+  phase <- if (identical(notice$phase, "validation")) " validation" else ""
+  sprintf("Epoch %d/%d%s", notice$epoch, epochs, phase)
+}
+
+summary_line <- function(notice, epochs) {
+  parts <- c(
+    if (notice$what == "epoch") epoch_title(notice, epochs),
+    cli::pluralize("{notice$steps} step{?s}"),
+    if (!is.null(notice$seconds)) sprintf("%.1fs", notice$seconds),
+    format_logs(notice$logs)
+  )
+  paste(parts, collapse = " - ")
+}
+
+format_logs <- function(logs) {
+  values <- vapply(logs, function(value) format(mean(unlist(value)), digits = 4), "")
+  sprintf("%s: %s", names(logs), values)
+}
+
+new_bar <- function() {
+  owner <- environment()
+  bar <- new.env(parent = emptyenv())
+  clear <- function() {
+    if (!is.null(bar$id)) {
+      cli::cli_progress_done(bar$id)
+    }
+    bar$id <- bar$title <- NULL
+  }
+  update <- function(title, notice) {
+    if (!identical(title, bar$title)) {
+      clear()
+      counter <- if (is.null(notice$steps)) {
+        "{cli::pb_spin} {cli::pb_current}"
+      } else {
+        "{cli::pb_bar} {cli::pb_current}/{cli::pb_total} ETA {cli::pb_eta}"
+      }
+      bar$title <- title
+      bar$id <- cli::cli_progress_bar(
+        title,
+        total = notice$steps %||% NA, format = paste("{cli::pb_name}", counter, "{cli::pb_status}"),
+        current = FALSE, auto_terminate = FALSE, .auto_close = FALSE, .envir = owner
+      )
+    }
+    cli::cli_progress_update(
+      id = bar$id, set = notice$step, force = cli::is_dynamic_tty(),
+      status = paste(format_logs(notice$logs), collapse = " - "), .envir = owner
+    )
+  }
+  list(update = update, clear = clear)
+}

@@ -1,0 +1,123 @@
+# Runs a job in the core to its end, and returns its outcome.
+#
+# Interrupts are held back throughout, except in the user's own code and at the
+# points where the core is ready for one. So none can land in the middle of
+# tracing, or of writing a snapshot into the model.
+drive <- function(job, object, arguments, sources, display, control, call) {
+  state <- new.env(parent = emptyenv())
+  state$call <- call
+  state$drawers <- list()
+  suspendInterrupts({
+    state$run <- core()$Run(job, object, arguments)
+    # Even if a handler of a warning or a message jumps out, the work is kept.
+    on.exit(suspendInterrupts(if (is.null(state$outcome)) {
+      state$run$stop("interrupted")
+      finish(state, display = function(notice) NULL)
+    }))
+    for (name in names(Filter(Negate(is.null), sources))) {
+      state$drawers[[name]] <- new_drawer(sources[[name]], call)
+    }
+    finish(state, display)
+    outcome <- state$outcome
+    if (!is.null(outcome$signal)) {
+      end_process(outcome)
+    }
+  })
+  if (!is.null(state$error)) {
+    rlang::cnd_signal(state$error)
+  }
+  if (outcome$status == "interrupted") {
+    pass_on_interrupt(outcome, control, arguments$verbose)
+  }
+  outcome
+}
+
+finish <- function(state, display) {
+  serve(state, display)
+  for (drawer in state$drawers) {
+    drawer$close()
+  }
+  state$outcome <- state$run$outcome()
+  if (!is.null(state$outcome$error)) {
+    state$error <- state$error %||% core_error(state$outcome$error, state$call)
+  }
+  the$report <- new_report(state$outcome)
+  display(list(what = "done"))
+}
+
+# The one loop: ask the core what is wanted, and provide it.
+serve <- function(state, display) {
+  advance <- state$run$advance
+  batch <- NULL
+  repeat {
+    request <- advance(batch)
+    batch <- NULL
+    switch(request$what,
+      done = break,
+      draw = batch <- interruptibly(state, draw(state, request), request),
+      call = interruptibly(state, state$run$call()),
+      wait = interruptibly(state, NULL),
+      message = ,
+      warning = signal_notice(request),
+      display(request)
+    )
+  }
+}
+
+interruptibly <- function(state, code, request = NULL) {
+  tryCatch(
+    allowInterrupts({
+      Sys.sleep(0) # Takes an interrupt that was held back, before `code` begins.
+      code
+    }),
+    interrupt = function(condition) state$run$stop("interrupted"),
+    error = function(condition) {
+      if (!is.null(request)) {
+        condition <- generator_error(request$name, request$number, condition, state$call)
+      }
+      state$error <- state$error %||% condition
+      state$run$stop("failed")
+    }
+  )
+}
+
+draw <- function(state, request) {
+  drawer <- state$drawers[[request$source]]
+  if (is.null(drawer)) {
+    drawn_as_core(the$generators[[request$source]]())
+  } else {
+    drawer$draw(request)
+  }
+}
+
+# What answers the core's requests for one source's batches.
+new_drawer <- function(source, call) {
+  if (is.function(source)) {
+    list(draw = function(request) drawn_as_core(source()), close = function() NULL)
+  } else {
+    indexed_drawer(source, call)
+  }
+}
+
+pass_on_interrupt <- function(outcome, control, verbose) {
+  if (verbose > 0) {
+    cli::cli_inform(
+      "Interrupted after {outcome$steps %||% 0} step{?s}; see {.fn fit_report}.",
+      class = c("kerasfleet_message_interrupted", "kerasfleet_message")
+    )
+  }
+  if (control$on_interrupt == "signal") {
+    rlang::interrupt()
+  }
+}
+
+# No later line of the script may take the model for finished.
+end_process <- function(outcome) {
+  problem <- outcome$error$message
+  cat(
+    sprintf("Ended by signal %d after %d steps.", outcome$signal, outcome$steps %||% 0L),
+    problem, "\n",
+    file = stderr()
+  )
+  quit(save = "no", status = 128L + outcome$signal, runLast = FALSE)
+}

@@ -1,0 +1,78 @@
+#' Evaluate a Keras model, or predict with it, on several devices
+#'
+#' These are [keras3::evaluate()] and `predict()` with the sources and the
+#' guarantees of [fit_distributed()].
+#'
+#' @inheritParams fit_distributed
+#' @param object A Keras model. It must be compiled to be evaluated.
+#' @param x The data, of any kind that [fit_distributed()] takes.
+#' @param batch_size The rows in a batch of arrays. The default is 32.
+#' @param steps The number of batches. `NULL` goes on to the end of the data.
+#' @returns `evaluate_distributed()` returns a named list of the loss and the
+#'   metrics, or `NULL` if it is interrupted.
+#'
+#'   `predict_distributed()` returns an array, or a list of them, with the rows
+#'   in order. If it is interrupted, these are the rows so far.
+#' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
+#' library(keras3)
+#' model <- keras_model_sequential(3) |> layer_dense(1)
+#' model |> compile(loss = "mse", metrics = "mae")
+#' x <- matrix(rnorm(15), 5)
+#'
+#' model |> evaluate_distributed(x, rnorm(5), devices = 2)
+#' model |> predict_distributed(x, devices = 2)
+#' @export
+evaluate_distributed <- function(
+    object,
+    x = NULL,
+    y = NULL,
+    ...,
+    batch_size = NULL,
+    verbose = getOption("keras.verbose", default = "auto"),
+    sample_weight = NULL,
+    steps = NULL,
+    callbacks = NULL,
+    devices = NULL,
+    control = fleet_control()) {
+  call <- sys.call()
+  arguments <- common_arguments(
+    evaluate_distributed, rlang::enexprs(...), object, callbacks, verbose, devices, control, call
+  )
+  data <- describe_data(
+    "evaluation", x, y, sample_weight, as_count(batch_size, call), as_count(steps, call), call
+  )
+  logs <- drive_once("evaluate", object, arguments, data, control, call)
+  if (in_tfruns() && !is.null(logs)) {
+    tfruns::write_run_metadata("evaluation", unlist(logs))
+  }
+  logs
+}
+
+#' @rdname evaluate_distributed
+#' @export
+predict_distributed <- function(
+    object,
+    x,
+    ...,
+    batch_size = NULL,
+    verbose = getOption("keras.verbose", default = "auto"),
+    steps = NULL,
+    callbacks = NULL,
+    devices = NULL,
+    control = fleet_control()) {
+  call <- sys.call()
+  arguments <- common_arguments(
+    predict_distributed, rlang::enexprs(...), object, callbacks, verbose, devices, control, call
+  )
+  data <- describe_data(
+    "prediction", if (!missing(x)) x, NULL, NULL,
+    as_count(batch_size, call), as_count(steps, call), call
+  )
+  drive_once("predict", object, arguments, data, control, call)
+}
+
+drive_once <- function(job, object, arguments, data, control, call) {
+  arguments$data <- data$core
+  sources <- if (!is.null(data$source)) rlang::set_names(list(data$source), data$core$value)
+  drive(job, object, arguments, sources, new_display(arguments$verbose), control, call)$value
+}

@@ -1,0 +1,177 @@
+#' Train a Keras model on several devices
+#'
+#' `fit_distributed()` is [keras3::fit()] for several GPUs or machines. The
+#' model is traced once, R code and all, and trained by a separate process that
+#' never calls back into R. The model needs no `strategy$scope()`.
+#'
+#' Each batch is split by rows over the replicas, which together make the
+#' update that one device would. `vignette("moving-from-fit")` lists the few
+#' exceptions, and `vignette("recovery")` says what each kind of ending keeps.
+#'
+#' @section Errors:
+#' Every error has the class `kerasfleet_error`, and one of
+#' `kerasfleet_error_argument`, `_generator`, `_batch`, `_model`, `_trainer` and
+#' `_checkpoint`. An error in your own code is its `parent`. One in a callback
+#' is both a `_callback` and a `_model` error. The model keeps the steps before
+#' the error, and [fit_report()] has the history.
+#'
+#' @param object A compiled Keras model. It is updated in place, with its
+#'   optimizer.
+#' @param x The training data: an array, a data frame or a list of them; a
+#'   function that returns the next batch, as `list(x, y)` or
+#'   `list(x, y, sample_weight)`, and `NULL` to end an epoch; a
+#'   [batch_source()]; a [generator_dataset()] or any other dataset of
+#'   tfdatasets; a Python iterator; or a Keras `PyDataset`.
+#' @param y,sample_weight Targets and weights, if `x` is arrays.
+#' @param ... Must be empty.
+#' @param batch_size,validation_batch_size The rows in a batch of arrays, before
+#'   it is split over one machine's replicas. The default is 32.
+#' @param epochs The number of the last epoch.
+#' @param callbacks Keras callbacks. They run in this session, on `object`.
+#' @param validation_split The fraction of arrays, from their end, to validate
+#'   on.
+#' @param validation_data `list(x, y)`, `list(x, y, sample_weight)`, or any
+#'   source of batches that `x` takes.
+#' @param shuffle Whether to shuffle the rows of arrays, or the batches of a
+#'   `PyDataset`, for each epoch.
+#' @param class_weight Weights for the loss, named by class from `"0"`.
+#' @param initial_epoch The number of the first epoch, from 1.
+#' @param steps_per_epoch,validation_steps The batches in an epoch and in a
+#'   validation. `NULL` goes on to the end of the data.
+#' @param validation_freq Validate after every so many epochs, or after the
+#'   epochs in a vector.
+#' @param verbose `0` is silent, `1` shows a progress bar and `2` a line for
+#'   each epoch. `"auto"` shows a bar on a console, and lines in a log.
+#' @param view_metrics Whether to plot the metrics live. `"auto"` does so in
+#'   RStudio.
+#' @param devices A number of GPUs or, on a machine with none, of CPU replicas;
+#'   or names such as `c("GPU:0", "GPU:2")`. `NULL` is the devices of the
+#'   strategy in whose scope the model was built, else every GPU, else one CPU.
+#' @param checkpoint A folder for checkpoints. If it has one, the fit resumes
+#'   from there.
+#' @param seed A whole number that makes shuffling, dropout and the random
+#'   numbers of a [batch_source()] repeatable, bit for bit. The initial weights
+#'   and a generator's own random numbers follow [keras3::set_random_seed()].
+#' @param control Settings from [fleet_control()].
+#' @returns A `keras_training_history` of the finished epochs, invisibly.
+#' @seealso [evaluate_distributed()], [predict_distributed()]
+#' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
+#' library(keras3)
+#' model <- keras_model_sequential(10) |>
+#'   layer_dense(16, activation = "relu") |>
+#'   layer_dense(1)
+#' model |> compile(optimizer = "adam", loss = \(y, pred) op_abs(y - pred))
+#'
+#' batches <- function() {
+#'   x <- matrix(rnorm(320), 32)
+#'   list(x, rowSums(x))
+#' }
+#' history <- model |>
+#'   fit_distributed(batches, steps_per_epoch = 100, epochs = 3, devices = 2)
+#' history
+#' @export
+fit_distributed <- function(
+    object,
+    x = NULL,
+    y = NULL,
+    ...,
+    batch_size = NULL,
+    epochs = 1L,
+    callbacks = NULL,
+    validation_split = 0,
+    validation_data = NULL,
+    shuffle = TRUE,
+    class_weight = NULL,
+    sample_weight = NULL,
+    initial_epoch = 1L,
+    steps_per_epoch = NULL,
+    validation_steps = NULL,
+    validation_batch_size = NULL,
+    validation_freq = 1L,
+    verbose = getOption("keras.verbose", default = "auto"),
+    view_metrics = getOption("keras.view_metrics", default = "auto"),
+    devices = NULL,
+    checkpoint = NULL,
+    seed = NULL,
+    control = fleet_control()) {
+  call <- sys.call()
+  arguments <- list(
+    epochs = as_count(epochs, call, min = 0, null_ok = FALSE),
+    initial_epoch = as_count(initial_epoch, call, null_ok = FALSE) - 1L,
+    validation_split = as_fraction(validation_split, call),
+    validation_freq = as_frequency(validation_freq, call),
+    seed = as_seed(seed, call),
+    checkpoint = as_folder(checkpoint, call)
+  )
+  batch_size <- as_count(batch_size, call)
+  steps <- as_count(steps_per_epoch, call)
+  validation_size <- as_count(validation_batch_size, call) %||% batch_size
+  validation_steps <- as_count(validation_steps, call)
+  mixing <- list(
+    shuffle = identical(shuffle, "batch") || as_flag(shuffle, call),
+    class_weight = as_class_weight(class_weight, call)
+  )
+  if (!is.null(class_weight) && !is.null(sample_weight)) {
+    abort_argument("Give {.arg class_weight} or {.arg sample_weight}, not both.", call)
+  }
+  arguments <- c(arguments, common_arguments(
+    fit_distributed, rlang::enexprs(...), object, callbacks, verbose, devices, control, call
+  ))
+  view <- as_view_metrics(view_metrics, arguments$verbose, arguments$epochs, call)
+
+  training <- describe_data("training", x, y, sample_weight, batch_size, steps, call)
+  validation <- if (!is.null(validation_data)) {
+    describe_validation(validation_data, validation_size, validation_steps, call)
+  } else if (validation_split > 0) {
+    describe_split(training, validation_size, validation_steps, call)
+  }
+  arguments$data <- c(training$core, mixing)
+  arguments$validation <- validation$core
+  arguments$callbacks <- with_run_logs(arguments$callbacks, object)
+
+  outcome <- drive(
+    "fit", object, arguments,
+    sources = c(training = list(training$source), validation = list(validation$source)),
+    display = new_display(
+      arguments$verbose, arguments$epochs, metrics_recorder(view, arguments$epochs)
+    ),
+    control = control, call = call
+  )
+  record_run(object, arguments, outcome$params$steps)
+  invisible(the$report$history)
+}
+
+as_fraction <- function(validation_split, call) {
+  if (!is_number(validation_split) || validation_split < 0 || validation_split >= 1) {
+    abort_must_be(validation_split, "at least 0 and below 1", "validation_split", call)
+  }
+  as.double(validation_split)
+}
+
+as_frequency <- function(validation_freq, call) {
+  epochs <- lapply(validation_freq, as_count, call, null_ok = FALSE, arg = "validation_freq")
+  if (length(epochs) == 1 && !is.list(validation_freq)) epochs[[1]] else unname(epochs)
+}
+
+as_folder <- function(checkpoint, call) {
+  if (is.null(checkpoint)) {
+    return(NULL)
+  }
+  if (!rlang::is_string(checkpoint) || !nzchar(checkpoint)) {
+    abort_must_be(checkpoint, "the path of a folder", "checkpoint", call)
+  }
+  path.expand(as.character(checkpoint))
+}
+
+describe_split <- function(training, batch_size, steps, call) {
+  if (training$core$kind != "arrays") {
+    abort_argument(
+      c(
+        "{.arg validation_split} only works if {.arg x} is arrays.",
+        i = "Give {.arg validation_data} instead."
+      ),
+      call
+    )
+  }
+  list(core = list(kind = "split", batch_size = batch_size, steps = steps))
+}

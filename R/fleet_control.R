@@ -1,0 +1,67 @@
+#' Control how a distributed run behaves
+#'
+#' The defaults suit most work. All times are in seconds.
+#'
+#' @param isolation Where the trainer runs. `"process"` is a child process,
+#'   which can be killed and replaced. `"session"` is a thread of this session:
+#'   it starts at once, but has only the session's devices, and a stall is
+#'   reported, not recovered from. `"auto"` takes a process unless a child
+#'   could not use the GPUs, or the system is Windows.
+#' @param on_interrupt What follows Ctrl-C, once the work is safe. `"return"`
+#'   returns the history so far; `"signal"` passes the interrupt on, so that a
+#'   script stops.
+#' @param allow_na Whether missing numbers reach the model, as NaN. Otherwise
+#'   they are an error that gives their position.
+#' @param prefetch How many batches R may draw ahead of the trainer. `NULL`
+#'   takes a tenth of a second's worth, from 4 to 256.
+#' @param step_timeout How long a step may take before the trainer counts as
+#'   stalled. `NULL` is ten times the slowest step so far, and at least 30.
+#' @param startup_timeout How long the trainer may take to start, and to run
+#'   each traced step for the first time.
+#' @param max_restarts How often the trainer is restarted with no step gained
+#'   in between.
+#' @param checkpoint_every The time between checkpoints within an epoch.
+#' @param step_reduction What a `train_step`, `test_step` or `compute_loss` of
+#'   your own does over the rows of a batch: `"mean"` or `"sum"`. `"auto"` takes
+#'   it to be a mean, tries that on the first batch, and warns if it is not.
+#' @param remedies Remedies to use from the start, as an earlier fit's
+#'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"` and
+#'   `"one_device"`. See `vignette("recovery")`.
+#' @returns A list of class `kerasfleet_control`.
+#' @examples
+#' fleet_control(step_timeout = 120, remedies = "no_p2p")
+#' @export
+fleet_control <- function(
+    isolation = "auto",
+    on_interrupt = if (interactive()) "return" else "signal",
+    allow_na = FALSE,
+    prefetch = NULL,
+    step_timeout = NULL,
+    startup_timeout = 900,
+    max_restarts = 5,
+    checkpoint_every = 600,
+    step_reduction = "auto",
+    remedies = character()) {
+  call <- sys.call()
+  known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device")
+  control <- list(
+    isolation = as_choice(isolation, c("auto", "process", "session"), call),
+    on_interrupt = as_choice(on_interrupt, c("return", "signal"), call),
+    allow_na = as_flag(allow_na, call),
+    prefetch = as_count(prefetch, call),
+    step_timeout = as_seconds(step_timeout, call, null_ok = TRUE),
+    startup_timeout = as_seconds(startup_timeout, call),
+    max_restarts = as_count(max_restarts, call, min = 0, null_ok = FALSE),
+    checkpoint_every = as_seconds(checkpoint_every, call),
+    step_reduction = as_choice(step_reduction, c("auto", "mean", "sum"), call),
+    remedies = lapply(unname(remedies), as_choice, known, call, arg = "remedies")
+  )
+  structure(control, class = "kerasfleet_control")
+}
+
+#' @export
+print.kerasfleet_control <- function(x, ...) {
+  values <- vapply(x, function(value) toString(unlist(value) %||% "NULL"), "")
+  cat("<kerasfleet_control>", paste(" ", format(names(x)), values), sep = "\n")
+  invisible(x)
+}

@@ -1,0 +1,33 @@
+#' @keywords internal
+#' @importFrom rlang %||%
+"_PACKAGE"
+
+the <- new.env(parent = emptyenv())
+the$generators <- list()
+
+.onLoad <- function(libname, pkgname) {
+  reticulate::py_require("keras>=3.10")
+  # Otherwise the session reserves all GPU memory, and none is left for a trainer.
+  if (!nzchar(Sys.getenv("TF_FORCE_GPU_ALLOW_GROWTH"))) {
+    Sys.setenv(TF_FORCE_GPU_ALLOW_GROWTH = "true")
+  }
+}
+
+python_dir <- function() {
+  system.file("python", package = "kerasfleet", mustWork = TRUE)
+}
+
+# The Python core, imported on first use.
+core <- function() {
+  the$core <- the$core %||% suspendInterrupts(import_core("kerasfleet.api"))
+  the$core
+}
+
+# Imports without writing bytecode: a package must not change its library.
+import_core <- function(module) {
+  sys <- reticulate::import("sys")
+  before <- sys$dont_write_bytecode
+  sys$dont_write_bytecode <- TRUE
+  on.exit(sys$dont_write_bytecode <- before)
+  reticulate::import_from_path(module, python_dir())
+}

@@ -1,0 +1,53 @@
+in_tfruns <- function() {
+  isNamespaceLoaded("tfruns") && tfruns::is_run_active()
+}
+
+as_view_metrics <- function(view_metrics, verbose, epochs, call) {
+  if (!identical(view_metrics, "auto")) {
+    return(as_flag(view_metrics, call))
+  }
+  in_rstudio <- nzchar(Sys.getenv("RSTUDIO")) && !is.null(getOption("viewer"))
+  in_rstudio && verbose > 0 && epochs > 1
+}
+
+# A function of each finished epoch, which updates RStudio's live plot and the
+# records of a tfruns run.
+metrics_recorder <- function(view, epochs) {
+  if (!view && !in_tfruns()) {
+    return(function(notice) NULL)
+  }
+  state <- new.env(parent = emptyenv())
+  state$metrics <- data.frame(row.names = seq_len(epochs))
+  function(notice) {
+    for (name in names(notice$logs)) {
+      state$metrics[notice$epoch, name] <- mean(unlist(notice$logs[[name]]))
+    }
+    if (in_tfruns()) {
+      tfruns::write_run_metadata("metrics", state$metrics)
+    }
+    if (view && is.null(state$viewer)) {
+      state$viewer <- tfruns::view_run_metrics(state$metrics)
+    } else if (view) {
+      tfruns::update_run_metrics(state$viewer, state$metrics)
+    }
+  }
+}
+
+# Under tfruns, fit() adds TensorBoard logs to the run.
+with_run_logs <- function(callbacks, object) {
+  is_tensorboard <- function(callback) any(grepl("\\.TensorBoard$", class(callback)))
+  if (!in_tfruns() || any(vapply(callbacks, is_tensorboard, TRUE))) {
+    return(callbacks)
+  }
+  c(callbacks, list(core()$tensorboard(object, file.path(tfruns::run_dir(), "logs"))))
+}
+
+record_run <- function(object, arguments, steps) {
+  if (in_tfruns()) {
+    properties <- c(
+      list(epochs = arguments$epochs, steps = steps, batch_size = arguments$data$batch_size),
+      core()$properties(object)
+    )
+    tfruns::write_run_metadata("properties", Filter(length, properties))
+  }
+}

@@ -1,0 +1,1 @@
+"""The core of kerasfleet: Keras fits on several devices that never call back into R."""

@@ -1,0 +1,1 @@
+"""From batches as users write them to the arrays that a model takes."""

@@ -1,0 +1,128 @@
+"""Checks a batch against the model, and gives it the structure, shapes and types it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kerasfleet.batches import shapes
+from kerasfleet.batches.batch import Batch, Layout, Structure
+from kerasfleet.batches.leaves import check_values, show_shape, target_dtype
+from kerasfleet.batches.matching import PARTS, Leaf, Matcher
+from kerasfleet.batches.shapes import Shape
+from kerasfleet.errors import BatchError
+from kerasfleet.protocol import TensorType
+
+_DROP_HINT = "If R dropped a dimension of a one-row batch, subset with `drop = FALSE`."
+
+
+class Conformer:
+    """For the batches of one source. It learns from each what the next should look like."""
+
+    def __init__(self, layout: Layout, allow_na: bool) -> None:
+        self.layout = layout
+        self._allow_na = allow_na
+        self._earlier: dict[str, Shape] = {}
+
+    def names_inputs(self, value: Any) -> bool:
+        """Whether `value` is a list with the names of the model's inputs."""
+        names = {port.name for port in self.layout.inputs.ports}
+        return isinstance(value, dict) and bool(names) and set(value) == names
+
+    def conform(self, parts: Sequence[Any], bare: bool = False) -> Batch:
+        """`parts` are x, y and sample_weight. A `bare` x reaches the step outside any list."""
+        try:
+            return self._conform(parts, bare, declared=True)
+        except BatchError:
+            if not self.layout.custom_step:
+                raise
+            return self._conform(parts, bare, declared=False)
+
+    def _conform(self, parts: Sequence[Any], bare: bool, declared: bool) -> Batch:
+        layout, matcher = self.layout, Matcher()
+        structure: list[Structure] = []
+        for part, value in enumerate(parts):
+            if declared and (part == 0 or not layout.custom_step):
+                ports = layout.outputs if part else layout.inputs
+                structure.append(matcher.declared(value, part, ports))
+            else:
+                label = PARTS[part] if part < len(PARTS) else f"[[{part + 1}]]"
+                structure.append(matcher.free(value, part, label))
+        leaves = matcher.leaves
+        if not leaves:
+            raise BatchError("It holds no array.")
+        chosen = self._choose_shapes(leaves)
+        arrays, types, doubt = [], [], ""
+        for leaf, shape in zip(leaves, chosen, strict=True):
+            dtype = self._dtype(leaf)
+            check_values(leaf.array, dtype, leaf.label, self._allow_na)
+            arrays.append(leaf.array.reshape(shape))
+            types.append(TensorType(dtype, self._open_axes(leaf, shape)))
+            doubt = doubt or self._doubt(leaf, shape)
+        self._earlier.update(zip((leaf.label for leaf in leaves), chosen, strict=True))
+        bare = bare and not isinstance(structure[0], list)
+        return Batch(structure[0] if bare else structure, tuple(arrays), tuple(types), doubt)
+
+    def _dtype(self, leaf: Leaf) -> str:
+        floatx = self.layout.floatx
+        declared = leaf.port.type.dtype if leaf.port and leaf.part == 0 else None
+        if leaf.part == 2 and not self.layout.custom_step:
+            declared = floatx
+        return target_dtype(leaf.array, declared, floatx, leaf.label)
+
+    def _choose_shapes(self, leaves: list[Leaf]) -> list[Shape]:
+        """The one reading of the arrays in which they all have as many rows."""
+        for leaf in leaves:
+            if leaf.array.shape[:1] == (0,):
+                raise BatchError(f"`{leaf.label}` has no rows.", "Return NULL to end an epoch.")
+        options = [self._readings(leaf) for leaf in leaves]
+        agreed = set.intersection(*({shape[0] for shape in option} for option in options))
+        if not agreed:
+            rows = (f"`{x.label}` has {o[0][0]}" for x, o in zip(leaves, options, strict=True))
+            hints = [_DROP_HINT] if any(option[0][0] == 1 for option in options) else []
+            raise BatchError(f"Its arrays must have as many rows, but {', '.join(rows)}.", *hints)
+        if len(agreed) > 1 and leaves[0].port is not None:
+            raise BatchError(
+                f"`{leaves[0].label}` could be one row or {max(agreed)} rows.", _DROP_HINT
+            )
+        return [next(shape for shape in option if shape[0] == max(agreed)) for option in options]
+
+    def _readings(self, leaf: Leaf) -> list[Shape]:
+        shape = leaf.array.shape
+        if leaf.port is None or leaf.part == 2:
+            earlier = self._earlier.get(leaf.label)
+            like_earlier = shapes.readings(shape, earlier) if earlier else []
+            return like_earlier or shapes.free_readings(shape)
+        declared = leaf.port.type.shape
+        if leaf.part == 1:
+            return shapes.target_readings(shape, declared)
+        if options := shapes.readings(shape, declared):
+            return options
+        raise BatchError(
+            f"`{leaf.label}` has shape {show_shape(shape)}, "
+            f"but the model expects {show_shape(declared)}.",
+            *([_DROP_HINT] if len(shape) < len(declared) else []),
+        )
+
+    @staticmethod
+    def _open_axes(leaf: Leaf, shape: Shape) -> tuple[int | None, ...]:
+        declared = leaf.port.type.shape if leaf.port else ()
+        return tuple(
+            None if axis == 0 or declared[axis : axis + 1] == (None,) else size
+            for axis, size in enumerate(shape)
+        )
+
+    def _doubt(self, leaf: Leaf, shape: Shape) -> str:
+        """A loss may take targets of any shape, but not of a shape that changes."""
+        if leaf.part != 1 or leaf.port is None:
+            return ""
+        output = leaf.port.type.shape
+        if shapes.fits(shape, output):
+            return ""
+        doubt = (
+            f"`{leaf.label}` has shape {show_shape(leaf.array.shape)}, "
+            f"but the model's output has shape {show_shape(output)}."
+        )
+        if shapes.fits(self._earlier.get(leaf.label, ()), output):
+            raise BatchError(doubt)
+        return doubt

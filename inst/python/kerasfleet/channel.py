@@ -1,0 +1,155 @@
+"""Messages over a socket, without ever blocking past a deadline."""
+
+from __future__ import annotations
+
+import pickle
+import selectors
+import socket
+import struct
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+_COUNT = struct.Struct("<QQ")  # bytes in the first frame, number of further frames
+_LARGE = 1 << 16
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class Codec(Protocol):
+    """Turns a message into frames of bytes, and back."""
+
+    def encode(self, message: Any) -> Sequence[memoryview]: ...
+
+    def decode(self, frames: Sequence[memoryview]) -> Any: ...
+
+
+class Pickled:
+    """Only for the private socket between a session and its own trainer."""
+
+    def encode(self, message: Any) -> Sequence[memoryview]:
+        large: list[memoryview] = []
+
+        def in_band(buffer: pickle.PickleBuffer) -> bool:
+            raw = buffer.raw()
+            if raw.nbytes >= _LARGE:
+                large.append(raw)
+            return raw.nbytes < _LARGE
+
+        return [memoryview(pickle.dumps(message, 5, buffer_callback=in_band)), *large]
+
+    def decode(self, frames: Sequence[memoryview]) -> Any:
+        return pickle.loads(frames[0], buffers=frames[1:])
+
+
+def wait_for(sock: socket.socket, events: int, timeout: float) -> None:
+    with _Selector() as selector:
+        selector.register(sock, events)
+        selector.select(timeout)
+
+
+class Channel:
+    """One end of a connection. One thread may send while another receives."""
+
+    def __init__(self, sock: socket.socket, codec: Codec) -> None:
+        sock.setblocking(False)
+        self.socket = sock
+        self.closed = False
+        self.bytes_moved = 0
+        self._codec = codec
+        self._outbox: deque[memoryview] = deque()
+        self._inbox: list[Any] = []
+        self._in_message = False
+        self._parser = self._parse()
+        self._space = next(self._parser)
+
+    @property
+    def busy(self) -> bool:
+        """Whether a message is part sent or part received."""
+        return not self.closed and (bool(self._outbox) or self._in_message)
+
+    def send(self, message: Any) -> None:
+        """Queues a message, and sends what the socket takes at once."""
+        first, *rest = self._codec.encode(message)
+        sizes = struct.pack(f"<{len(rest)}Q", *(frame.nbytes for frame in rest))
+        self._outbox.append(memoryview(_COUNT.pack(first.nbytes, len(rest)) + sizes + first))
+        self._outbox.extend(rest)
+        self._write()
+
+    def flush(self, timeout: float) -> bool:
+        """Whether all that was queued went out within `timeout`."""
+        deadline = time.monotonic() + timeout
+        while self._outbox and (left := deadline - time.monotonic()) > 0:
+            wait_for(self.socket, selectors.EVENT_WRITE, left)
+            self._write()
+        return not self._outbox
+
+    def receive(self, timeout: float) -> list[Any]:
+        """The messages that have arrived, waiting up to `timeout` for any bytes."""
+        self._read()
+        if timeout and not self._inbox and not self.closed:
+            wait_for(self.socket, selectors.EVENT_READ, timeout)
+            self._read()
+        messages, self._inbox = self._inbox, []
+        return messages
+
+    def exchange(self, timeout: float) -> list[Any]:
+        """Like `receive`, but goes on sending too. For an end with a single thread."""
+        if not self._outbox or self.closed:
+            return self.receive(timeout)
+        wait_for(self.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+        self._write()
+        return self.receive(0)
+
+    def close(self) -> None:
+        self.closed = True
+        self._outbox.clear()
+        self.socket.close()
+
+    def _write(self) -> None:
+        while self._outbox:
+            try:
+                sent = self.socket.send(self._outbox[0], getattr(socket, "MSG_NOSIGNAL", 0))
+            except BlockingIOError:
+                return
+            except OSError:
+                self._outbox.clear()  # The reading side will see the end of the stream.
+                return
+            self.bytes_moved += sent
+            if sent == self._outbox[0].nbytes:
+                self._outbox.popleft()
+            else:
+                self._outbox[0] = self._outbox[0][sent:]
+
+    def _read(self) -> None:
+        while not self.closed:
+            try:
+                size = self.socket.recv_into(self._space)
+            except BlockingIOError:
+                return
+            except OSError:
+                size = 0
+            self.closed = size == 0
+            self.bytes_moved += size
+            self._space = self._space[size:]
+            while not self._space.nbytes:
+                self._space = next(self._parser)
+
+    def _parse(self) -> Generator[memoryview, None, None]:
+        """Yields each buffer that must be filled next."""
+        header = memoryview(bytearray(_COUNT.size))
+        while True:
+            yield header
+            self._in_message = True
+            size, more = _COUNT.unpack(header)
+            body = memoryview(bytearray(8 * more + size))
+            yield body
+            frames = [body[8 * more :]]
+            for length in struct.unpack_from(f"<{more}Q", body):
+                frames.append(np.empty(length, np.uint8).data)
+                yield frames[-1]
+            self._inbox.append(self._codec.decode(frames))
+            self._in_message = False
+            del body, frames

@@ -1,0 +1,1 @@
+"""Checkpoints: what they hold, their file format, and their folder."""

@@ -1,0 +1,109 @@
+"""The file format: a zip of one JSON manifest and .npy arrays, each with zip's CRC-32.
+
+The format is documented in vignette("recovery"). Whatever a release has written
+must open in every later one: tests/testthat/fixtures has a file of each version.
+"""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from kerasfleet.checkpoint.record import Position, Record, Stage
+from kerasfleet.errors import CheckpointError
+from kerasfleet.values import Array
+
+VERSION = 1
+
+
+class DamagedError(Exception):
+    pass
+
+
+def write(file: IO[bytes], record: Record) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+
+        def store(folder: str, groups: Mapping[str, Sequence[Array]]) -> dict[str, list[str]]:
+            for key, arrays in groups.items():
+                for i, array in enumerate(arrays):
+                    with archive.open(f"{folder}/{key}/{i}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, _portable(array), allow_pickle=False)
+            return {key: [array.dtype.name for array in arrays] for key, arrays in groups.items()}
+
+        position = record.position
+        manifest = {
+            "format": "kerasfleet checkpoint",
+            "version": VERSION,
+            "position": {"epoch": position.epoch, "step": position.step, "stage": position.stage.value},
+            "epochs": record.epochs,
+            "stopped": record.stopped,
+            "seed": record.seed,
+            "model": record.model,
+            "signatures": record.signatures,
+            "latest": record.latest,
+            "logs": record.logs,
+            "counters": record.counters,
+            "variables": store("variables", record.variables),
+            "best_weights": store("best_weights", record.best_weights),
+        }
+        archive.writestr("manifest.json", json.dumps(manifest, indent=1))
+
+
+def _portable(array: Array) -> Array:
+    """.npy has no type for bfloat16, nor for text without pickle."""
+    if array.dtype == object:
+        return array.astype("S")
+    return array.astype("float32") if array.dtype.kind == "V" else array
+
+
+def read(path: Path) -> Record:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read(archive, path)
+    except (CheckpointError, MemoryError):
+        raise
+    except Exception as error:  # Changed bytes can surface as almost any error.
+        raise DamagedError(str(error)) from None
+
+
+def _read(archive: zipfile.ZipFile, path: Path) -> Record:
+    manifest = json.loads(archive.read("manifest.json"))
+    if manifest["version"] > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {manifest['version']}, and this kerasfleet reads up to "
+            f"version {VERSION}.",
+            "Update kerasfleet, or use another folder.",
+        )
+
+    def array(name: str, dtype: str) -> Array:
+        with archive.open(name) as member:
+            stored: Array = np.lib.format.read_array(member, allow_pickle=False)
+            if member.read():  # The checksum is tested on reaching the end.
+                raise ValueError(f"{name} is too long")
+        return stored.astype(dtype, copy=False)
+
+    def load(folder: str) -> dict[str, list[Array]]:
+        return {
+            key: [array(f"{folder}/{key}/{i}.npy", dtype) for i, dtype in enumerate(dtypes)]
+            for key, dtypes in manifest[folder].items()
+        }
+
+    position = manifest["position"]
+    return Record(
+        position=Position(position["epoch"], position["step"], Stage(position["stage"])),
+        epochs=manifest["epochs"],
+        stopped=manifest["stopped"],
+        seed=manifest["seed"],
+        model=manifest["model"],
+        signatures=[(kind, signature) for kind, signature in manifest["signatures"]],
+        variables={key: tuple(copies) for key, copies in load("variables").items()},
+        latest=(manifest["latest"][0], manifest["latest"][1]),
+        logs=[(epoch, logs) for epoch, logs in manifest["logs"]],
+        counters=manifest["counters"],
+        best_weights=load("best_weights"),
+    )

@@ -1,0 +1,39 @@
+"""All that it takes to carry a fit on."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+from kerasfleet.values import Array, Copies
+
+
+class Stage(enum.Enum):
+    START = "start"  # before the epoch's first callback
+    TRAINING = "training"
+    VALIDATING = "validating"  # all steps are trained; validation is done again
+
+
+@dataclass(frozen=True)
+class Position:
+    """`epoch` and `step` count what has been finished."""
+
+    epoch: int
+    step: int = 0
+    stage: Stage = Stage.START
+
+
+@dataclass(frozen=True)
+class Record:
+    position: Position
+    epochs: int
+    stopped: bool
+    seed: int
+    model: list[str]  # a line for each layer and the optimizer, to tell models apart
+    signatures: list[tuple[str, str]]  # the kind and the batch signature of each step
+    variables: dict[str, Copies]
+    latest: tuple[int | None, list[Any]]  # the last step that ran, and its outputs
+    logs: list[tuple[int, dict[str, Any]]]
+    counters: dict[str, dict[str, Any]]
+    best_weights: dict[str, list[Array]]

@@ -1,0 +1,47 @@
+"""Errors that R raises as classed conditions. Their messages speak R."""
+
+from __future__ import annotations
+
+
+class FleetError(Exception):
+    """What went wrong, then hints on what to do. `kind` names the R class."""
+
+    kind: str
+
+    def __init__(self, message: str, *hints: str) -> None:
+        super().__init__(message)
+        self.message = message
+        self.hints = hints
+
+    def describe(self) -> dict[str, object]:
+        """What R makes its condition from."""
+        hints = list(self.hints)
+        return {"kind": self.kind, "message": self.message, "hints": hints, "parent": self.__cause__}
+
+
+class ArgumentError(FleetError):
+    kind = "argument"
+
+
+class GeneratorError(FleetError):
+    kind = "generator"
+
+
+class BatchError(FleetError):
+    kind = "batch"
+
+
+class ModelError(FleetError):
+    kind = "model"
+
+
+class CallbackError(FleetError):
+    kind = "callback"
+
+
+class TrainerError(FleetError):
+    kind = "trainer"
+
+
+class CheckpointError(FleetError):
+    kind = "checkpoint"

@@ -1,0 +1,1 @@
+"""Tracing a model into a program, and its state. The only code that knows Keras."""

@@ -1,0 +1,182 @@
+"""Everything in which Keras 2 and Keras 3 differ, and every private attribute of theirs."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kerasfleet.errors import ModelError
+from kerasfleet.program.patching import definers
+
+OLDEST_KERAS_3 = (3, 10)
+
+Method = tuple[Any, str]
+Gradients = Callable[[Any, list[Any], list[Any]], list[Any]]
+
+
+def private(owner: Any, name: str) -> Any:
+    if not hasattr(owner, name):
+        raise ModelError(
+            f"This version of Keras lacks `{name}`, which kerasfleet needs.",
+            "Update kerasfleet, or use an earlier Keras.",
+        )
+    return getattr(owner, name)
+
+
+class Keras3:
+    def __init__(self, keras: Any) -> None:
+        self.keras = keras
+
+    def check(self) -> None:
+        if tuple(map(int, self.keras.__version__.split(".")[:2])) < OLDEST_KERAS_3:
+            raise ModelError(
+                f"Keras {self.keras.__version__} is too old: kerasfleet needs 3.10 or later.",
+                'Call `reticulate::py_require("keras>=3.10")` first, or update Keras.',
+            )
+        if (backend := self.keras.backend.backend()) != "tensorflow":
+            raise ModelError(
+                f"The model was built on the {backend} backend, and kerasfleet needs TensorFlow.",
+                'Restart R, and call `keras3::use_backend("tensorflow")` first.',
+            )
+
+    def is_compiled(self, model: Any) -> bool:
+        return bool(model.compiled)
+
+    def layers(self, model: Any) -> list[Any]:
+        return list(private(model, "_flatten_layers")())
+
+    def storage(self, variable: Any) -> Any:
+        """The TensorFlow variable inside a Keras one."""
+        return getattr(variable, "_value", variable)
+
+    def optimizer_variables(self, optimizer: Any) -> list[Any]:
+        return list(optimizer.variables)
+
+    def optimizers_in(self, optimizer: Any) -> list[Any]:
+        inner = getattr(optimizer, "inner_optimizer", None)
+        return [optimizer] if inner is None else [optimizer, inner]
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        if not optimizer.built:
+            with self.keras.name_scope(optimizer.name):
+                optimizer.build(variables)
+            optimizer.built = True
+
+    def apply_methods(self) -> list[Method]:
+        return [(cls, "apply") for cls in definers(self.keras.optimizers.Optimizer, "apply")]
+
+    def apply(
+        self, combine: Gradients, original: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Calls an optimizer with the gradients that `combine` makes of those it was given."""
+
+        def call(grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> Any:
+            variables = list(trainable_variables or private(optimizer, "_trainable_variables"))
+            return original(optimizer, combine(optimizer, list(grads), variables), variables)
+
+        return call(*args, **kwargs)
+
+    def compiled_methods(self, model: Any) -> list[Method]:
+        """The methods inside which a loss is one given to compile()."""
+        return [(self.keras.Model, "compute_loss"), (self.keras.Model, "compute_metrics")]
+
+    def mean_methods(self, model: Any) -> list[Method]:
+        return [(self.keras.metrics.Mean, "update_state")]
+
+    def result_methods(self, model: Any) -> list[Method]:
+        return [(cls, "result") for cls in definers(self.keras.metrics.Metric, "result")]
+
+    def seed_methods(self) -> list[Method]:
+        return [(self.keras.random.SeedGenerator, "next")]
+
+    def logs_by_name(self, model: Any) -> dict[str, Any]:
+        """The metrics that a log is taken to come from, if it has their name."""
+        return {}
+
+    def moments_arguments(self, layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool, Any]:
+        """The axes, `keepdims` and mask of a call of a normalisation layer's `_moments`."""
+        return private(layer, "_reduction_axes"), False, kwargs.get("mask", *args[:1] or [None])
+
+    def finish_training(self, model: Any) -> None:
+        if hasattr(model.optimizer, "finalize_variable_values") and (
+            model.optimizer.built if hasattr(model.optimizer, "built") else True
+        ):
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+
+    def order_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return dict(sorted(logs.items()))
+
+
+class Keras2(Keras3):
+    """tf-keras, which the older R package `keras` uses."""
+
+    def check(self) -> None:
+        pass
+
+    def is_compiled(self, model: Any) -> bool:
+        return bool(private(model, "_is_compiled"))
+
+    def storage(self, variable: Any) -> Any:
+        # Under mixed precision, a variable is wrapped in one that casts.
+        return getattr(variable, "_variable", variable)
+
+    def optimizer_variables(self, optimizer: Any) -> list[Any]:
+        variables = optimizer.variables
+        return list(variables() if callable(variables) else variables)
+
+    def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
+        inner = self.optimizers_in(optimizer)[-1]
+        if hasattr(inner, "build"):
+            inner.build(variables)
+        else:
+            private(inner, "_create_all_weights")(variables)
+
+    def apply_methods(self) -> list[Method]:
+        optimizers = self.keras.optimizers
+        bases = (optimizers.Optimizer, optimizers.legacy.Optimizer)
+        scaled = self.keras.mixed_precision.LossScaleOptimizer
+        classes = set.union(*(definers(base, "apply_gradients") for base in (*bases, scaled)))
+        return [(cls, "apply_gradients") for cls in classes]
+
+    def apply(
+        self, combine: Gradients, original: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def call(grads_and_vars: Iterable[Any], *rest: Any, **options: Any) -> Any:
+            grads, variables = map(list, zip(*grads_and_vars, strict=True))
+            pairs = zip(combine(optimizer, grads, variables), variables, strict=True)
+            return original(optimizer, list(pairs), *rest, **options)
+
+        return call(*args, **kwargs)
+
+    def compiled_methods(self, model: Any) -> list[Method]:
+        return [(type(model.compiled_loss), "__call__")]
+
+    def mean_methods(self, model: Any) -> list[Method]:
+        # Each metric wraps its own `update_state` when it is made.
+        trackers = [m for m in model.metrics if type(m) is self.keras.metrics.Mean]
+        return [(owner, "update_state") for owner in (self.keras.metrics.Mean, *trackers)]
+
+    def result_methods(self, model: Any) -> list[Method]:
+        return []
+
+    def seed_methods(self) -> list[Method]:
+        return []
+
+    def logs_by_name(self, model: Any) -> dict[str, Any]:
+        return {metric.name: metric for metric in model.metrics}
+
+    def moments_arguments(self, layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool, Any]:
+        named = dict(zip(("reduction_axes", "keep_dims", "mask"), args, strict=False)) | kwargs
+        return named["reduction_axes"], named["keep_dims"], named.get("mask")
+
+    def order_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return dict(logs)
+
+
+def dialect_of(model: Any) -> Keras3:
+    roots = {cls.__module__.partition(".")[0] for cls in type(model).__mro__}
+    if "tf_keras" in roots:
+        return Keras2(importlib.import_module("tf_keras"))
+    keras = importlib.import_module("keras")
+    return Keras2(keras) if keras.__version__.startswith("2.") else Keras3(keras)

@@ -1,0 +1,69 @@
+"""Replacing attributes for as long as a trace lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute, out of sight of the tracking that Keras does in `__setattr__`."""
+    kind: Any = type if isinstance(owner, type) else object
+    before = vars(owner).get(name, _ABSENT)
+    kind.__setattr__(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            kind.__delattr__(owner, name)
+        else:
+            kind.__setattr__(owner, name, before)
+
+
+def hooked(owner: Any, name: str, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Sends this thread's calls of a method to `hook(original, self, ...)`."""
+    original = getattr(owner, name)
+    thread = threading.get_ident()
+    unbound = original if isinstance(owner, type) else lambda _, *a, **k: original(*a, **k)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return hook(unbound, *(args if isinstance(owner, type) else (owner, *args)), **kwargs)
+
+    return replaced(owner, name, tf.autograph.experimental.do_not_convert(method))
+
+
+def definers(base: type, name: str) -> set[type]:
+    """`base`, and each of its subclasses that has a method `name` of its own."""
+    found, unseen = {base}, [base]
+    while unseen:
+        subclasses: list[type] = unseen.pop().__subclasses__()
+        unseen += subclasses
+        found.update(subclass for subclass in subclasses if name in vars(subclass))
+    return found
+
+
+class Depth:
+    """A context that says whether code is running inside it."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+
+    def __bool__(self) -> bool:
+        return self._depth > 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1

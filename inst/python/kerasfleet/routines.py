@@ -1,0 +1,59 @@
+"""How the core asks R's main thread for things without ever calling into R.
+
+A run is a generator. Wherever it needs R, or has waited a moment, it yields a
+request and R's loop answers. So R is never more than a moment from its own
+event loop, and an early ending is a `Stop` thrown in at one of these points.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Asks for a batch from the R function known as `source`. Counts are from 1."""
+
+    source: str
+    name: str
+    number: int
+    index: int = 0
+    epoch: int = 0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """Asks R to run the user's code, so that Ctrl-C can break into it."""
+
+    function: Callable[[], Any]
+    name: str
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Lets R look for an interrupt. `name` is the user's code that is awaited, if any."""
+
+    name: str = ""
+    since: float = 0.0
+
+
+Request = Draw | Call | Wait
+T = TypeVar("T")
+Routine = Generator[Request, Any, T]
+
+
+class Status(enum.Enum):
+    COMPLETED = "completed"
+    STOPPED = "stopped"
+    INTERRUPTED = "interrupted"
+    PREEMPTED = "preempted"
+    FAILED = "failed"
+
+
+class Stop(BaseException):
+    def __init__(self, status: Status) -> None:
+        self.status = status

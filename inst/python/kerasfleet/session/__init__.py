@@ -1,0 +1,1 @@
+"""One run as R sees it: epochs, callbacks, checkpoints and the report."""

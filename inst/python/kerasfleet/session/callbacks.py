@@ -1,0 +1,82 @@
+"""Runs Keras callbacks in the session, unchanged, against the user's model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from kerasfleet.errors import ArgumentError, CallbackError
+from kerasfleet.protocol import Kind
+from kerasfleet.routines import Call, Routine
+
+
+def check_callbacks(callbacks: Sequence[Any], builtin: Any) -> None:
+    for callback in callbacks:
+        if not isinstance(callback, builtin.Callback):
+            raise ArgumentError(
+                f"`callbacks` has a {type(callback).__name__}, which is no callback of the "
+                "model's version of Keras.",
+                "A class made by Callback() must be called, to give an instance.",
+            )
+        if isinstance(callback, builtin.BackupAndRestore):
+            raise ArgumentError(
+                "callback_backup_and_restore() only works with fit().",
+                'Use `checkpoint = "folder"` instead, which also resumes in mid-epoch.',
+            )
+
+
+class Callbacks:
+    """`builtin` is the module keras.callbacks."""
+
+    def __init__(self, callbacks: Sequence[Any], builtin: Any) -> None:
+        check_callbacks(callbacks, builtin)
+        self.all = list(callbacks)
+        self.builtin = builtin
+        self.seconds = 0.0
+        self.watches_for_nan = any(type(c) is builtin.TerminateOnNaN for c in callbacks)
+        self._begun = False
+
+    def attach(self, model: Any, params: dict[str, Any]) -> Routine[None]:
+        self._begun = True
+        yield from self.each("set_model", model)
+        yield from self.each("set_params", params)
+
+    def each(self, hook: str, *args: Any, among: Sequence[Any] | None = None) -> Routine[None]:
+        for callback in self.all if among is None else among:
+            name = f"`{hook}` of callback {type(callback).__name__}"
+            began = time.monotonic()
+            try:
+                yield Call(partial(getattr(callback, hook), *args), name)
+            except Exception as error:
+                raise CallbackError(f"{name} failed.") from error
+            finally:
+                self.seconds += time.monotonic() - began
+
+    def with_batch_hooks(self, kind: Kind) -> list[Any]:
+        """Those that must see every step, and so put the trainer in lock-step."""
+        hooks = [f"on_{kind.value}_batch_{end}" for end in ("begin", "end")]
+        hooks += ["on_batch_begin", "on_batch_end"] if kind is Kind.TRAIN else []
+        return [c for c in self.all if any(self._needs(c, hook) for hook in hooks)]
+
+    def close_files(self) -> None:
+        """After an early ending, where Keras would call no hook and leave these open."""
+        writers = (self.builtin.CSVLogger, self.builtin.TensorBoard)
+        for callback in self.all if self._begun else ():
+            if type(callback) in writers:
+                try:
+                    callback.on_train_end()
+                except (AttributeError, IndexError):
+                    continue  # It had not opened them.
+
+    def _needs(self, callback: Any, hook: str) -> bool:
+        builtin = self.builtin
+        harmless = [builtin.Callback, builtin.ProgbarLogger, builtin.TerminateOnNaN]
+        if getattr(callback, "save_freq", None) == "epoch":
+            harmless.append(builtin.ModelCheckpoint)
+        profiles = getattr(callback, "_should_trace", False)
+        if getattr(callback, "update_freq", None) == "epoch" and not profiles:
+            harmless.append(builtin.TensorBoard)
+        own = getattr(getattr(callback, hook), "__func__", None)
+        return all(own is not getattr(cls, hook) for cls in harmless)

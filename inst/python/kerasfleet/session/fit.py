@@ -1,0 +1,151 @@
+"""A fit: epochs of training and validation, with callbacks and checkpoints around them."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.checkpoint.record import Position, Stage
+from kerasfleet.protocol import Kind
+from kerasfleet.routines import Routine, Status
+from kerasfleet.session.engine import Engine
+from kerasfleet.session.jobs import Job
+from kerasfleet.session.keeper import Keeper, Progress
+from kerasfleet.session.notices import Notices
+from kerasfleet.session.passes import Pass
+from kerasfleet.session.settings import Settings
+from kerasfleet.sources import choose
+
+
+class Fit(Job):
+    kind, name = Kind.TRAIN, "training"
+
+    def __init__(self, engine: Engine, settings: Settings, notices: Notices) -> None:
+        super().__init__(engine, settings, notices)
+        self._training = self.streams[0]
+        self._validation = None
+        if settings.validation is not None and settings.validation.kind == "split":
+            self._validation = choose.split_off(
+                self._training, settings.validation, settings.validation_split
+            )
+            self.streams.append(self._validation)
+        elif settings.validation is not None:
+            self._validation = self.open_stream("validation", Kind.TEST, settings.validation)
+        # NumPy's stream, like Keras's own shuffling, follows set_random_seed() and is not R's.
+        seed = int(np.random.randint(2**31 - 1)) if settings.seed is None else settings.seed
+        self._progress = Progress(Position(settings.initial_epoch), seed, settings.epochs)
+        self._keeper = Keeper(settings, engine, self.callbacks, notices)
+        self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
+        self._ran_out = False
+        engine.on_snapshot = self._on_snapshot
+
+    def run(self) -> Routine[Status]:
+        settings, model = self.settings, self.model
+        progress = self._progress = self._keeper.resume(self._training) or self._progress
+        for stream in self.streams:
+            stream.source.seed, stream.source.first_epoch = progress.seed, settings.initial_epoch
+        progress.stopped &= settings.epochs <= progress.epochs
+        progress.epochs = settings.epochs
+        if self._work_left():
+            self.engine.start()
+        self._keeper.prepare_callbacks()
+        model.stop_training = False
+        model.history = self.callbacks.builtin.History()
+        yield from self.callbacks.attach(model, self.params())
+        yield from self.passes.call("on_train_begin", {})
+        self._keeper.restore_callbacks()
+        while self._work_left():
+            yield from self._epoch()
+        self._keeper.write()  # What follows is done again whenever the result is loaded.
+        if progress.logs:
+            self.engine.program.dialect.finish_training(model)
+        model.history.history = self._history()
+        model.history.epoch = [epoch for epoch, _ in progress.logs]
+        model.history.params = self.params()
+        yield from self.callbacks.each("on_train_end", progress.logs[-1][1] if progress.logs else {})
+        return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
+
+    def save(self, status: Status) -> None:
+        if status not in (Status.COMPLETED, Status.STOPPED):
+            self.callbacks.close_files()
+        self._keeper.write(last=True)
+
+    def close(self) -> None:
+        self._keeper.close()
+        super().close()
+
+    def result(self) -> dict[str, Any]:
+        logs = self._progress.logs
+        return {"params": self.params(), "epochs": [e + 1 for e, _ in logs], "logs": [x for _, x in logs]}
+
+    def _history(self) -> dict[str, list[Any]]:
+        history: dict[str, list[Any]] = {}
+        for _, logs in self._progress.logs:
+            for name, value in logs.items():
+                history.setdefault(name, []).append(value)
+        return history
+
+    def _work_left(self) -> bool:
+        progress = self._progress
+        return progress.position.epoch < progress.epochs and not (progress.stopped or self._ran_out)
+
+    def _epoch(self) -> Routine[None]:
+        progress, began = self._progress, time.monotonic()
+        epoch = progress.position.epoch
+        self.engine.reset_metrics()
+        yield from self.passes.call("on_epoch_begin", epoch, {})
+        if progress.position.stage is not Stage.START:
+            # The hooks have run for this epoch before, and the checkpoint has what they did.
+            self._keeper.restore_variables()
+        trained = yield from self._train(epoch)
+        if not trained.step:
+            return
+        logs = dict(trained.logs)
+        if self._validation is not None and self._validates(epoch):
+            validated = Pass(Kind.TEST, self._validation, epoch, counted=False)
+            yield from self.evaluate(validated)
+            logs.update({f"val_{name}": value for name, value in validated.logs.items()})
+        logs = self.engine.program.dialect.order_logs(logs)
+        try:
+            yield from self.passes.call("on_epoch_end", epoch, logs)
+        finally:
+            progress.logs.append((epoch, {k: np.asarray(v).tolist() for k, v in logs.items()}))
+        self.model.history.history = self._history()
+        progress.position, progress.stopped = Position(epoch + 1), bool(self.model.stop_training)
+        self._keeper.mark(progress)
+        self._keeper.write()
+        seconds = time.monotonic() - began
+        self.notices.tell(
+            "epoch", epoch=epoch + 1, steps=trained.step, seconds=seconds, logs=progress.logs[-1][1]
+        )
+
+    def _train(self, epoch: int) -> Routine[Pass]:
+        progress = self._progress
+        this = Pass(Kind.TRAIN, self._training, epoch, progress.position.step)
+        if progress.position.stage is Stage.VALIDATING:
+            this.logs = self.engine.program.logs(self.engine.latest, at_end=True)
+            return this
+        self._steps_offset = this.step - self.engine.supervisor.log.steps
+        progress.position = Position(epoch, this.step, Stage.TRAINING)
+        yield from self.passes.run(this)
+        self.check_not_empty(this)
+        stops = not this.step or not self._training.source.restarts
+        self._ran_out = self.warn_if_short(this, "The fit stops here." if stops else "") and stops
+        if this.step:
+            progress.position = Position(epoch, this.step, Stage.VALIDATING)
+            self._keeper.mark(progress)
+        return this
+
+    def _validates(self, epoch: int) -> bool:
+        every = self.settings.validation_freq
+        return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
+
+    def _on_snapshot(self) -> None:
+        position = self._progress.position
+        if position.stage is Stage.TRAINING:
+            step = self.engine.supervisor.log.steps + self._steps_offset
+            self._progress.position = Position(position.epoch, step, Stage.TRAINING)
+            self._keeper.mark(self._progress)
+            self._keeper.write_if_due()

@@ -1,0 +1,134 @@
+"""What a fit, an evaluation and a prediction have in common; and the last two."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.batches.conform import Conformer
+from kerasfleet.errors import BatchError
+from kerasfleet.protocol import Kind
+from kerasfleet.routines import Routine, Status
+from kerasfleet.session.callbacks import Callbacks
+from kerasfleet.session.engine import Engine
+from kerasfleet.session.notices import Notices
+from kerasfleet.session.passes import Pass, Passes
+from kerasfleet.session.settings import Settings
+from kerasfleet.sources import choose
+from kerasfleet.sources.stream import Stream
+
+
+class Job:
+    kind: Kind
+    name: str
+
+    def __init__(self, engine: Engine, settings: Settings, notices: Notices) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.notices = notices
+        self.model = engine.program.model
+        self.callbacks = Callbacks(settings.callbacks, engine.program.dialect.keras.callbacks)
+        self.passes = Passes(engine, self.callbacks, notices, settings.verbose)
+        self.streams: list[Stream] = []
+        self.open_stream(self.name, self.kind, settings.data)
+
+    def open_stream(self, name: str, kind: Kind, data: choose.Data) -> Stream:
+        conformer = Conformer(self.engine.program.layout(kind), self.settings.control.allow_na)
+        self.streams.append(choose.open_stream(name, kind, data, conformer))
+        if self.streams[-1].source.in_background:
+            self.engine.slice = 0.001  # Each call of R from a dataset waits for a slice to end.
+        return self.streams[-1]
+
+    def run(self) -> Routine[Status]:
+        raise NotImplementedError
+
+    def save(self, status: Status) -> None:
+        """Called at any ending, once the model holds the last snapshot."""
+
+    def close(self) -> None:
+        for stream in self.streams:
+            stream.source.close()
+
+    def result(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def params(self) -> dict[str, Any]:
+        verbose, epochs = self.settings.verbose, self.settings.epochs
+        return {"verbose": verbose, "epochs": epochs, "steps": self.streams[0].steps}
+
+    def check_not_empty(self, done: Pass) -> None:
+        if not done.step and not done.stream.drawn:
+            raise BatchError(
+                f"The {done.stream.name} data ended before its first batch.",
+                "A generator returns NULL only to end an epoch.",
+            )
+
+    def warn_if_short(self, done: Pass, consequence: str = "") -> bool:
+        short = done.ran_out and (not done.step or done.stream.steps_given)
+        if short:
+            of = f" of {done.stream.steps}" if done.stream.steps_given else ""
+            self.notices.warn(
+                "exhausted",
+                f"The {done.stream.name} data ran out after {done.step}{of} steps. {consequence}",
+            )
+        return short
+
+    def evaluate(self, this: Pass) -> Routine[None]:
+        self.model.stop_evaluating = False
+        yield from self.passes.call("on_test_begin", {})
+        self.engine.reset_metrics()
+        yield from self.passes.run(this)
+        self.check_not_empty(this)
+        self.warn_if_short(this)
+        yield from self.passes.call("on_test_end", dict(this.logs))
+
+
+class Evaluation(Job):
+    kind, name = Kind.TEST, "evaluation"
+    _logs: dict[str, Any] | None = None
+
+    def run(self) -> Routine[Status]:
+        self.engine.start()
+        yield from self.callbacks.attach(self.model, self.params())
+        this = Pass(self.kind, self.streams[0])
+        yield from self.evaluate(this)
+        self._logs = this.logs
+        self.notices.tell("pass", steps=this.step, logs=this.logs)
+        return Status.STOPPED if self.model.stop_evaluating else Status.COMPLETED
+
+    def result(self) -> dict[str, Any]:
+        return {"value": self._logs}
+
+
+class Prediction(Job):
+    kind, name = Kind.PREDICT, "prediction"
+    _pass: Pass | None = None
+
+    def run(self) -> Routine[Status]:
+        self.engine.start()
+        yield from self.callbacks.attach(self.model, self.params())
+        self.model.stop_predicting = False
+        yield from self.passes.call("on_predict_begin", {})
+        this = self._pass = Pass(self.kind, self.streams[0])
+        yield from self.passes.run(this)
+        self.check_not_empty(this)
+        self.warn_if_short(this)
+        yield from self.passes.call("on_predict_end", {})
+        self.notices.tell("pass", steps=this.step, logs={})
+        return Status.STOPPED if self.model.stop_predicting else Status.COMPLETED
+
+    def result(self) -> dict[str, Any]:
+        entries = self._pass.entries if self._pass else []
+        batches = [entry.result for entry in entries if isinstance(entry.result, tuple)]
+        if not batches:
+            return {"value": None}
+        outputs = [_join(parts) for parts in zip(*batches, strict=True)]
+        return {"value": self.engine.program.predictions(outputs)}
+
+
+def _join(parts: tuple[Any, ...]) -> Any:
+    """One array, or a list of rows where their shapes differ from batch to batch."""
+    if len({part.shape[1:] for part in parts}) > 1:
+        return [row for part in parts for row in part]
+    return np.concatenate(parts)

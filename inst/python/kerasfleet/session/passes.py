@@ -1,0 +1,138 @@
+"""One pass over a stream: an epoch's training, a validation, an evaluation or a prediction."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from kerasfleet.batches.batch import Batch
+from kerasfleet.errors import BatchError
+from kerasfleet.program.program import Traced
+from kerasfleet.protocol import Kind
+from kerasfleet.routines import Routine
+from kerasfleet.session import probe
+from kerasfleet.session.callbacks import Callbacks
+from kerasfleet.session.engine import Engine
+from kerasfleet.session.notices import Notices
+from kerasfleet.sources.pending import without_pending_calls
+from kerasfleet.sources.stream import Stream
+from kerasfleet.supervisor.replay import Entry
+
+_STOP_FLAGS = {Kind.TRAIN: "stop_training", Kind.TEST: "stop_evaluating", Kind.PREDICT: "stop_predicting"}
+_PROGRESS_SECONDS = 0.2
+
+
+@dataclass
+class Pass:
+    """`counted` passes are what the user called for, as opposed to a fit's validation."""
+
+    kind: Kind
+    stream: Stream
+    epoch: int = 0
+    step: int = 0  # batches submitted in this epoch, earlier runs included
+    counted: bool = True
+    ran_out: bool = False
+    entries: list[Entry] = field(default_factory=list)  # kept for predictions only
+    logs: dict[str, Any] = field(default_factory=dict)
+
+
+class Passes:
+    def __init__(self, engine: Engine, callbacks: Callbacks, notices: Notices, verbose: int) -> None:
+        self.tracing_seconds = 0.0
+        self._engine = engine
+        self._callbacks = callbacks
+        self._notices = notices
+        self._progress_at = 0.0
+        self._current: Pass | None = None
+        if verbose == 1:
+            engine.on_poll = self._show_progress
+
+    def call(self, hook: str, *args: Any, among: list[Any] | None = None) -> Routine[None]:
+        """Runs one hook of the callbacks, and sends what it changed to the trainer."""
+        yield from self._callbacks.each(hook, *args, among=among)
+        base = getattr(self._callbacks.builtin.Callback, hook)
+        hooks = (getattr(callback, hook) for callback in among or self._callbacks.all)
+        if any(getattr(own, "__func__", None) is not base for own in hooks):
+            began = time.monotonic()
+            self._engine.push_changes()
+            self._callbacks.seconds += time.monotonic() - began
+
+    def run(self, this: Pass) -> Routine[None]:
+        engine, stream = self._engine, this.stream
+        lock_step = bool(self._callbacks.with_batch_hooks(this.kind))
+        guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
+        first_step, steps_before = this.step, engine.supervisor.steps_done
+        engine.supervisor.progress, engine.supervisor.halted = None, False
+        self._current = this
+        yield from stream.begin(this.epoch)
+        while stream.steps is None or this.step < stream.steps:
+            yield from engine.make_room()
+            if engine.supervisor.halted:
+                break
+            batch = yield from stream.draw(this.epoch, this.step)
+            if batch is None:
+                this.ran_out = True
+                break
+            if lock_step:
+                yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
+            traced = engine.program.find(this.kind, batch) or (yield from self._trace(this, batch))
+            guard = engine.program.loss_key() if guarded else None
+            entry = engine.submit(traced, batch, this.counted, guard)
+            del batch  # R's memory is let go here, on R's thread.
+            this.step += 1
+            if this.kind is Kind.PREDICT:
+                this.entries.append(entry)
+            if lock_step or (guarded and guard is None):
+                yield from self._end_batch(this, entry)
+                if getattr(engine.program.model, _STOP_FLAGS[this.kind], False):
+                    break
+        yield from engine.barrier()
+        self._current = None
+        if engine.supervisor.halted:
+            this.step = first_step + engine.supervisor.steps_done - steps_before
+            logs = engine.program.logs(engine.latest)
+            yield from self.call("on_train_batch_end", this.step - 1, logs)
+        if this.step:
+            this.logs = engine.program.logs(engine.latest, at_end=True)
+        yield from stream.end()
+
+    def _end_batch(self, this: Pass, entry: Entry) -> Routine[None]:
+        engine = self._engine
+        yield from engine.barrier()
+        logs = engine.program.logs(engine.latest)
+        if isinstance(entry.result, tuple):
+            logs = {"outputs": engine.program.predictions(list(entry.result))}
+        yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
+
+    def _trace(self, this: Pass, batch: Batch) -> Routine[Traced]:
+        engine, began = self._engine, time.monotonic()
+        first = not engine.program.steps
+        try:
+            traced = without_pending_calls(lambda: engine.program.trace_for(this.kind, batch))
+        except BatchError as error:
+            raise this.stream.about_latest(error) from error.__cause__
+        engine.load(traced)
+        if not first:
+            self.tracing_seconds += time.monotonic() - began
+        if first and traced.has_norms and (yield from probe.sums_over_rows(engine, traced, batch)):
+            self._notices.warn("reduction", probe.WARNING)
+        return traced
+
+    def _show_progress(self) -> None:
+        this, supervisor = self._current, self._engine.supervisor
+        if this is None or time.monotonic() < self._progress_at:
+            return
+        self._progress_at = time.monotonic() + _PROGRESS_SECONDS
+        logs = {}
+        if (reading := supervisor.progress) is not None:
+            self._engine.program.state.write(reading.values)
+            logs = self._engine.program.logs(reading)
+        self._notices.tell(
+            "progress",
+            phase=this.stream.name,
+            epoch=this.epoch + 1,
+            step=max(0, this.step - supervisor.backlog),
+            steps=this.stream.steps,
+            logs=logs,
+        )

@@ -1,0 +1,65 @@
+"""Looks at the session and the machine, and decides how a trainer is started."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from kerasfleet import posix
+from kerasfleet.errors import ArgumentError
+from kerasfleet.program.scopes import strategy_of
+from kerasfleet.protocol import Start
+from kerasfleet.session.notices import Notices
+from kerasfleet.session.settings import Settings
+from kerasfleet.supervisor.devices import choose_devices, reason_for_thread, short_name
+from kerasfleet.supervisor.hosts import ProcessHost, ThreadHost
+from kerasfleet.supervisor.nvidia import query_gpus
+from kerasfleet.supervisor.remedies import Remedy
+from kerasfleet.supervisor.supervisor import Recovery
+
+
+def place(model: Any, settings: Settings, fds: Sequence[int], notices: Notices) -> Recovery:
+    control = settings.control
+    strategy = strategy_of(model)
+    scope = strategy.extended.worker_devices if strategy else ()
+    visible = [short_name(gpu.name) for gpu in tf.config.get_visible_devices("GPU")]
+    devices = choose_devices(settings.devices, scope, len(visible))
+    numbers = [int(name[4:]) for name in devices if name.startswith("GPU")]
+    remedies = frozenset(map(Remedy, control.remedies))
+
+    reason = None
+    if control.isolation == "auto" and not posix.AVAILABLE:
+        reason = "this system cannot share the feed with a child process"
+    elif control.isolation == "auto" and numbers:
+        cards = query_gpus(settings.env)
+        physical = (int(visible[number][4:]) for number in numbers)
+        reason = reason_for_thread([cards[i] for i in physical if i < len(cards)])
+    if reason:
+        notices.inform(
+            "isolation",
+            f"The trainer runs on a thread of this session, because {reason}. "
+            "A stall will be reported, but not recovered from.",
+        )
+    if reason or control.isolation == "session":
+        _check_in_session(devices)
+        return Recovery(lambda _: ThreadHost(fds), Start(devices), settings.env, 0, remedies)
+    if not posix.AVAILABLE:
+        raise ArgumentError('This system only supports `isolation = "session"`.')
+    # A child sees every GPU, including those that the session has hidden from itself.
+    devices = tuple(visible[number] for number in numbers) or devices
+    start = Start(devices, deterministic=settings.seed is not None and bool(numbers))
+    return Recovery(
+        lambda env: ProcessHost(fds, env), start, settings.env, control.max_restarts, remedies
+    )
+
+
+def _check_in_session(devices: Sequence[str]) -> None:
+    present = [short_name(device.name) for device in tf.config.list_logical_devices()]
+    if missing := [name for name in devices if name not in present]:
+        raise ArgumentError(
+            f"A trainer in the session can only use its devices ({', '.join(present)}), "
+            f"and {missing[0]} is not one of them.",
+            'Use `isolation = "process"`, or fewer devices.',
+        )

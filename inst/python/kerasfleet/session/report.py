@@ -1,0 +1,45 @@
+"""What came of a run, as plain lists and numbers for R."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from kerasfleet.routines import Status
+from kerasfleet.session.jobs import Job
+
+
+def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
+    if job is None:
+        return {"status": status.value}
+    supervisor = job.engine.supervisor
+    return {
+        "status": status.value,
+        "steps": supervisor.log.steps,
+        "drawn": [stream.drawn for stream in job.streams],
+        "devices": list(supervisor.devices),
+        "timing": _timing(job, began),
+        "incidents": [
+            {
+                "step": incident.step,
+                "kind": incident.diagnosis.fault.value,
+                "evidence": f"The trainer {incident.diagnosis.summary}.\n{incident.diagnosis.evidence}".strip(),
+                "remedy": incident.remedy.value if incident.remedy else "none",
+            }
+            for incident in supervisor.incidents
+        ],
+        **job.result(),
+    }
+
+
+def _timing(job: Job, began: float) -> dict[str, float]:
+    """Parts of the wall time. The trainer waited for input whenever nothing else went on."""
+    effort, total = job.engine.supervisor.effort, time.monotonic() - began
+    parts = {
+        "computing": effort.computing,
+        "snapshots": effort.snapshots,
+        "callbacks": job.callbacks.seconds,
+    }
+    left = max(0.0, total - sum(parts.values()))
+    waiting = min(left, max(0.0, effort.idle - job.callbacks.seconds - job.passes.tracing_seconds))
+    return {"startup": left - waiting, "input": waiting, **parts}

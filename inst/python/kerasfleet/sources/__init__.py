@@ -1,0 +1,1 @@
+"""Adapters that turn each kind of data into a stream of batches."""

@@ -1,0 +1,120 @@
+"""A tf.data dataset, iterated on a helper thread while R's thread serves any R code in it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from typing import Any
+
+import tensorflow as tf
+
+from kerasfleet.batches.batch import Batch
+from kerasfleet.errors import ArgumentError
+from kerasfleet.routines import Routine, Wait
+from kerasfleet.sources import feeders
+from kerasfleet.sources.generators import Reader
+from kerasfleet.sources.pending import background_sources
+from kerasfleet.sources.stream import Source
+
+_POLL = 0.001  # The main thread serves one call of R each time that it wakes.
+_CLOSE_SECONDS = 5
+
+
+def _check_dense(dataset: Any, name: str) -> None:
+    for spec in tf.nest.flatten(dataset.element_spec):
+        if isinstance(spec, tf.SparseTensorSpec | tf.RaggedTensorSpec):
+            kind = "sparse" if isinstance(spec, tf.SparseTensorSpec) else "ragged"
+            raise ArgumentError(
+                f"The {name} dataset yields {kind} tensors, and only dense ones can be split "
+                "over replicas.",
+                "Make them dense with dataset_map(), or use dataset_padded_batch().",
+            )
+
+
+def _to_numpy(value: Any) -> Any:
+    return value if value is None else value.numpy()
+
+
+class TfDataset(Source):
+    in_background = True
+
+    def __init__(self, dataset: Any, reader: Reader, steps_given: bool) -> None:
+        _check_dense(dataset, reader.name)
+        size = int(dataset.cardinality())
+        if size == tf.data.INFINITE_CARDINALITY and not steps_given:
+            raise ArgumentError(
+                f"The {reader.name} dataset never ends, so the number of its steps must be given."
+            )
+        self.length = size if size > 0 else None
+        self._dataset = dataset
+        self._reader = reader
+        self._orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._used = 0  # batches from the present iterator
+
+    def begin(self, epoch: int) -> Routine[None]:
+        if self._thread is None:
+            background_sources.add(self)
+            self._thread = threading.Thread(target=self._serve, name="kerasfleet-data", daemon=True)
+            self._thread.start()
+        if not self.stride:
+            self._start_over()
+        yield from ()
+
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+        raw = yield from self._next()
+        if raw is None and not step and self._used:  # It ended just with the last epoch.
+            self._start_over()
+            raw = yield from self._next()
+        if raw is None:
+            self._start_over()
+            return None
+        self._used += 1
+        return self._reader.from_python(raw)
+
+    def end(self) -> Routine[None]:
+        if not self.stride and self._used == self.length:
+            yield from self._next()  # A cache is only kept once its end has been seen.
+
+    def close(self) -> None:
+        background_sources.clear()  # The run is over, and nothing will be fed any more.
+        self._orders.put("close")
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while self._thread and self._thread.is_alive() and time.monotonic() < deadline:
+            self._thread.join(_POLL)  # Its prefetching may have to finish a call of R.
+
+    def _start_over(self) -> None:
+        self._orders.put("start over")
+        self._used = 0
+
+    def _next(self) -> Routine[Any]:
+        self._orders.put("next")
+        began = yielded_at = time.monotonic()
+        while True:
+            yield from feeders.serve(self._reader.name)
+            with contextlib.suppress(queue.Empty):
+                answer = self._answers.get(timeout=_POLL)
+                break
+            if time.monotonic() > yielded_at + 0.05:
+                yield Wait(f"the {self._reader.name} dataset", began)
+                yielded_at = time.monotonic()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _serve(self) -> None:
+        """The iterator lives and dies here, since freeing it waits for its threads."""
+        iterator = None
+        while (order := self._orders.get()) != "close":
+            if order == "start over":
+                iterator = None
+                continue
+            try:
+                if iterator is None:
+                    iterator = iter(self._dataset)
+                self._answers.put(tf.nest.map_structure(_to_numpy, next(iterator, None)))
+            except Exception as error:
+                self._answers.put(RuntimeError(getattr(error, "message", str(error))))

@@ -1,0 +1,134 @@
+"""generator_dataset(): a tf.data dataset whose batches R's main thread pushes in.
+
+The dataset's threads never call R. They post a want, and a run's loop fills it.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+import threading
+import traceback
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.batches.batch import Batch, Layout, Signature, pack
+from kerasfleet.batches.conform import Conformer
+from kerasfleet.batches.leaves import show_shape
+from kerasfleet.batches.matching import split_parts
+from kerasfleet.errors import BatchError
+from kerasfleet.routines import Draw, Routine
+from kerasfleet.sources.pending import background_sources
+
+_UNFED = (
+    "Nothing feeds this generator_dataset(). Pass it to fit_distributed(), "
+    "evaluate_distributed() or predict_distributed(); elsewhere, iter_next() can "
+    "inspect its first {} batches."
+)
+
+_feeders: weakref.WeakValueDictionary[str, Feeder] = weakref.WeakValueDictionary()
+
+
+class Feeder:
+    """`source` is the id under which R keeps the generator, and `first` its first batches."""
+
+    def __init__(self, source: str, first: Sequence[Any]) -> None:
+        self.source = source
+        self.ahead: deque[Any] = deque(copy.deepcopy(list(first)))  # No thread may hold R's memory.
+        self.wanted = False
+        self.drawn = len(first)
+        self._changed = threading.Condition()
+        self._conformer = Conformer(Layout(), allow_na=True)
+        batches = [self._conform(raw) for raw in first if raw is not None]
+        if not batches:
+            raise BatchError("The generator ended before its first batch.")
+        self._signature = Signature(batches[0].structure, batches[0].types)
+        for batch in batches:
+            if self._signature.resembles(batch):
+                self._signature = self._signature.widened(batch)
+        for raw in first:
+            self._element(raw)
+
+    def dataset(self, prefetch: int) -> Any:
+        specs = [tf.TensorSpec(type_.shape, type_.dtype) for type_ in self._signature.types]
+        signature = pack(self._signature.structure, specs)
+        return tf.data.Dataset.from_generator(self._generate, output_signature=signature).prefetch(prefetch)
+
+    def fill(self, raw: Any) -> None:
+        self._element(raw)  # A bad batch is an error here, on R's thread, where it can be told.
+        with self._changed:
+            self.ahead.append(copy.deepcopy(raw))
+            self.wanted = False
+            self._changed.notify_all()
+
+    def _conform(self, raw: Any) -> Batch:
+        return self._conformer.conform(split_parts(raw, any_length=True))
+
+    def _element(self, raw: Any) -> Any:
+        if raw is None:
+            return None
+        batch, signature = self._conform(raw), self._signature
+        if not signature.accepts(batch):
+            shapes = ", ".join(f"{t.dtype} {show_shape(a.shape)}" for t, a in zip(batch.types, batch.arrays, strict=True))
+            first = ", ".join(f"{t.dtype} {show_shape(t.shape)}" for t in signature.types)
+            raise BatchError(
+                f"It holds {shapes}, but the dataset's first batches gave it {first}.",
+                "An axis may vary if it does so within the first `prefetch` batches.",
+            )
+        pairs = zip(batch.arrays, signature.dtypes, strict=True)
+        return pack(signature.structure, [np.array(a, object if d == "string" else d) for a, d in pairs])
+
+    def _generate(self) -> Iterator[Any]:
+        stack = _main_thread_stack()
+        fed = background_sources and not any(name == "_next_internal" for _, name in stack)
+        if not fed and any("keras" in file and name in ("fit", "evaluate", "predict") for file, name in stack):
+            raise RuntimeError(_UNFED.format(len(self.ahead)))
+        for raw in iter(self._take, None) if fed else list(self.ahead):
+            if raw is None:
+                return
+            yield self._element(raw)
+        if not fed:
+            raise RuntimeError(_UNFED.format(len(self.ahead)))
+
+    def _take(self) -> Any:
+        with self._changed:
+            while not self.ahead:
+                self.wanted = bool(background_sources)
+                if not self.wanted:
+                    return None
+                self._changed.wait(0.05)
+            return self.ahead.popleft()
+
+
+def _main_thread_stack() -> list[tuple[str, str]]:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = traceback.walk_stack(frame) if frame else ()
+    return [(f.f_code.co_filename, f.f_code.co_name) for f, _ in frames]
+
+
+def make_dataset(source: str, first: Sequence[Any], prefetch: int) -> dict[str, Any]:
+    """The dataset, or the error for R to raise."""
+    try:
+        feeder = _feeders[source] = Feeder(source, first)
+    except BatchError as error:
+        message = f"The generator's first batches cannot be used. {error.message}"
+        return {"error": BatchError(message, *error.hints).describe()}
+    dataset = feeder.dataset(prefetch)
+    dataset.kerasfleet_feeder = feeder
+    return {"dataset": dataset}
+
+
+def live_sources() -> list[str]:
+    return list(_feeders)
+
+
+def serve(name: str) -> Routine[None]:
+    for feeder in list(_feeders.values()) if _feeders else ():
+        if feeder.wanted:
+            feeder.drawn += 1
+            feeder.fill((yield Draw(feeder.source, name, feeder.drawn)))

@@ -1,0 +1,110 @@
+"""Sources whose batches are numbered, so that a resumed fit gets exactly the same ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.batches.batch import Batch
+from kerasfleet.errors import BatchError
+from kerasfleet.routines import Call, Draw, Routine
+from kerasfleet.sources.generators import Reader
+from kerasfleet.sources.stream import Source
+from kerasfleet.values import Array
+
+
+class Indexed(Source):
+    rewinds = True
+
+    def __init__(self, shuffle: bool) -> None:
+        self._shuffle = shuffle
+        self._order: tuple[int, Array] | None = None
+
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+        # A pass over the data may take several epochs. It goes by the first of them.
+        part = 0
+        if self.stride and self.length:
+            part = (epoch - self.first_epoch) % -(-self.length // self.stride)
+        elif self.stride:
+            part = epoch - self.first_epoch
+        index = part * (self.stride or 0) + step
+        if self.length is not None and index >= self.length:
+            return None
+        return (yield from self.batch(index, epoch - part, number))
+
+    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
+        raise NotImplementedError
+
+    def order(self, size: int, epoch: int) -> Array:
+        if self._order is None or self._order[0] != epoch:
+            self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(size)
+        return self._order[1]
+
+
+class Arrays(Indexed):
+    """Views of the user's arrays. Only one batch at a time is copied."""
+
+    def __init__(self, whole: Batch, batch_size: int, shuffle: bool) -> None:
+        super().__init__(shuffle)
+        self.batch_size = batch_size
+        self.hold(whole)
+
+    def hold(self, whole: Batch) -> None:
+        self.whole = whole
+        self.length = -(-whole.rows // self.batch_size)
+
+    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
+        yield from ()
+        rows = slice(index * self.batch_size, (index + 1) * self.batch_size)
+        return self.whole.take(self.order(self.whole.rows, epoch)[rows] if self._shuffle else rows)
+
+    def close(self) -> None:
+        del self.whole  # R's memory is let go here, on R's thread.
+
+
+class RIndexed(Indexed):
+    """batch_source()."""
+
+    def __init__(self, source: str, length: int | None, reader: Reader) -> None:
+        super().__init__(shuffle=False)
+        self.length = length
+        self._source = source
+        self._reader = reader
+
+    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
+        raw = yield Draw(self._source, self._reader.name, number, index + 1, epoch + 1, self.seed)
+        if raw is None:
+            raise BatchError(
+                f"`fn({index + 1}, {epoch + 1})` returned NULL.",
+                "The function of a batch_source() must return a batch for every `i` up to `n`.",
+            )
+        return self._reader.from_r(raw)
+
+
+class KerasDataset(Indexed):
+    """A PyDataset. Its own workers are not used: they would call R from other threads."""
+
+    rewinds = False  # It may shuffle itself between epochs.
+
+    def __init__(self, dataset: Any, shuffle: bool, reader: Reader) -> None:
+        try:
+            self.length = dataset.num_batches if hasattr(dataset, "num_batches") else len(dataset)
+        except NotImplementedError:
+            self.length = None
+        super().__init__(shuffle and self.length is not None)
+        self._dataset = dataset
+        self._reader = reader
+        self._name = f"the {reader.name} dataset"
+
+    def begin(self, epoch: int) -> Routine[None]:
+        if hasattr(self._dataset, "on_epoch_begin"):
+            yield Call(self._dataset.on_epoch_begin, self._name)
+
+    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
+        if self._shuffle and self.length:
+            index = int(self.order(self.length, epoch)[index])
+        return self._reader.from_python((yield Call(lambda: self._dataset[index], self._name)))
+
+    def end(self) -> Routine[None]:
+        yield Call(self._dataset.on_epoch_end, self._name)

@@ -1,0 +1,101 @@
+"""A source of batches, and the stream that counts, weights and names what it yields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from kerasfleet.batches.batch import Batch
+from kerasfleet.errors import BatchError, FleetError, GeneratorError
+from kerasfleet.protocol import TensorType
+from kerasfleet.routines import Routine
+
+
+class Source:
+    length: int | None = None  # batches in one pass, if known
+    restarts = True  # whether it starts over after its end
+    rewinds = False  # whether it can yield any batch again
+    in_background = False  # whether other threads may call R for it
+    seed = 0
+    first_epoch = 0
+    stride: int | None = None  # batches per epoch, if an epoch goes on from where the last ended
+
+    def begin(self, epoch: int) -> Routine[None]:
+        yield from ()
+
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+        """The batch for a step of an epoch, or None at the end. `number` is for messages."""
+        raise NotImplementedError
+
+    def end(self) -> Routine[None]:
+        yield from ()
+
+    def close(self) -> None:
+        pass
+
+
+class Stream:
+    def __init__(
+        self, name: str, source: Source, steps: int | None, class_weight: Mapping[int, float] | None
+    ) -> None:
+        self.name = name
+        self.source = source
+        self.drawn = 0
+        self.steps_given = steps is not None
+        self._steps = steps
+        self._class_weight = class_weight
+
+    @property
+    def steps(self) -> int | None:
+        return self._steps or self.source.length
+
+    def begin(self, epoch: int) -> Routine[None]:
+        yield from self._guarded(self.source.begin(epoch))
+
+    def end(self) -> Routine[None]:
+        yield from self._guarded(self.source.end())
+
+    def draw(self, epoch: int, step: int) -> Routine[Batch | None]:
+        try:
+            batch = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
+            if batch is not None and self._class_weight is not None:
+                batch = _weighted_by_class(batch, self._class_weight)
+        except BatchError as error:
+            self.drawn += 1
+            raise self.about_latest(error) from None
+        self.drawn += batch is not None
+        return batch
+
+    def about_latest(self, error: BatchError) -> BatchError:
+        message = f"Batch {self.drawn} of the {self.name} data cannot be used. {error.message}"
+        return BatchError(message, *error.hints)
+
+    def _guarded(self, routine: Routine[Batch | None] | Routine[None]) -> Routine[Batch | None]:
+        try:
+            return (yield from routine)
+        except FleetError:
+            raise
+        except Exception as error:
+            message = f"The {self.name} data failed at batch {self.drawn + 1}."
+            raise GeneratorError(message) from error
+
+
+def _weighted_by_class(batch: Batch, class_weight: Mapping[int, float]) -> Batch:
+    parts = batch.structure
+    if not isinstance(parts, list) or len(parts) != 2 or not isinstance(parts[1], int):
+        raise BatchError("`class_weight` needs a single array `y`, and no `sample_weight`.")
+    y = batch.arrays[parts[1]]
+    if y.ndim > 1:
+        y = y[..., 0] if y.shape[-1] == 1 else y.argmax(-1)
+    labels = np.round(y)
+    weights = np.ones(labels.shape, "float32")
+    for label, weight in class_weight.items():
+        weights[labels == label] = weight
+    return replace(
+        batch,
+        structure=[*parts, len(batch.arrays)],
+        arrays=(*batch.arrays, weights),
+        types=(*batch.types, TensorType("float32", (None,) * weights.ndim)),
+    )

@@ -1,0 +1,1 @@
+"""Keeping a trainer alive: hosts, watchdog, diagnosis and remedies."""

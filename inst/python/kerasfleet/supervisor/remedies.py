@@ -1,0 +1,74 @@
+"""Which remedy comes next when a fault recurs. No I/O."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Collection, Mapping
+
+from kerasfleet.protocol import Start
+from kerasfleet.supervisor.diagnosis import Fault
+
+
+class Remedy(enum.Enum):
+    RESTART = "restart"
+    NO_P2P = "no_p2p"
+    NO_NCCL = "no_nccl"
+    DETERMINISTIC = "deterministic"
+    ONE_DEVICE = "one_device"
+
+
+_LADDERS = {
+    Fault.STALL: (Remedy.NO_P2P, Remedy.NO_NCCL, Remedy.ONE_DEVICE),
+    Fault.NCCL: (Remedy.NO_NCCL, Remedy.ONE_DEVICE),
+    Fault.CUDA: (Remedy.DETERMINISTIC, Remedy.ONE_DEVICE),
+    Fault.CRASH: (),
+    Fault.CUDNN: (),
+}
+
+
+def apply(
+    remedies: Collection[Remedy], start: Start, env: Mapping[str, str]
+) -> tuple[Start, dict[str, str]]:
+    """A trainer's first command and its environment, with `remedies` in force."""
+    start = dataclasses.replace(
+        start,
+        devices=start.devices[:1] if Remedy.ONE_DEVICE in remedies else start.devices,
+        nccl=start.nccl and Remedy.NO_NCCL not in remedies,
+        deterministic=start.deterministic or Remedy.DETERMINISTIC in remedies,
+    )
+    return start, {**env, **({"NCCL_P2P_DISABLE": "1"} if Remedy.NO_P2P in remedies else {})}
+
+
+def _helps(remedy: Remedy, start: Start) -> bool:
+    if remedy is Remedy.DETERMINISTIC:
+        return not start.deterministic
+    if len(start.devices) == 1:
+        return False
+    return remedy is Remedy.ONE_DEVICE or (start.nccl and start.devices[0].startswith("GPU"))
+
+
+def next_remedy(
+    fault: Fault, again: bool, in_force: Collection[Remedy], start: Start
+) -> Remedy | None:
+    """What to try for `fault`, or None if trying again cannot mend it."""
+    if fault not in _LADDERS:
+        return None
+    start, _ = apply(in_force, start, {})
+    rungs = (r for r in _LADDERS[fault] if again and r not in in_force and _helps(r, start))
+    return next(rungs, Remedy.RESTART)
+
+
+def describe(remedy: Remedy) -> str:
+    how = {
+        Remedy.NO_P2P: "with NCCL's peer-to-peer transfers off",
+        Remedy.NO_NCCL: "with an all-reduce that does not use NCCL",
+        Remedy.DETERMINISTIC: "with deterministic operations",
+        Remedy.ONE_DEVICE: "on one device, with the same batches",
+    }.get(remedy)
+    if how is None:
+        return "Restarting it from the last snapshot; no work is lost."
+    return (
+        f"Restarting it {how}. If that helps, start the next fit with "
+        f'`fleet_control(remedies = "{remedy.value}")`.'
+    )

@@ -1,0 +1,59 @@
+"""The last snapshot and every command since: enough to rebuild a trainer."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kerasfleet.protocol import Assign, Command, Load, Reading, Run, Ticket
+from kerasfleet.values import Array, Copies
+
+
+@dataclass(eq=False)
+class Entry:
+    """A command and what came of it. A `counted` one is a step of the user's run."""
+
+    command: Command
+    counted: bool = False
+    done: bool = False
+    skipped: bool = False
+    result: Reading | tuple[Array, ...] | None = None
+
+
+class ReplayLog:
+    def __init__(self, release: Callable[[Ticket], None]) -> None:
+        self._release = release
+        self._loads: list[Load] = []
+        self.entries: deque[Entry] = deque()
+        self.snapshot: dict[str, Copies] = {}
+        self.steps = 0  # counted steps in the snapshot
+
+    def commit(self, read: Entry) -> None:
+        """Makes an answered `Read` the snapshot, and forgets the commands that it covers."""
+        assert isinstance(read.result, Reading)
+        while (entry := self.entries.popleft()) is not read:
+            match entry.command:
+                case Load():
+                    self._loads.append(entry.command)
+                case Assign(values):
+                    self.snapshot.update(values)
+                case Run(ticket=ticket):
+                    self._release(ticket)
+                    self.steps += entry.counted and not entry.skipped
+        self.snapshot.update(read.result.values)
+
+    def state(self) -> dict[str, Copies]:
+        """The snapshot, with what the session has assigned before any further step."""
+        state = dict(self.snapshot)
+        for entry in self.entries:
+            if isinstance(entry.command, Run):
+                break
+            if isinstance(entry.command, Assign):
+                state.update(entry.command.values)
+        return state
+
+    def replay(self) -> list[Entry]:
+        """What brings a new trainer to where the last one would have got."""
+        restore = [*self._loads, Assign(dict(self.snapshot))]
+        return [*map(Entry, restore), *self.entries]

@@ -1,0 +1,195 @@
+"""A trainer that the session can rely on: one that fails is replaced, and catches up."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kerasfleet import protocol
+from kerasfleet.errors import TrainerError
+from kerasfleet.protocol import Command, Done, Read, Reading, Run, Start
+from kerasfleet.supervisor import remedies
+from kerasfleet.supervisor.diagnosis import Diagnosis, Failure, Fault
+from kerasfleet.supervisor.hosts import Host
+from kerasfleet.supervisor.remedies import Remedy
+from kerasfleet.supervisor.replay import Entry, ReplayLog
+from kerasfleet.supervisor.watchdog import Watchdog
+
+
+@dataclass(frozen=True)
+class Incident:
+    step: int
+    diagnosis: Diagnosis
+    remedy: Remedy | None
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """How to start a trainer, and how often to try again."""
+
+    launch: Callable[[Mapping[str, str]], Host]
+    start: Start
+    env: Mapping[str, str]
+    max_restarts: int
+    remedies: frozenset[Remedy] = frozenset()
+
+
+@dataclass
+class Effort:
+    """The seconds that the trainer has spent, by what on."""
+
+    idle: float = 0.0  # after its first step
+    computing: float = 0.0
+    snapshots: float = 0.0
+
+
+class Supervisor:
+    def __init__(self, recovery: Recovery, watchdog: Watchdog, log: ReplayLog) -> None:
+        self.log = log
+        self.watchdog = watchdog
+        self.incidents: list[Incident] = []
+        self.remedies = set(recovery.remedies)
+        self.effort = Effort()
+        self.steps_done = 0  # counted steps, whether or not a snapshot has them yet
+        self.step_seconds = 0.0
+        self.snapshot_seconds = 0.0
+        self.progress: Reading | None = None
+        self.halted = False  # whether the trainer has halted at a guard
+        self._recovery = recovery
+        self._failures = 0  # since the last progress
+        self._may_restart = True
+        self._unanswered: deque[Entry] = deque()
+        self._host: Host | None = None
+
+    @property
+    def alive(self) -> bool:
+        return self._host is not None
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self._settings()[0].devices
+
+    @property
+    def backlog(self) -> int:
+        """How many commands the trainer has yet to answer."""
+        return len(self._unanswered)
+
+    @property
+    def transferring(self) -> bool:
+        return self._host is not None and self._host.channel.busy
+
+    def launch(self) -> None:
+        start, env = self._settings()
+        self._host = self._recovery.launch(env)
+        self.watchdog.restarted()
+        for entry in [Entry(start), *self.log.replay()]:
+            self._send(entry)
+
+    def submit(self, command: Command, counted: bool = False) -> Entry:
+        entry = Entry(command, counted)
+        self.log.entries.append(entry)
+        self._send(entry)
+        return entry
+
+    def halt(self) -> bool:
+        """Has the trainer skip the batches that it has not begun. There is no restart after.
+
+        Returns whether it is worth waiting for: one that is starting up has no work to give.
+        """
+        self._may_restart = False
+        if self._host is None or not self.watchdog.warm:
+            return False
+        self._host.channel.send(protocol.Halt())
+        return True
+
+    def poll(self, timeout: float) -> Failure | None:
+        """Takes in what the trainer has said, waiting up to `timeout` for it."""
+        assert self._host is not None
+        channel = self._host.channel
+        began, moved = time.monotonic(), channel.bytes_moved
+        for event in channel.exchange(timeout):
+            if isinstance(event, protocol.Failed):
+                return Failure("raised an error", self._host.log(False), error=event.text)
+            self._answered(event)
+        if channel.closed:
+            return Failure(self._host.ending(), self._host.log(False))
+        if channel.bytes_moved != moved or not self._unanswered:
+            self.watchdog.heard()
+        elif timeout:
+            self.watchdog.waited(time.monotonic() - began)
+            limit = self.watchdog.limit(self._unanswered[0].command)
+            if self.watchdog.silence > limit:
+                summary = f"made no progress for {limit:.3g} seconds"
+                return Failure(summary, self._host.log(True), stalled=True)
+        return None
+
+    def give_up_on(self, diagnosis: Diagnosis) -> Incident:
+        """Ends a failed trainer and picks a remedy for the next, or raises if there is none."""
+        self.close()
+        again = any(earlier.diagnosis.fault is diagnosis.fault for earlier in self.incidents)
+        remedy = remedies.next_remedy(diagnosis.fault, again, self.remedies, self._recovery.start)
+        if not self._may_restart or self._failures >= self._recovery.max_restarts:
+            remedy = None
+        self.incidents.append(Incident(self.steps_done + 1, diagnosis, remedy))
+        if remedy is None:
+            raise self._error(diagnosis)
+        self._failures += 1
+        self.remedies.add(remedy)
+        return self.incidents[-1]
+
+    def close(self) -> None:
+        host, self._host = self._host, None
+        self._unanswered.clear()
+        if host is not None:
+            host.close()
+
+    def _settings(self) -> tuple[Start, dict[str, str]]:
+        return remedies.apply(self.remedies, self._recovery.start, self._recovery.env)
+
+    def _send(self, entry: Entry) -> None:
+        if self._host is not None:
+            self._unanswered.append(entry)
+            self._host.channel.send(entry.command)
+
+    def _answered(self, done: Done) -> None:
+        command = self._unanswered[0].command
+        if not done.skipped:
+            self._account(command, done)
+        for _ in range(done.count):
+            entry = self._unanswered.popleft()
+            if entry.done:
+                continue  # A replay: the session has had this answer.
+            entry.done, entry.skipped = True, done.skipped
+            if isinstance(command, Run) and not done.skipped:
+                self._failures = 0
+                self.steps_done += entry.counted
+                self.halted |= done.halted
+            if isinstance(command, Run) and isinstance(done.result, Reading):
+                self.progress = done.result
+            else:
+                entry.result = done.result
+
+    def _account(self, command: Command, done: Done) -> None:
+        if self.watchdog.warm:
+            self.effort.idle += done.idle
+        if not self.watchdog.is_startup(command):
+            if isinstance(command, Run):
+                self.effort.computing += done.seconds
+                self.step_seconds = done.seconds / done.count
+            else:
+                self.effort.snapshots += done.seconds
+        if isinstance(command, Read) and command.snapshot:
+            self.snapshot_seconds = done.seconds
+        self.watchdog.finished(command, done.seconds)
+
+    def _error(self, diagnosis: Diagnosis) -> TrainerError:
+        kind = "" if diagnosis.fault in (Fault.CRASH, Fault.ERROR) else f" ({diagnosis.fault.value})"
+        hints = [diagnosis.advice]
+        if self._failures:
+            hints.insert(0, f"It had been restarted {self._failures} time(s) without progress.")
+        if diagnosis.evidence:
+            hints.insert(0, f"Its last words:\n{diagnosis.evidence}")
+        step = self.steps_done + 1
+        return TrainerError(f"The trainer {diagnosis.summary} at step {step}{kind}.", *hints)

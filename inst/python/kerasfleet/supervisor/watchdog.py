@@ -1,0 +1,89 @@
+"""When a trainer counts as stalled, and when a snapshot is due. No I/O, no clock."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kerasfleet.protocol import Assign, Command, Read, Run
+
+_STEP_FLOOR = 30.0
+_STEP_FACTOR = 10.0
+_SLOWEST_COPY = 20e6  # bytes of state per second
+
+# The session waits in short slices. A longer one means that it was not running
+# itself (the job was suspended), and that is no fault of the trainer.
+_LONGEST_SLICE = 0.25
+
+
+class Watchdog:
+    """Counts only the time for which the session waited on a silent trainer."""
+
+    def __init__(self, step_timeout: float | None, startup_timeout: float) -> None:
+        self._step_timeout = step_timeout
+        self._startup_timeout = startup_timeout
+        self._warm: set[int] = set()
+        self._slowest = 0.0
+        self._largest = 0
+        self.silence = 0.0
+        self.state_bytes = 0
+
+    @property
+    def warm(self) -> bool:
+        """Whether this trainer has finished a step."""
+        return bool(self._warm)
+
+    def waited(self, seconds: float) -> None:
+        self.silence += min(seconds, _LONGEST_SLICE)
+
+    def heard(self) -> None:
+        self.silence = 0.0
+
+    def restarted(self) -> None:
+        self._warm.clear()
+        self.heard()
+
+    def is_startup(self, command: Command) -> bool:
+        if isinstance(command, Run):
+            return command.step not in self._warm
+        return not self._warm or not isinstance(command, Read | Assign)
+
+    def finished(self, command: Command, seconds: float) -> None:
+        if isinstance(command, Run):
+            if command.step in self._warm:
+                self._slowest = max(self._slowest, seconds)
+                self._largest = max(self._largest, command.ticket.size)
+            self._warm.add(command.step)
+
+    def limit(self, command: Command) -> float:
+        """The seconds of silence after which `command` has stalled."""
+        if self.is_startup(command):
+            return self._startup_timeout
+        if not isinstance(command, Run):
+            return (self._step_timeout or _STEP_FLOOR) + self.state_bytes / _SLOWEST_COPY
+        if self._step_timeout is not None:
+            return self._step_timeout
+        if not self._largest:
+            return self._startup_timeout
+        growth = max(1.0, command.ticket.size / self._largest)
+        return max(_STEP_FLOOR, _STEP_FACTOR * self._slowest * growth)
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """What has gathered since the last snapshot, and what that snapshot cost."""
+
+    bytes: int
+    batches: int
+    seconds: float
+    snapshot_seconds: float
+
+
+_FEED_BUDGET = 1 << 31
+
+
+def snapshot_due(backlog: Backlog) -> bool:
+    """Keeps the feed small and recent, while snapshots take under 5% of the time."""
+    if backlog.bytes >= _FEED_BUDGET:
+        return True
+    worthwhile = backlog.bytes >= 1 << 24 or backlog.batches >= 1000 or backlog.seconds >= 10
+    return worthwhile and backlog.seconds >= 40 * backlog.snapshot_seconds

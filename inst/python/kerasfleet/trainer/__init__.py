@@ -1,0 +1,1 @@
+"""The trainer: runs a program on the devices. Imports TensorFlow, never Keras."""

@@ -1,0 +1,90 @@
+"""The devices, their strategy, and each replica's copy of the program's state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.protocol import Constant, Start, Table, Variable
+from kerasfleet.values import Copies, Role, spread
+
+
+def claim_devices(start: Start) -> None:
+    """Sets up a fresh process. TensorFlow accepts this only before its first operation."""
+    gpus = tf.config.list_physical_devices("GPU")
+    if any(name.startswith("GPU") for name in start.devices):
+        for gpu in gpus:
+            tf.config.experimental.set_memory_growth(gpu, True)
+    else:
+        tf.config.set_visible_devices([], "GPU")
+        count = 1 + max(int(name.partition(":")[2]) for name in start.devices)
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0],
+            [tf.config.LogicalDeviceConfiguration()] * count,
+        )
+    if start.deterministic:
+        tf.config.experimental.enable_op_determinism()
+
+
+class Replicas:
+    def __init__(self, start: Start) -> None:
+        # The program brings its own all-reduce, so the strategy's stays unused.
+        self.strategy = tf.distribute.MirroredStrategy(
+            start.devices, cross_device_ops=tf.distribute.ReductionToOneDevice()
+        )
+        self.devices: tuple[str, ...] = tuple(self.strategy.extended.worker_devices)
+        on_gpus = all(name.startswith("GPU") for name in start.devices)
+        self.communication = "nccl" if start.nccl and on_gpus else "ring"
+        self.variables: dict[str, Variable] = {}
+        self._copies: dict[str, list[Any]] = {}
+        self._tables: list[Any] = []
+
+    def capture(self, captured: Variable | Table | Constant) -> list[Any]:
+        """What each replica passes for one captured input of a step."""
+        if isinstance(captured, Constant):
+            return [tf.constant(captured.value)] * len(self.devices)
+        if isinstance(captured, Table):
+            # One each: TensorFlow would run replicas that share a resource in turn.
+            return [self._table(captured).resource_handle for _ in self.devices]
+        if captured.key not in self.variables:
+            self.variables[captured.key] = captured
+            self._copies[captured.key] = [self._variable(captured, d) for d in self.devices]
+        return [copy.handle for copy in self._copies[captured.key]]
+
+    def assign(self, values: Mapping[str, Copies]) -> None:
+        for key, copies in values.items():
+            arrays = spread(copies, self.variables[key].role, len(self.devices))
+            for copy, array in zip(self._copies[key], arrays, strict=True):
+                with tf.device(copy.device):
+                    copy.assign(array, read_value=False)
+
+    def read(self, keys: Iterable[str]) -> dict[str, Copies]:
+        values = {}
+        for key in keys:
+            shared = self.variables[key].role is Role.SHARED
+            copies = self._copies[key][:1] if shared else self._copies[key]
+            values[key] = tuple(np.asarray(copy.numpy()) for copy in copies)
+        return values
+
+    def _variable(self, variable: Variable, device: str) -> Any:
+        with tf.device(device):
+            return tf.Variable(tf.zeros(variable.type.shape, variable.type.dtype), trainable=False)
+
+    def _table(self, table: Table) -> Any:
+        keys, values = (
+            tf.constant(array, tf.string if array.dtype == object else None)
+            for array in (table.keys, table.values)
+        )
+        with tf.device("CPU:0"):
+            made = tf.lookup.experimental.MutableHashTable(
+                keys.dtype,
+                values.dtype,
+                tf.zeros(values.shape[1:], values.dtype),
+                experimental_is_anonymous=True,
+            )
+            made.insert(keys, values)
+        self._tables.append(made)
+        return made

@@ -1,0 +1,105 @@
+"""One step of the program, run on every replica over chunks of batches."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.feed.dataset import Lane
+from kerasfleet.protocol import Kind, Step
+from kerasfleet.trainer.library import Library
+from kerasfleet.trainer.replicas import Replicas
+from kerasfleet.values import Array
+
+# TensorFlow remembers a collective's keys for the life of the process, and a
+# session may host many trainers. Its own keys count up from 1.
+_group_keys = itertools.count(1 << 20)
+
+
+class Groups:
+    """A collective group for each plan, so that no key is ever used with two shapes."""
+
+    def __init__(self) -> None:
+        self._keys: dict[str, int] = {}
+
+    def key(self, plan: str) -> int:
+        if plan not in self._keys:
+            self._keys[plan] = next(_group_keys)
+        return self._keys[plan]
+
+
+class ReplicatedStep:
+    def __init__(self, step: Step, replicas: Replicas, lane: Lane, group_key: int) -> None:
+        self.step = step
+        self.lane = lane
+        self._replicas = replicas
+        self._group_key = group_key
+        self._library = Library(step, replicas.communication)
+        self._captures = [replicas.capture(captured) for captured in step.captures]
+        self._chunks = iter(lane.dataset())
+        body = self._one_batch if step.kind is Kind.PREDICT else self._many_batches
+        self._call = tf.function(body, autograph=False).get_concrete_function()
+        self._outputs: list[list[Any]] = []
+
+    def close(self) -> None:
+        self._library.close()
+
+    def run(self) -> int:
+        """Runs the lane's next chunk, and returns how many batches it held."""
+        count, self._outputs = self._call()
+        return int(count)
+
+    def skip(self) -> int:
+        return len(next(self._chunks)[0])
+
+    def sums(self) -> tuple[Array, ...]:
+        """The latest outputs, each summed over the replicas."""
+        parts = zip(*self._outputs, strict=True)
+        return tuple(np.asarray(np.sum([t.numpy() for t in part], axis=0)) for part in parts)
+
+    def rows(self, rows: int) -> tuple[Array, ...]:
+        """The latest outputs, each joined over the replicas that had any of `rows`."""
+        parts = zip(*self._outputs[: max(rows, 1)], strict=True)
+        return tuple(np.concatenate([t.numpy() for t in part]) for part in parts)
+
+    def _one_batch(self) -> tuple[Any, list[list[Any]]]:
+        schedule, *arrays = next(self._chunks)
+        return tf.constant(1), self._on_replicas(schedule[0], arrays)
+
+    def _many_batches(self) -> tuple[Any, list[list[Any]]]:
+        # A chunk of one batch takes this loop too: another graph might round
+        # differently, and then results would depend on how batches happened to queue.
+        schedule, *arrays = next(self._chunks)
+        outputs = [[tf.zeros(()) for _ in self._library.output_types] for _ in self._replicas.devices]
+        any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), outputs)
+        count, outputs = tf.while_loop(
+            lambda i, _: i < tf.shape(schedule)[0],
+            lambda i, _: (i + 1, self._on_replicas(schedule[i], arrays)),
+            (tf.constant(0), outputs),
+            shape_invariants=(tf.TensorShape(()), any_shape),
+            parallel_iterations=1,
+        )
+        return count, outputs
+
+    def _on_replicas(self, schedule: Any, arrays: list[Any]) -> list[list[Any]]:
+        strategy = self._replicas.strategy
+        size = len(self._replicas.devices)
+        inputs = []
+        for replica, part in enumerate(tf.unstack(schedule)):
+            start, stop, rows, total = tf.unstack(part)
+            group = [rows, total, *map(tf.constant, (replica, size, self._group_key))]
+            captures = [copies[replica] for copies in self._captures]
+            inputs.append([*group, *(array[start:stop] for array in arrays), *captures])
+        outputs: list[list[Any]] = [[] for _ in inputs]
+
+        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        def on_replica() -> None:
+            context = tf.distribute.get_replica_context()
+            replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+            outputs[replica] = self._library.call(inputs[replica])
+
+        strategy.run(on_replica)
+        return outputs

@@ -1,0 +1,48 @@
+"""How the replicas' copies of a variable relate to the session's one value."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+
+Copies = tuple[Array, ...]
+"""A variable's value: one array for each replica, or a single merged one."""
+
+
+class Role(enum.Enum):
+    SHARED = "shared"  # weights, optimizer slots, seeds: the same on every replica
+    SUMMED = "summed"  # metric state: each replica holds its part
+    AVERAGED = "averaged"  # batch statistics: each replica holds its own
+
+
+def same(left: Array, right: Array) -> bool:
+    """Whether two arrays hold the same values, taking NaN to equal NaN."""
+    if np.array_equal(left, right):
+        return True
+    return left.dtype.kind == "f" and np.array_equal(left, right, equal_nan=True)
+
+
+def merge(copies: Copies, role: Role) -> Array:
+    """The value that one device would hold."""
+    first = copies[0]
+    if len(copies) == 1:
+        return first
+    if role is Role.SUMMED:
+        return np.asarray(np.sum(copies, axis=0), dtype=first.dtype)
+    if first.dtype.kind != "f" or all(same(first, other) for other in copies[1:]):
+        return first
+    return np.asarray(np.mean(copies, axis=0), dtype=first.dtype)
+
+
+def spread(copies: Copies, role: Role, replicas: int) -> Copies:
+    """One array for each of `replicas`, exact if `copies` came from as many."""
+    if len(copies) == replicas:
+        return copies
+    value = merge(copies, role)
+    rest = np.zeros_like(value) if role is Role.SUMMED else value
+    return (value,) + (rest,) * (replicas - 1)

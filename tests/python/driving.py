@@ -1,0 +1,102 @@
+"""Drives runs as R does, in a session with three CPU devices."""
+
+import os
+import time
+
+import numpy as np
+import tensorflow as tf
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
+)
+
+import keras  # noqa: E402
+
+from kerasfleet.api import Run  # noqa: E402
+
+ROWS = (7, 8, 1, 5, 6)
+
+
+def drive(job, model, batches, control=None, **arguments):
+    """The outcome, with the warnings' texts under "warnings"."""
+    arguments = {
+        "data": {"kind": "iterator", "value": iter(batches)},
+        "control": {"isolation": "session", "step_timeout": 60, **(control or {})},
+        "env": dict(os.environ),
+        **arguments,
+    }
+    run, warnings, deadline = Run(job, model, arguments), [], time.monotonic() + 150
+    while (request := run.advance())["what"] != "done":
+        assert time.monotonic() < deadline
+        if request["what"] == "call":
+            run.call()
+        elif request["what"] == "warning":
+            warnings.append(request["text"])
+    return {**run.outcome(), "warnings": warnings}
+
+
+def fit(model, batches, devices=2, **arguments):
+    outcome = drive("fit", model, batches, devices=devices, **arguments)
+    if "error" in outcome:
+        raise AssertionError(outcome["error"]) from outcome["error"]["parent"]
+    return outcome
+
+
+def regression(rows=ROWS, weighted=False):
+    rng = np.random.default_rng(1)
+    batches = []
+    for n in rows:
+        x, y = rng.normal(size=(n, 4)).astype("f4"), rng.normal(size=(n, 2)).astype("f4")
+        batches.append((x, y, rng.uniform(0.1, 2, n).astype("f4")) if weighted else (x, y))
+    return batches
+
+
+def dense(*middle, cls=keras.Model, dtype=None, **compiling):
+    inputs = keras.Input((4,))
+    x = keras.layers.Dense(6, "tanh", dtype=dtype)(inputs)
+    for layer in middle:
+        x = layer(x)
+    model = cls(inputs, keras.layers.Dense(2, dtype=dtype)(x))
+    model.compile(**{"optimizer": keras.optimizers.SGD(0.05, 0.9), "loss": "mse", **compiling})
+    return model
+
+
+def twins(build):
+    for _ in range(2):
+        keras.utils.set_random_seed(1)
+        yield build()
+
+
+def one_device(model, batches):
+    """Trains as train_on_batch() does, but lets the metrics run on; returns the last logs."""
+    step = tf.function(model.train_step, reduce_retracing=False, autograph=False)
+    shapes = tf.nest.map_structure(
+        lambda a: tf.TensorSpec((None, *a.shape[1:]), tf.constant(a).dtype), batches[0]
+    )
+    step = step.get_concrete_function(shapes)
+    model.reset_metrics()
+    for batch in batches:
+        logs = step(tf.nest.map_structure(tf.constant, batch))
+    model.optimizer.finalize_variable_values(model.trainable_weights)
+    return {name: float(value) for name, value in logs.items()}
+
+
+def assert_same_weights(model, reference, tolerance=1e-5):
+    ours = [*model.weights, *model.optimizer.variables]
+    theirs = [*reference.weights, *reference.optimizer.variables]
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(a.numpy(), b.numpy(), tolerance, tolerance, err_msg=a.path)
+
+
+def assert_same_answer(build, batches, devices, tolerance=1e-5, **arguments):
+    model, reference = twins(build)
+    outcome = fit(model, batches, devices, **arguments)
+    expected = one_device(reference, batches)
+    assert outcome["warnings"] == []
+    assert outcome["steps"] == len(batches)
+    assert_same_weights(model, reference, tolerance)
+    (logs,) = outcome["logs"]
+    assert logs.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(logs[name], value, tolerance, tolerance, err_msg=name)
+    return model, reference

@@ -1,0 +1,226 @@
+"""Steps of the user's own: what matches one device, what is warned of, what is refused."""
+
+import numpy as np
+import pytest
+
+from driving import assert_same_answer, dense, drive, fit, keras, regression, tf, twins
+
+layers, ops = keras.layers, keras.ops
+
+
+def with_step(reduce=ops.mean, treat=list, after=lambda model: None, wrap=lambda f: f, **kwargs):
+    class Custom(keras.Model):
+        def train_step(self, data):
+            return wrap(self.update)(*data)
+
+        def update(self, x, y):
+            with tf.GradientTape() as tape:
+                loss = reduce(ops.square(self(x, training=True) - y)) + sum(self.losses)
+            grads = treat(tape.gradient(loss, self.trainable_weights))
+            self.optimizer.apply(grads, self.trainable_weights)
+            after(self)
+            self.metrics[0].update_state(loss)
+            return {"last": loss, "mean": self.metrics[0].result()}
+
+    middle = kwargs.pop("middle", lambda: layers.Dense(3, kernel_regularizer="l2"))
+    return lambda: dense(middle(), cls=Custom, loss=None, optimizer=keras.optimizers.SGD(0.01))
+
+
+def shrink(model):
+    for weight in model.trainable_weights:
+        weight.assign(weight * 0.9)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        with_step(),
+        with_step(after=shrink),
+        with_step(treat=lambda grads: tf.clip_by_global_norm(grads, 0.1)[0]),
+        with_step(wrap=tf.function),
+        with_step(middle=lambda: layers.BatchNormalization(synchronized=True)),
+    ],
+    ids=["plain", "code after apply", "own clipping", "tf.function", "synchronised"],
+)
+def test_a_step_that_averages_matches(build):
+    assert_same_answer(build, regression(), 3)
+
+
+def test_gradients_that_no_tape_made_are_summed_too():
+    class Symbolic(keras.Model):
+        def train_step(self, data):
+            loss = ops.mean(ops.square(self(data[0], training=True) - data[1]))
+            weights = self.trainable_weights
+            self.optimizer.apply(tf.gradients(loss, [w.value for w in weights]), weights)
+            return {"last": loss}
+
+    def build():
+        return dense(layers.BatchNormalization(synchronized=True), cls=Symbolic)
+
+    assert_same_answer(build, regression(), 3)
+
+
+class Gan(keras.Model):
+    def __init__(self, noisy=False):
+        super().__init__()
+        self.forger = keras.Sequential([keras.Input((2,)), layers.Dense(4, "tanh")])
+        self.critic = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
+        self.critic_optimizer = keras.optimizers.Adam(0.01)
+        self.tracker = keras.metrics.Mean(name="critic")
+        self.seeds = keras.random.SeedGenerator(1) if noisy else None
+        self.built = True
+        self.compile(optimizer=keras.optimizers.Adam(0.01))
+
+    def train_step(self, data):
+        real, noise = data
+        if self.seeds:
+            noise = keras.random.normal(ops.shape(noise), seed=self.seeds)
+        with tf.GradientTape() as tape:
+            scores = ops.softplus(self.critic(self.forger(noise))) + ops.softplus(-self.critic(real))
+            loss = ops.mean(scores)
+        weights = self.critic.trainable_weights
+        self.critic_optimizer.apply(tape.gradient(loss, weights), weights)
+        self.tracker.update_state(loss)
+        with tf.GradientTape() as tape:
+            loss = ops.mean(ops.softplus(-self.critic(self.forger(noise))))
+        weights = self.forger.trainable_weights
+        self.optimizer.apply(tape.gradient(loss, weights), weights)
+        return {"critic": self.tracker.result(), "forger": loss}
+
+
+@pytest.mark.parametrize("devices", [2, 3])
+def test_two_optimizers(devices):
+    model, reference = assert_same_answer(Gan, regression(), devices)
+    pairs = zip(model.critic_optimizer.variables, reference.critic_optimizer.variables, strict=True)
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
+
+
+def test_noise_is_not_taken_for_a_sum():
+    assert fit(Gan(noisy=True), regression())["warnings"] == []
+
+
+def test_a_step_that_sums_is_warned_of():
+    (warning,) = fit(with_step(reduce=ops.sum)(), regression())["warnings"]
+    assert 'step_reduction = "sum"' in warning
+
+
+def test_a_step_that_is_said_to_sum_matches():
+    assert_same_answer(with_step(reduce=ops.sum), regression(), 3, control={"step_reduction": "sum"})
+
+
+def test_raw_random_ops_are_warned_of():
+    model = dense(layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), seed=1)))
+    (warning,) = fit(model, regression())["warnings"]
+    assert "RandomStandardNormal" in warning
+
+
+def test_state_from_a_replicas_own_rows_is_warned_of():
+    class Centre(layers.Layer):
+        def build(self, shape):
+            self.centre = self.add_weight(shape=(), trainable=False, name="centre")
+
+        def call(self, x):
+            self.centre.assign(ops.mean(x))
+            return x
+
+    (warning,) = fit(dense(Centre()), regression())["warnings"]
+    assert "`centre`" in warning
+
+
+def test_a_metric_that_is_no_sum_is_warned_of():
+    class Worst(keras.metrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.worst = self.add_variable((), "zeros", name="worst")
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.worst.assign(ops.maximum(self.worst, ops.max(y_pred - y_true)))
+
+        def result(self):
+            return self.worst
+
+    (warning,) = fit(dense(metrics=[Worst()]), regression())["warnings"]
+    assert "`worst`" in warning
+
+
+def stateful():
+    model = keras.Sequential([keras.Input((4, 1), batch_size=6), layers.LSTM(2, stateful=True)])
+    model.compile("sgd", "mse")
+    return model
+
+
+def calls_python():
+    def double(x):
+        return tf.ensure_shape(tf.py_function(lambda v: 2 * v, [x], tf.float32), x.shape)
+
+    return dense(layers.Lambda(double, output_shape=(6,)))
+
+
+def sometimes(update):
+    return lambda x, y: tf.cond(x[0, 0] > 0, lambda: update(x, y), lambda: update(x, -y))
+
+
+@pytest.mark.parametrize(
+    ("build", "named"),
+    [
+        (stateful, "stateful RNN"),
+        (calls_python, "py_function"),
+        (with_step(wrap=sometimes), "`apply` inside control flow"),
+        (lambda: dense(run_eagerly=True), "run_eagerly"),
+    ],
+)
+def test_what_cannot_be_split_is_refused_by_name(build, named):
+    model = build()
+    before = model.get_weights()
+    error = drive("fit", model, regression(), devices=2)["error"]
+    assert error["kind"] == "model"
+    assert named in error["message"]
+    assert all(map(np.array_equal, model.get_weights(), before))
+
+
+def test_a_stateful_rnn_trains_on_one_device():
+    model, reference = twins(stateful)
+    batches = [(x[..., None], y) for x, y in regression([6, 6, 6])]
+    fit(model, batches, 1)
+    for batch in batches:
+        reference.train_on_batch(*batch)
+    for ours, theirs in zip(model.variables, reference.variables, strict=True):
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_model_from_a_strategys_scope_still_works_with_it(inside):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    keras.utils.set_random_seed(1)
+    with strategy.scope():
+        model = dense(layers.Dense(3), optimizer="adam", metrics=["mae"])
+    keras.utils.set_random_seed(1)
+    reference = dense(layers.Dense(3), optimizer="adam", metrics=["mae"])
+    reference.set_weights(model.get_weights())
+    ((x, y),) = regression([8])
+
+    with (strategy if inside else tf.distribute.get_strategy()).scope():
+        assert fit(model, [(x, y)], devices=None)["devices"] == ["CPU:0", "CPU:1"]
+    model.fit(x, y, shuffle=False, verbose=0)
+
+    reference.fit(x, y, epochs=2, shuffle=False, verbose=0)
+    for ours, theirs in zip(model.weights, reference.weights, strict=True):
+        for copy in ours.value.values:
+            np.testing.assert_allclose(copy.numpy(), theirs.numpy(), atol=1e-5)
+
+
+def test_a_trace_leaves_keras_and_tensorflow_as_they_were():
+    def methods():
+        return (
+            tf.GradientTape.gradient,
+            keras.losses.Loss.__call__,
+            keras.optimizers.Adam.apply,
+            keras.Model.compute_loss,
+            keras.layers.Layer.losses,
+            tf.config.functions_run_eagerly(),
+        )
+
+    before = methods()
+    drive("fit", with_step(wrap=sometimes)(), regression(), {"step_reduction": "sum"}, devices=2)
+    assert methods() == before

@@ -92,7 +92,7 @@ def assert_same_answer(build, batches, devices, tolerance=1e-5, **arguments):
     model, reference = twins(build)
     outcome = fit(model, batches, devices, **arguments)
     expected = one_device(reference, batches)
-    assert outcome["warnings"] == []
+    assert outcome["warnings"] == [], outcome["warnings"]
     assert outcome["steps"] == len(batches)
     assert_same_weights(model, reference, tolerance)
     (logs,) = outcome["logs"]

@@ -125,7 +125,7 @@ def test_state_from_a_replicas_own_rows_is_warned_of():
             return x
 
     (warning,) = fit(dense(Centre()), regression())["warnings"]
-    assert "`centre`" in warning
+    assert "centre`" in warning
 
 
 def test_a_metric_that_is_no_sum_is_warned_of():
@@ -141,7 +141,7 @@ def test_a_metric_that_is_no_sum_is_warned_of():
             return self.worst
 
     (warning,) = fit(dense(metrics=[Worst()]), regression())["warnings"]
-    assert "`worst`" in warning
+    assert "worst`" in warning
 
 
 def stateful():

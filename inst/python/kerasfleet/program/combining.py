@@ -14,7 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerasfleet.program.collectives import Collectives, Group
-from kerasfleet.program.graphs import Locality
+from kerasfleet.program.graphs import Locality, source_of
 from kerasfleet.program.patching import Depth
 
 
@@ -33,9 +33,8 @@ def _same_rank(left: Any, right: Any) -> tuple[Any, Any]:
 class Combiner:
     def __init__(self, group: Group, batch: Sequence[Any], sums: bool) -> None:
         self.sums = sums
-        self.total = tf.cast(group.total, tf.float64)
         self.active = tf.cast(group.rows > 0, tf.float64)
-        self.share = tf.cast(group.rows, tf.float64) / self.total
+        self.share = tf.cast(group.rows, tf.float64) / tf.cast(group.total, tf.float64)
         self.weight = self.active if sums else self.share
         self.collectives = Collectives(group)
         self.locality = Locality([group.rows, group.replica, *batch])
@@ -53,7 +52,10 @@ class Combiner:
         dense = [i for i, g in enumerate(grads) if g is not None and not _is_sparse(g)]
         shaped = [tf.ensure_shape(grads[i], variables[i].shape) for i in dense]
         for i, total in zip(dense, self._sum(shaped) if dense else [], strict=True):
-            result[i] = total
+            # One device would have added in float16. It must overflow here too, or
+            # loss scaling would skip other steps than it does there.
+            halved = _made_in_float16(grads[i])
+            result[i] = tf.cast(tf.cast(total, tf.float16), total.dtype) if halved else total
         for i, grad in enumerate(grads):
             if _is_sparse(grad):
                 result[i] = self.collectives.gather(grad, variables[i].shape)
@@ -123,7 +125,12 @@ class Combiner:
         if grad is None:
             return False
         values = grad.values if _is_sparse(grad) else tf.convert_to_tensor(grad)
-        return self.locality.is_local(values.op)
+        return self.locality.is_local(source_of(values))
+
+
+def _made_in_float16(grad: Any) -> bool:
+    source = getattr(grad, "op", None)
+    return source is not None and source.type == "Cast" and source.inputs[0].dtype == tf.float16
 
 
 def _is_sparse(grad: Any) -> bool:

@@ -114,12 +114,16 @@ def _constant(tensor: Any) -> Constant:
 def _table(handle: Any, graph_def: Any) -> Table:
     """A table's contents. Its handle does not tell its types, but the lookups do."""
     types = {
-        (node.attr["Tin"].type, node.attr["Tout"].type)
+        (tf.as_dtype(node.attr["Tin"].type), tf.as_dtype(node.attr["Tout"].type))
         for node in graphs.nodes(graph_def)
         if node.op == "LookupTableFindV2"
     }
     for keys, values in types:
         with contextlib.suppress(tf.errors.OpError):
+            # With the wrong types a lookup raises an error, whereas an export aborts.
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=handle, keys=tf.zeros([0], keys), default_value=tf.zeros((), values)
+            )
             parts = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
             return Table(*(part.numpy() for part in parts))
     raise ModelError(

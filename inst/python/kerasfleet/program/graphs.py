@@ -38,6 +38,13 @@ def read_only_inputs(op: Any) -> set[int]:
         return set()
 
 
+def source_of(tensor: Any) -> Any:
+    """The operation that makes a tensor, past the bundling that a custom gradient adds."""
+    while tensor.op.type == "IdentityN":
+        tensor = tensor.op.inputs[tensor.value_index]
+    return tensor.op
+
+
 class Locality:
     """Which values of a graph can differ between replicas, given the inputs that do."""
 
@@ -53,7 +60,7 @@ class Locality:
             elif current.type.startswith("Collective") or _RANDOM.fullmatch(current.type):
                 self._local[current] = not current.type.startswith("Collective")
             else:
-                sources = [tensor.op for tensor in current.inputs]
+                sources = [source_of(tensor) for tensor in current.inputs]
                 local = any(self._local.get(source) for source in sources)
                 unknown = next((s for s in sources if s not in self._local), None)
                 if local or unknown is None:

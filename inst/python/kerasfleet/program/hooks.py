@@ -182,9 +182,6 @@ class Hooks:
                 values = scaled(values, tf.math.divide_no_nan(combiner.active, combiner.share))
             if sample_weight is None:
                 sample_weight = tf.cast(combiner.share, metric.dtype)
-        elif metric.name == "loss" and getattr(sample_weight, "shape", None) == ():
-            # Keras weights each value of an unreduced loss by the size of its batch.
-            sample_weight = tf.cast(combiner.total, metric.dtype)
         return original(metric, values, sample_weight)
 
     def _moments(self, original: Any, layer: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,4 @@
+library(testthat)
+library(kerasfleet)
+
+test_check("kerasfleet")

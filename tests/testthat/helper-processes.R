@@ -1,0 +1,91 @@
+wait_until <- function(condition, seconds = 90) {
+  deadline <- Sys.time() + seconds
+  while (!isTRUE(condition())) {
+    if (Sys.time() > deadline) {
+      stop("Timed out waiting for ", deparse1(body(condition)))
+    }
+    Sys.sleep(0.02)
+  }
+}
+
+children_of <- function(pid = Sys.getpid()) {
+  ps::ps_children(ps::ps_handle(pid), recursive = TRUE)
+}
+
+trainer_of <- function(pid = Sys.getpid()) {
+  is_trainer <- function(process) {
+    command <- tryCatch(ps::ps_cmdline(process), error = function(e) "")
+    any(grepl("run_trainer", command))
+  }
+  Find(is_trainer, children_of(pid))
+}
+
+has_ended <- function(process) {
+  tryCatch(!ps::ps_is_running(process) || ps::ps_status(process) == "zombie", error = \(e) TRUE)
+}
+
+# Writes `code` as a script that has the packages and these helpers.
+write_script <- function(code, folder, packages = c("keras3", "kerasfleet")) {
+  helpers <- normalizePath(Sys.glob(testthat::test_path("helper-*.R")))
+  path <- file.path(folder, "script.R")
+  writeLines(
+    c(
+      sprintf("suppressPackageStartupMessages(library(%s))", packages),
+      sprintf("source(%s)", vapply(helpers, deparse, "")),
+      unlist(lapply(as.list(code)[-1], deparse))
+    ),
+    path
+  )
+  path
+}
+
+child_env <- function(...) {
+  c("current", R_LIBS = paste(.libPaths(), collapse = .Platform$path.sep), TESTTHAT = "", ...)
+}
+
+# Runs a block of code under Rscript, in a process group and a folder of its own.
+start_script <- function(code, ..., folder = withr::local_tempdir(.local_envir = frame),
+                         env = character(), log = "log", frame = parent.frame()) {
+  testthat::skip_on_cran()
+  testthat::skip_on_os("windows")
+  script <- write_script(rlang::enexpr(code), folder, ...)
+  log <- file.path(folder, log)
+  process <- processx::process$new(
+    file.path(R.home("bin"), "Rscript"), script,
+    wd = folder, env = child_env(env), stdout = log, stderr = "2>&1", cleanup_tree = TRUE
+  )
+  withr::defer(process$kill_tree(), frame)
+  output <- function() paste(readLines(log, warn = FALSE), collapse = "\n")
+  list(
+    process = process, pid = process$get_pid(), folder = folder, output = output,
+    await = function(text) {
+      wait_until(function() grepl(text, output(), fixed = TRUE) || !process$is_alive())
+      if (!grepl(text, output(), fixed = TRUE)) stop("No `", text, "` in:\n", output())
+    },
+    finish = function(seconds = 120) {
+      wait_until(function() !process$is_alive(), seconds)
+      process$get_exit_status()
+    },
+    read = function(file) readRDS(file.path(folder, file))
+  )
+}
+
+expect_script_succeeds <- function(script) {
+  status <- script$finish()
+  testthat::expect(identical(status, 0L), paste0("Status ", status, ":\n", script$output()))
+}
+
+signal_group <- function(pid, signal) {
+  processx::run("bash", c("-c", sprintf("kill -%s -- -%d", signal, pid)), timeout = 10)
+}
+
+# All that a fit could leave behind in this process.
+traces_of_fits <- function() {
+  threads <- reticulate::import("threading")$active_count()
+  files <- ps::ps_open_files(ps::ps_handle())$path
+  list(
+    children = length(children_of()), threads = threads,
+    unnamed_files = sum(grepl("(deleted)", files, fixed = TRUE)),
+    files = setdiff(dir(tempdir(), recursive = TRUE, all.files = TRUE), "")
+  )
+}

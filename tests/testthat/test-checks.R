@@ -1,0 +1,37 @@
+test_that("bad arguments are refused by name, without Python", {
+  refused <- function(message, ...) {
+    error <- expect_error(fit_distributed("model", ...), message, class = "kerasfleet_error_argument")
+    expect_s3_class(error, "kerasfleet_error")
+    expect_equal(error$call[[1]], quote(fit_distributed))
+  }
+  refused("`object` must be a Keras model")
+  refused("Did you mean `steps_per_epoch`", step_per_epoch = 3)
+  refused("must be named", 1, 2, 3)
+  refused("`epochs` must be a number", epochs = "ten")
+  refused("`steps_per_epoch`", steps_per_epoch = 0)
+  refused("`batch_size`", batch_size = NA)
+  refused("`initial_epoch`", initial_epoch = 0)
+  refused("`validation_split`", validation_split = 1)
+  refused("`validation_freq`", validation_freq = c(1, -1))
+  refused("`devices`", devices = 1.5)
+  refused("`seed`", seed = "a")
+  refused("`verbose`", verbose = 3)
+  refused("`shuffle`", shuffle = NA)
+  refused("`checkpoint`", checkpoint = TRUE)
+  refused("`control`", control = list())
+  refused("named by class", class_weight = c(1, 2))
+  refused("not both", class_weight = list("0" = 1), sample_weight = 1)
+})
+
+test_that("fleet_control() checks its settings", {
+  expect_error(fleet_control(isolation = "fork"), "one of", class = "kerasfleet_error_argument")
+  expect_error(fleet_control(step_timeout = -1), "seconds", class = "kerasfleet_error_argument")
+  expect_error(fleet_control(remedies = "pray"), "no_p2p", class = "kerasfleet_error_argument")
+  expect_output(print(fleet_control(remedies = "no_nccl")), "remedies +no_nccl")
+})
+
+test_that("batch_source() checks its arguments", {
+  expect_error(batch_source(\(i) i, 3), "two arguments", class = "kerasfleet_error_argument")
+  expect_error(batch_source(\(i, epoch) i), "`n`", class = "kerasfleet_error_argument")
+  expect_output(print(batch_source(\(i, epoch) i, 3)), "3 batches, 0 workers")
+})

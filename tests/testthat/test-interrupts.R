@@ -1,0 +1,121 @@
+# Each script says when its moment has come, and the test sends a real signal.
+interrupted_at <- function(moment, isolation = "process", frame = parent.frame()) {
+  start_script(frame = frame, {
+    moment <- !!moment
+    reach <- function(name, seconds = 0) {
+      if (name == moment) {
+        cat("the moment\n")
+        moment <<- "past"
+        until <- Sys.time() + seconds
+        while (Sys.time() < until) NULL
+      }
+    }
+    model <- small_model(loss = function(y, pred) {
+      reach("tracing", 1)
+      op_square(y - pred)
+    })
+    batches <- cycling()
+    drawn <- 0
+    training <- function() {
+      drawn <<- drawn + 1
+      if (drawn == 2) reach("start-up")
+      if (drawn == 30) reach("generator", 600)
+      if (drawn == 330) reach("training")
+      batches()
+    }
+    validation <- function() {
+      reach("validation")
+      some_batches(3)[[1]]
+    }
+    callback <- callback_lambda(on_epoch_end = function(epoch, logs) reach("callback", 600))
+    history <- fit_distributed(
+      model, training,
+      steps_per_epoch = if (moment == "training") 1e9 else 20, epochs = 1e6,
+      validation_data = validation, validation_steps = if (moment == "validation") 1e9 else 1,
+      callbacks = callback, verbose = 0, devices = if (!!isolation == "process") 2 else 1,
+      control = fleet_control(isolation = !!isolation, on_interrupt = "return")
+    )
+    cat("returned\n")
+    report <- fit_report(history)
+    reference <- train_on_each(small_model(), rep_len(some_batches(), report$steps))
+    result <- list(
+      report = report, children = length(children_of()), iterations = steps_taken(model),
+      error = max(abs(flat_weights(model) - flat_weights(reference)))
+    )
+    fit_here(model, batches, steps_per_epoch = 2, devices = 1, verbose = 0)
+    saveRDS(c(result, later = steps_taken(model)), "result.rds")
+  })
+}
+
+cases <- data.frame(
+  moment = c("tracing", "start-up", "training", "generator", "validation", "callback", "training"),
+  to = c("R", "group", "group", "R", "group", "R", "R"),
+  isolation = c(rep("process", 6), "session"),
+  epochs = c(0, 0, 0, 1, 0, 1, 0)
+)
+for (case in split(cases, seq_len(nrow(cases)))) {
+  test_that(sprintf("Ctrl-C to %s in %s (%s) keeps whole steps", case$to, case$moment, case$isolation), {
+    script <- interrupted_at(case$moment, case$isolation)
+    script$await("the moment")
+    if (case$to == "R") script$process$interrupt() else signal_group(script$pid, "INT")
+
+    expect_script_succeeds(script)
+    result <- script$read("result.rds")
+    expect_equal(result$report$status, "interrupted")
+    expect_length(result$report$history$metrics$loss, case$epochs)
+    expect_equal(result$report$steps > 0, !case$moment %in% c("tracing", "start-up"))
+    expect_gte(result$report$batches_drawn, result$report$steps)
+    expect_equal(result$iterations, result$report$steps)
+    expect_lt(result$error, 1e-4)
+    expect_equal(result$children, 0)
+    expect_equal(result$later, result$iterations + 2)
+  })
+}
+
+# Once its second epoch has begun, the trainer is frozen, as if in an endless step.
+frozen_fit <- function(frame = parent.frame()) {
+  script <- start_script(frame = frame, {
+    model <- small_model()
+    batches <- cycling()
+    drawn <- 0
+    freezing <- function() {
+      drawn <<- drawn + 1
+      if (drawn == 5) ps::ps_suspend(trainer_of())
+      if (drawn == 7) cat("frozen\n")
+      batches()
+    }
+    withCallingHandlers(
+      fit_distributed(model, freezing, steps_per_epoch = 4, epochs = 9, devices = 2),
+      interrupt = function(condition) saveRDS(list(fit_report(), steps_taken(model)), "result.rds")
+    )
+    cat("the next line\n")
+  })
+  script$await("frozen")
+  script
+}
+
+test_that("a second Ctrl-C stops at once with the last snapshot, and stops a script", {
+  script <- frozen_fit()
+  trainer <- trainer_of(script$pid)
+  script$process$interrupt()
+  Sys.sleep(1)
+  expect_true(script$process$is_alive())
+  script$process$interrupt()
+
+  expect_gt(script$finish(15), 0)
+  expect_no_match(script$output(), "the next line")
+  result <- script$read("result.rds")
+  expect_equal(c(result[[1]]$steps, result[[2]]), c(4, 4))
+  expect_true(has_ended(trainer))
+})
+
+test_that("the trainer dies with an R that is killed, even in mid-step", {
+  shared <- dir("/dev/shm")
+  script <- frozen_fit()
+  trainer <- trainer_of(script$pid)
+  expect_equal(nrow(subset(ps::ps_connections(trainer), family != "AF_UNIX")), 0)
+  script$process$signal(ps::signals()$SIGKILL)
+
+  expect_no_error(wait_until(function() has_ended(trainer), 5))
+  expect_equal(dir("/dev/shm"), shared)
+})

@@ -22,6 +22,9 @@ describe_data <- function(name, x, y, sample_weight, batch_size, steps, call,
       call
     )
   }
+  if (kind == "dataset") {
+    suspendInterrupts(core()$open_the_way(do_nothing))
+  }
   if (!kind %in% c("generator", "indexed")) {
     return(list(core = c(core, value = list(x))))
   }
@@ -29,6 +32,8 @@ describe_data <- function(name, x, y, sample_weight, batch_size, steps, call,
   core$length <- if (kind == "indexed") x$n
   list(core = core, source = x)
 }
+
+do_nothing <- function(...) NULL
 
 data_kind <- function(x, arg, call) {
   if (inherits(x, "python.builtin.object")) {

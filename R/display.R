@@ -1,6 +1,6 @@
 # Shows a run's progress: a bar if `verbose` is 1, and a line for each epoch
 # unless it is 0. Returns a function of the core's notices.
-new_display <- function(verbose, epochs = NULL, on_epoch = function(notice) NULL) {
+new_display <- function(verbose, epochs = NULL, on_epoch = do_nothing) {
   bar <- new_bar()
   function(notice) {
     if (notice$what == "progress") {

@@ -12,7 +12,7 @@ drive <- function(job, object, arguments, sources, display, control, call) {
     # Even if a handler of a warning or a message jumps out, the work is kept.
     on.exit(suspendInterrupts(if (is.null(state$outcome)) {
       state$run$stop("interrupted")
-      finish(state, display = function(notice) NULL)
+      finish(state, display = do_nothing)
     }))
     for (name in names(Filter(Negate(is.null), sources))) {
       state$drawers[[name]] <- new_drawer(sources[[name]], call)
@@ -93,7 +93,7 @@ draw <- function(state, request) {
 # What answers the core's requests for one source's batches.
 new_drawer <- function(source, call) {
   if (is.function(source)) {
-    list(draw = function(request) drawn_as_core(source()), close = function() NULL)
+    list(draw = function(request) drawn_as_core(source()), close = do_nothing)
   } else {
     indexed_drawer(source, call)
   }

@@ -14,7 +14,7 @@ as_view_metrics <- function(view_metrics, verbose, epochs, call) {
 # records of a tfruns run.
 metrics_recorder <- function(view, epochs) {
   if (!view && !in_tfruns()) {
-    return(function(notice) NULL)
+    return(do_nothing)
   }
   state <- new.env(parent = emptyenv())
   state$metrics <- data.frame(row.names = seq_len(epochs))

@@ -16,7 +16,12 @@ class FleetError(Exception):
     def describe(self) -> dict[str, object]:
         """What R makes its condition from."""
         hints = list(self.hints)
-        return {"kind": self.kind, "message": self.message, "hints": hints, "parent": self.__cause__}
+        return {
+            "kind": self.kind,
+            "message": self.message,
+            "hints": hints,
+            "parent": self.__cause__,
+        }
 
 
 class ArgumentError(FleetError):

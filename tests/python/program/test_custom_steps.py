@@ -76,7 +76,9 @@ class Gan(keras.Model):
         if self.seeds:
             noise = keras.random.normal(ops.shape(noise), seed=self.seeds)
         with tf.GradientTape() as tape:
-            scores = ops.softplus(self.critic(self.forger(noise))) + ops.softplus(-self.critic(real))
+            scores = ops.softplus(self.critic(self.forger(noise))) + ops.softplus(
+                -self.critic(real)
+            )
             loss = ops.mean(scores)
         weights = self.critic.trainable_weights
         self.critic_optimizer.apply(tape.gradient(loss, weights), weights)
@@ -106,7 +108,9 @@ def test_a_step_that_sums_is_warned_of():
 
 
 def test_a_step_that_is_said_to_sum_matches():
-    assert_same_answer(with_step(reduce=ops.sum), regression(), 3, control={"step_reduction": "sum"})
+    assert_same_answer(
+        with_step(reduce=ops.sum), regression(), 3, control={"step_reduction": "sum"}
+    )
 
 
 def test_raw_random_ops_are_warned_of():

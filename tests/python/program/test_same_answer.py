@@ -171,6 +171,21 @@ def test_mixed_float16_with_the_default_loss_scale(devices):
     assert int(model.optimizer.iterations) == int(reference.optimizer.iterations) > 0
 
 
+def test_a_model_that_is_built_by_the_fit_follows_the_loss_scale():
+    def build():
+        model = keras.Sequential([layers.Dense(2, dtype="mixed_float16")])
+        model.compile(optimizers.LossScaleOptimizer(optimizers.SGD(0.05)), "mse")
+        return model
+
+    def train(model):
+        return fit(model, regression(), 2) and model
+
+    unbuilt, built = twins(build)
+    built.build((None, 4))
+    assert_same_weights(train(unbuilt), train(built))
+    assert float(built.optimizer.dynamic_scale) < 2**15
+
+
 def test_an_overflow_on_one_replica_skips_the_step_on_all():
     model = half_precision(scale=8.0)
     before = model.get_weights()

@@ -39,7 +39,11 @@ def write(file: IO[bytes], record: Record) -> None:
         manifest = {
             "format": "kerasfleet checkpoint",
             "version": VERSION,
-            "position": {"epoch": position.epoch, "step": position.step, "stage": position.stage.value},
+            "position": {
+                "epoch": position.epoch,
+                "step": position.step,
+                "stage": position.stage.value,
+            },
             "epochs": record.epochs,
             "stopped": record.stopped,
             "seed": record.seed,

@@ -84,7 +84,8 @@ class Feed:
             if i in texts:
                 self._blocks.memory(block)[offset : offset + cell.size] = texts[i]
             else:
-                np.copyto(self._blocks.view(block, cell), array, casting="unsafe")
+                with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
+                    np.copyto(self._blocks.view(block, cell), array, casting="unsafe")
             cells.append(cell)
             offset += _round_up(cell.size, _ALIGNMENT)
         return Ticket(block, tuple(cells), total)

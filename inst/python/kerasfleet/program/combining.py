@@ -63,9 +63,7 @@ class Combiner:
 
     def complete_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """Weights and sums those gradients that may still differ between replicas."""
-        local = [
-            scaled(grad, self.weight) if self._is_local(grad) else None for grad in grads
-        ]
+        local = [scaled(grad, self.weight) if self._is_local(grad) else None for grad in grads]
         summed = self.sum_gradients(local, variables)
         return [old if new is None else new for old, new in zip(grads, summed, strict=True)]
 
@@ -100,7 +98,9 @@ class Combiner:
         mean = tf.math.divide_no_nan(total, count)
         (spread,) = self._sum([local_sum(tf.square(inputs - tf.stop_gradient(mean)) * counted)])
         variance = tf.math.divide_no_nan(spread, count)
-        return (mean, variance) if keepdims else (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
+        return (
+            (mean, variance) if keepdims else (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
+        )
 
     def _sum(self, tensors: Sequence[Any]) -> list[Any]:
         """Sums over the replicas, differentiably."""

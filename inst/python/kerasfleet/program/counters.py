@@ -46,7 +46,10 @@ def write_counters(
     weights: Mapping[str, list[Array]],
 ) -> None:
     for key, callback, _ in _keyed(callbacks, builtin):
-        if getattr(callback, "monitor_op", True) is None and counters.get(key, {}).get("best") is not None:
+        if (
+            getattr(callback, "monitor_op", True) is None
+            and counters.get(key, {}).get("best") is not None
+        ):
             callback._set_monitor_op()  # Left for later, it would reset `best`.
         for name, value in counters.get(key, {}).items():
             setattr(callback, name, value)

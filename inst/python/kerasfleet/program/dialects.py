@@ -57,6 +57,9 @@ class Keras3:
         inner = getattr(optimizer, "inner_optimizer", None)
         return [optimizer] if inner is None else [optimizer, inner]
 
+    def is_unbuilt_scaler(self, optimizer: Any) -> bool:
+        return len(self.optimizers_in(optimizer)) > 1 and not getattr(optimizer, "built", True)
+
     def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
         if not optimizer.built:
             with self.keras.name_scope(optimizer.name):

@@ -51,7 +51,9 @@ def export(
     read_only = graphs.read_only_inputs(call)
     captures: list[Variable | Table | Constant] = []
     writes, local_state, odd_metrics = set(), [], []
-    for index, (outside, inside) in enumerate(graph.captures, len(graph.inputs) - len(graph.captures)):
+    for index, (outside, inside) in enumerate(
+        graph.captures, len(graph.inputs) - len(graph.captures)
+    ):
         variable = by_handle.get(id(outside))
         if variable is None:
             is_table = outside.dtype == tf.resource

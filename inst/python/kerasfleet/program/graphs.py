@@ -11,7 +11,9 @@ _RANDOM = re.compile(
     r"|(Parameterized)?TruncatedNormal|RngReadAndSkip|SampleDistortedBoundingBox(V2)?"
 )
 _PYTHON = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
-_WRITE = re.compile(r"Assign\w*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSliceAssign)\w*")
+_WRITE = re.compile(
+    r"Assign\w*VariableOp|Resource(Scatter|Apply|SparseApply|StridedSliceAssign)\w*"
+)
 _CALLS = {"If", "While", "Case", "StatefulPartitionedCall"}
 _ADDITIONS = {"AddV2", "Add", "AddN", "BiasAdd", "Sub"}
 

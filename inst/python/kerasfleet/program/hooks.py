@@ -26,6 +26,7 @@ class Notes:
     applied: list[Any] = field(default_factory=list)
     adds_losses: bool = False
     has_summed_loss: bool = False
+    stale: bool = False  # A loss scaler was built only now, so its first scale is a constant.
     refusal: ModelError | None = None  # kept here, since Keras rewrites errors in passing
 
 
@@ -33,7 +34,12 @@ class Hooks:
     """The hooks of one trace. Without a `combiner` there is one replica, and they only note."""
 
     def __init__(
-        self, model: Any, dialect: Keras3, scope: ModelScope, group: Group, combiner: Combiner | None
+        self,
+        model: Any,
+        dialect: Keras3,
+        scope: ModelScope,
+        group: Group,
+        combiner: Combiner | None,
     ) -> None:
         self.notes = Notes()
         self._model = model
@@ -117,6 +123,7 @@ class Hooks:
             return self._dialect.apply(self._before_apply, original, optimizer, *args, **kwargs)
 
     def _before_apply(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
+        self.notes.stale |= self._dialect.is_unbuilt_scaler(optimizer)
         self._scope.build_optimizer(optimizer, variables)
         if self._combiner is None:
             return grads
@@ -142,7 +149,7 @@ class Hooks:
         combiner = self._combiner
         if combiner is None or tf.executing_eagerly():
             return value
-        masks = [getattr(tensor, "_keras_mask", None) for tensor in (y_pred, unreduced[0])]
+        masks: list[Any] = [getattr(tensor, "_keras_mask", None) for tensor in (y_pred, unreduced[0])]
         masks = [mask for mask in masks if mask is not None]
         mask = masks[0] & masks[-1] if masks else None
         weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None

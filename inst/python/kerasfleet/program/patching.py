@@ -28,7 +28,9 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
             kind.__setattr__(owner, name, before)
 
 
-def hooked(owner: Any, name: str, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+def hooked(
+    owner: Any, name: str, hook: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
     """Sends this thread's calls of a method to `hook(original, self, ...)`."""
     original = getattr(owner, name)
     thread = threading.get_ident()

@@ -91,7 +91,9 @@ class Program:
         return [*lines, type(self.dialect.optimizers_in(self.model.optimizer)[-1]).__name__]
 
     def find(self, kind: Kind, batch: Batch) -> Traced | None:
-        return next((t for t in self.steps if t.step.kind is kind and t.signature.accepts(batch)), None)
+        return next(
+            (t for t in self.steps if t.step.kind is kind and t.signature.accepts(batch)), None
+        )
 
     def trace_for(self, kind: Kind, batch: Batch) -> Traced:
         """Traces a step for a batch that no step takes yet."""

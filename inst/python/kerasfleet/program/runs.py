@@ -16,7 +16,7 @@ def properties(model: Any) -> dict[str, Any]:
     if model.built:
         model.summary(print_fn=lambda line, **_: lines.append(line))
     loss = getattr(model, "loss", None)
-    rate = getattr(model.optimizer, "learning_rate", None)
+    rate: Any = getattr(model.optimizer, "learning_rate", None)
     return {
         "model": "\n".join(lines),
         "loss_function": loss if isinstance(loss, str) else getattr(loss, "name", None),

@@ -69,9 +69,9 @@ class ModelScope:
 
     @contextlib.contextmanager
     def _eagerly(self) -> Iterator[None]:
-        with self._creating, tf.init_scope(), outside_any_scope():
-            with self._strategy.scope() if self._strategy else contextlib.nullcontext():
-                yield
+        scope = self._strategy.scope if self._strategy else contextlib.nullcontext
+        with self._creating, tf.init_scope(), outside_any_scope(), scope():
+            yield
 
     def _create_variable(self, next_creator: Any, **arguments: Any) -> Any:
         """Makes variables at once. If tf.function made them, it would trace twice."""

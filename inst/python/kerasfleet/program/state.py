@@ -61,8 +61,8 @@ class State:
     def key_of(self, keras_variable: Any) -> str:
         return self.add(self._dialect.storage(keras_variable))
 
-    def keys(self, role: Role | None = None) -> list[str]:
-        return [key for key, its in self.roles.items() if role in (None, its)]
+    def with_role(self, role: Role) -> list[str]:
+        return [key for key, its in self.roles.items() if its is role]
 
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
         values = {key: np.asarray(self._variables[key].numpy()) for key in keys}

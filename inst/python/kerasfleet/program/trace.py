@@ -16,11 +16,16 @@ from kerasfleet.program.combining import Combiner, scaled
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.hooks import Hooks, Notes
 from kerasfleet.program.layout import overrides
-from kerasfleet.program.patching import replaced
+from kerasfleet.program.patching import hooked, replaced
 from kerasfleet.program.scopes import ModelScope, outside_any_scope
 from kerasfleet.protocol import Kind
 
 _GROUP_FIELDS = len(fields(Group))
+_TfFunction = type(tf.function(lambda: None))
+
+
+def _call_inline(_original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function.python_function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,9 @@ class Tracer:
             kind is not Kind.PREDICT and overrides(self._model, self._dialect, "compute_loss")
         )
 
+        if kind is Kind.TRAIN and self._model.built and not trace.custom:
+            self._scope.build_optimizer(self._model.optimizer, self._model.trainable_weights)
+
         def replica_step(*inputs: Any) -> list[Any]:
             group, batch = Group(*inputs[:_GROUP_FIELDS]), inputs[_GROUP_FIELDS:]
             if self._target.several_replicas:
@@ -104,13 +112,13 @@ class Tracer:
             if trace.notes.refusal is not None:
                 raise trace.notes.refusal from None
             raise
-        return trace
+        return self._trace(kind, signature, inline) if trace.notes.stale else trace
 
     @contextlib.contextmanager
     def _settings(self, inline: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-            tf.config.run_functions_eagerly(inline)
+            if inline:
+                stack.enter_context(hooked(_TfFunction, "__call__", _call_inline))
             for layer in self._dialect.layers(self._model):
                 # Keras would pick cuDNN by the session's devices, not the trainer's.
                 if not self._target.gpu and getattr(layer, "use_cudnn", False):

@@ -31,7 +31,12 @@ _GPU_RETURN_SECONDS = 60
 
 class Engine:
     def __init__(
-        self, program: Program, supervisor: Supervisor, feed: Feed, settings: Settings, notices: Notices
+        self,
+        program: Program,
+        supervisor: Supervisor,
+        feed: Feed,
+        settings: Settings,
+        notices: Notices,
     ) -> None:
         self.program = program
         self.supervisor = supervisor
@@ -57,7 +62,7 @@ class Engine:
         """Sends a new step to the trainer, with the variables that it does not have yet."""
         state = self.program.state
         new = set(traced.keys) - self._loaded
-        values = state.read(key for key in state.keys() if key in new or key not in state.known)
+        values = state.read(key for key in state.roles if key in new or key not in state.known)
         self._loaded |= new
         self.supervisor.watchdog.state_bytes += sum(values[key][0].nbytes for key in new)
         self.supervisor.submit(Load(traced.step))
@@ -115,7 +120,7 @@ class Engine:
 
     def reset_metrics(self) -> None:
         self.program.model.reset_metrics()
-        self.assign(self.program.state.read(self.program.state.keys(Role.SUMMED)))
+        self.assign(self.program.state.read(self.program.state.with_role(Role.SUMMED)))
 
     def until(self, ready: Callable[[], bool]) -> Routine[None]:
         while not ready():

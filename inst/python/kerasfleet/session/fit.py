@@ -64,7 +64,9 @@ class Fit(Job):
         model.history.history = self._history()
         model.history.epoch = [epoch for epoch, _ in progress.logs]
         model.history.params = self.params()
-        yield from self.callbacks.each("on_train_end", progress.logs[-1][1] if progress.logs else {})
+        yield from self.callbacks.each(
+            "on_train_end", progress.logs[-1][1] if progress.logs else {}
+        )
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
 
     def save(self, status: Status) -> None:
@@ -78,7 +80,11 @@ class Fit(Job):
 
     def result(self) -> dict[str, Any]:
         logs = self._progress.logs
-        return {"params": self.params(), "epochs": [e + 1 for e, _ in logs], "logs": [x for _, x in logs]}
+        return {
+            "params": self.params(),
+            "epochs": [e + 1 for e, _ in logs],
+            "logs": [x for _, x in logs],
+        }
 
     def _history(self) -> dict[str, list[Any]]:
         history: dict[str, list[Any]] = {}

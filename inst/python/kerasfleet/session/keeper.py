@@ -132,10 +132,15 @@ class Keeper:
         hint = "Use another folder, or remove that one to start again."
         try:
             for kind, signature in record.signatures:
-                self._engine.load(program.trace_signature(Kind(kind), Signature.from_json(signature)))
+                self._engine.load(
+                    program.trace_signature(Kind(kind), Signature.from_json(signature))
+                )
         except ModelError as error:
             raise CheckpointError(f"{foreign}: this one rejects its batches.", hint) from error
-        ours = [*program.outline(), *sorted(_describe(k, v) for k, v in program.state.known.items())]
+        ours = [
+            *program.outline(),
+            *sorted(_describe(k, v) for k, v in program.state.known.items()),
+        ]
         theirs = [*record.model, *sorted(_describe(k, v[0]) for k, v in record.variables.items())]
         for here, there in zip([*ours, "nothing"], [*theirs, "nothing"], strict=False):
             if here != there:

@@ -19,7 +19,11 @@ from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.sources.stream import Stream
 from kerasfleet.supervisor.replay import Entry
 
-_STOP_FLAGS = {Kind.TRAIN: "stop_training", Kind.TEST: "stop_evaluating", Kind.PREDICT: "stop_predicting"}
+_STOP_FLAGS = {
+    Kind.TRAIN: "stop_training",
+    Kind.TEST: "stop_evaluating",
+    Kind.PREDICT: "stop_predicting",
+}
 _PROGRESS_SECONDS = 0.2
 
 
@@ -38,7 +42,9 @@ class Pass:
 
 
 class Passes:
-    def __init__(self, engine: Engine, callbacks: Callbacks, notices: Notices, verbose: int) -> None:
+    def __init__(
+        self, engine: Engine, callbacks: Callbacks, notices: Notices, verbose: int
+    ) -> None:
         self.tracing_seconds = 0.0
         self._engine = engine
         self._callbacks = callbacks

@@ -23,7 +23,7 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
             {
                 "step": incident.step,
                 "kind": incident.diagnosis.fault.value,
-                "evidence": f"The trainer {incident.diagnosis.summary}.\n{incident.diagnosis.evidence}".strip(),
+                "evidence": incident.diagnosis.text,
                 "remedy": incident.remedy.value if incident.remedy else "none",
             }
             for incident in supervisor.incidents

@@ -36,7 +36,10 @@ def kind_of_object(value: Any) -> str:
     """The kind of `Data` that a Python object is."""
     if isinstance(value, tf.data.Dataset):
         return "dataset"
-    if any(cls.__name__ in ("PyDataset", "Sequence") and "keras" in cls.__module__ for cls in type(value).__mro__):
+    if any(
+        cls.__name__ in ("PyDataset", "Sequence") and "keras" in cls.__module__
+        for cls in type(value).__mro__
+    ):
         return "keras dataset"
     return "iterator" if isinstance(value, Iterator) else "arrays"
 
@@ -45,7 +48,7 @@ def open_stream(name: str, kind: Kind, data: Data, conformer: Conformer) -> Stre
     source = _source(data, Reader(name, conformer, kind is Kind.PREDICT))
     data.value = None  # The source alone holds it now, and lets go of it on R's thread.
     source.stride = data.steps if kind is Kind.TRAIN else None
-    weights = data.class_weight and {int(k): v for k, v in data.class_weight.items()}
+    weights = {int(label): weight for label, weight in (data.class_weight or {}).items()}
     return Stream(name, source, data.steps, weights or None)
 
 

@@ -57,7 +57,9 @@ class Feeder:
     def dataset(self, prefetch: int) -> Any:
         specs = [tf.TensorSpec(type_.shape, type_.dtype) for type_ in self._signature.types]
         signature = pack(self._signature.structure, specs)
-        return tf.data.Dataset.from_generator(self._generate, output_signature=signature).prefetch(prefetch)
+        return tf.data.Dataset.from_generator(self._generate, output_signature=signature).prefetch(
+            prefetch
+        )
 
     def fill(self, raw: Any) -> None:
         self._element(raw)  # A bad batch is an error here, on R's thread, where it can be told.
@@ -74,19 +76,26 @@ class Feeder:
             return None
         batch, signature = self._conform(raw), self._signature
         if not signature.accepts(batch):
-            shapes = ", ".join(f"{t.dtype} {show_shape(a.shape)}" for t, a in zip(batch.types, batch.arrays, strict=True))
+            shapes = ", ".join(
+                f"{t.dtype} {show_shape(a.shape)}"
+                for t, a in zip(batch.types, batch.arrays, strict=True)
+            )
             first = ", ".join(f"{t.dtype} {show_shape(t.shape)}" for t in signature.types)
             raise BatchError(
                 f"It holds {shapes}, but the dataset's first batches gave it {first}.",
                 "An axis may vary if it does so within the first `prefetch` batches.",
             )
         pairs = zip(batch.arrays, signature.dtypes, strict=True)
-        return pack(signature.structure, [np.array(a, object if d == "string" else d) for a, d in pairs])
+        return pack(
+            signature.structure, [np.array(a, object if d == "string" else d) for a, d in pairs]
+        )
 
     def _generate(self) -> Iterator[Any]:
         stack = _main_thread_stack()
         fed = background_sources and not any(name == "_next_internal" for _, name in stack)
-        if not fed and any("keras" in file and name in ("fit", "evaluate", "predict") for file, name in stack):
+        if not fed and any(
+            "keras" in file and name in ("fit", "evaluate", "predict") for file, name in stack
+        ):
             raise RuntimeError(_UNFED.format(len(self.ahead)))
         for raw in iter(self._take, None) if fed else list(self.ahead):
             if raw is None:

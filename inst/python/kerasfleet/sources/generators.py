@@ -34,7 +34,11 @@ class Reader:
         if isinstance(raw, tuple | list):
             return self._from_parts(split_parts(raw, self.conformer.layout.custom_step))
         named_parts = isinstance(raw, dict) and {"x", "y"} <= {name.lower() for name in raw}
-        if named_parts and not self.conformer.layout.custom_step and not self.conformer.names_inputs(raw):
+        if (
+            named_parts
+            and not self.conformer.layout.custom_step
+            and not self.conformer.names_inputs(raw)
+        ):
             return self.from_r(raw)
         return self.conformer.conform([raw], bare=True)
 

@@ -49,3 +49,15 @@ def without_pending_calls(function: Callable[[], T]) -> T:
     if (error := outcome.pop()[1]) is not None:
         raise error
     return result
+
+
+def open_the_way(r_function: Callable[[], None]) -> None:
+    """Calls R once from one other thread.
+
+    reticulate sets this path up on first use, and deadlocks if two threads get there together.
+    """
+    thread = threading.Thread(target=r_function, daemon=True)
+    thread.start()
+    deadline = time.monotonic() + 5
+    while thread.is_alive() and time.monotonic() < deadline:
+        thread.join(0.001)

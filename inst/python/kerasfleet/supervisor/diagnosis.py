@@ -34,6 +34,10 @@ class Diagnosis:
     evidence: str
     advice: str
 
+    @property
+    def text(self) -> str:
+        return f"The trainer {self.summary}.\n{self.evidence}".strip()
+
 
 # In order of precedence: a CUDA fault also breaks NCCL, and so does a lack of memory.
 _SIGNS = {

@@ -15,7 +15,9 @@ def query_gpus(env: Mapping[str, str]) -> list[Gpu]:
     if visible := env.get("CUDA_VISIBLE_DEVICES"):
         command.append(f"--id={visible}")
     try:
-        run = subprocess.run(command, env=env, capture_output=True, text=True, timeout=5, check=True)
+        run = subprocess.run(
+            command, env=env, capture_output=True, text=True, timeout=5, check=True
+        )
         rows = [line.split(",") for line in run.stdout.splitlines()]
         return [Gpu(float(free), float(total), "Exclusive" in mode) for free, total, mode in rows]
     except (OSError, ValueError, subprocess.SubprocessError):

@@ -55,5 +55,5 @@ class ReplayLog:
 
     def replay(self) -> list[Entry]:
         """What brings a new trainer to where the last one would have got."""
-        restore = [*self._loads, Assign(dict(self.snapshot))]
+        restore: list[Command] = [*self._loads, Assign(dict(self.snapshot))]
         return [*map(Entry, restore), *self.entries]

@@ -185,7 +185,9 @@ class Supervisor:
         self.watchdog.finished(command, done.seconds)
 
     def _error(self, diagnosis: Diagnosis) -> TrainerError:
-        kind = "" if diagnosis.fault in (Fault.CRASH, Fault.ERROR) else f" ({diagnosis.fault.value})"
+        kind = (
+            "" if diagnosis.fault in (Fault.CRASH, Fault.ERROR) else f" ({diagnosis.fault.value})"
+        )
         hints = [diagnosis.advice]
         if self._failures:
             hints.insert(0, f"It had been restarted {self._failures} time(s) without progress.")

@@ -30,7 +30,9 @@ class Library:
             context.context().add_function_def(function)
 
     def call(self, inputs: list[Any]) -> list[Any]:
-        outputs = tf.raw_ops.StatefulPartitionedCall(args=inputs, Tout=self.output_types, f=self._entry)
+        outputs = tf.raw_ops.StatefulPartitionedCall(
+            args=inputs, Tout=self.output_types, f=self._entry
+        )
         return list(outputs) if self.output_types else []
 
     def close(self) -> None:

@@ -73,7 +73,9 @@ class ReplicatedStep:
         # A chunk of one batch takes this loop too: another graph might round
         # differently, and then results would depend on how batches happened to queue.
         schedule, *arrays = next(self._chunks)
-        outputs = [[tf.zeros(()) for _ in self._library.output_types] for _ in self._replicas.devices]
+        outputs = [
+            [tf.zeros(()) for _ in self._library.output_types] for _ in self._replicas.devices
+        ]
         any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), outputs)
         count, outputs = tf.while_loop(
             lambda i, _: i < tf.shape(schedule)[0],

@@ -129,7 +129,7 @@ fit_distributed <- function(
   arguments$validation <- validation$core
   arguments$callbacks <- with_run_logs(arguments$callbacks, object)
 
-  outcome <- drive(
+  drive(
     "fit", object, arguments,
     sources = c(training = list(training$source), validation = list(validation$source)),
     display = new_display(
@@ -137,7 +137,7 @@ fit_distributed <- function(
     ),
     control = control, call = call
   )
-  record_run(object, arguments, outcome$params$steps)
+  record_run(object, arguments)
   invisible(the$report$history)
 }
 

@@ -27,6 +27,11 @@
 #' @param remedies Remedies to use from the start, as an earlier fit's
 #'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"` and
 #'   `"one_device"`. See `vignette("recovery")`.
+#' @param cluster Whether the tasks of a Slurm step, or the workers in
+#'   `TF_CONFIG`, train one model together. `FALSE` leaves them independent, as
+#'   for a grid search. See `vignette("clusters")`.
+#' @param worker_timeout How long a worker of a cluster may be unreachable before
+#'   it counts as lost. To arrive, it has `startup_timeout`.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
@@ -41,7 +46,9 @@ fleet_control <- function(
     max_restarts = 5,
     checkpoint_every = 600,
     step_reduction = "auto",
-    remedies = character()) {
+    remedies = character(),
+    cluster = TRUE,
+    worker_timeout = 60) {
   call <- sys.call()
   known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device")
   control <- list(
@@ -54,7 +61,9 @@ fleet_control <- function(
     max_restarts = as_count(max_restarts, call, min = 0, null_ok = FALSE),
     checkpoint_every = as_seconds(checkpoint_every, call),
     step_reduction = as_choice(step_reduction, c("auto", "mean", "sum"), call),
-    remedies = lapply(unname(remedies), as_choice, known, call, arg = "remedies")
+    remedies = lapply(unname(remedies), as_choice, known, call, arg = "remedies"),
+    cluster = as_flag(cluster, call),
+    worker_timeout = as_seconds(worker_timeout, call)
   )
   structure(control, class = "kerasfleet_control")
 }

@@ -23,6 +23,10 @@ core <- function() {
   the$core
 }
 
+# keras3 is not loaded with this package, since the older keras package cannot
+# share a session with it. This tells `R CMD check` that it is needed all the same.
+uses_keras3 <- function() keras3::fit
+
 # Imports without writing bytecode: a package must not change its library.
 import_core <- function(module) {
   sys <- reticulate::import("sys")

@@ -42,10 +42,10 @@ with_run_logs <- function(callbacks, object) {
   c(callbacks, list(core()$tensorboard(object, file.path(tfruns::run_dir(), "logs"))))
 }
 
-record_run <- function(object, arguments, steps) {
+record_run <- function(object, arguments) {
   if (in_tfruns()) {
     properties <- c(
-      list(epochs = arguments$epochs, steps = steps, batch_size = arguments$data$batch_size),
+      list(epochs = arguments$epochs, batch_size = arguments$data$batch_size),
       core()$properties(object)
     )
     tfruns::write_run_metadata("properties", Filter(length, properties))

@@ -14,7 +14,9 @@ fleet_control(
   max_restarts = 5,
   checkpoint_every = 600,
   step_reduction = "auto",
-  remedies = character()
+  remedies = character(),
+  cluster = TRUE,
+  worker_timeout = 60
 )
 }
 \arguments{
@@ -52,6 +54,13 @@ it to be a mean, tries that on the first batch, and warns if it is not.}
 \item{remedies}{Remedies to use from the start, as an earlier fit's
 incidents name them: any of \code{"no_p2p"}, \code{"no_nccl"}, \code{"deterministic"} and
 \code{"one_device"}. See \code{vignette("recovery")}.}
+
+\item{cluster}{Whether the tasks of a Slurm step, or the workers in
+\code{TF_CONFIG}, train one model together. \code{FALSE} leaves them independent, as
+for a grid search. See \code{vignette("clusters")}.}
+
+\item{worker_timeout}{How long a worker of a cluster may be unreachable before
+it counts as lost. To arrive, it has \code{startup_timeout}.}
 }
 \value{
 A list of class \code{kerasfleet_control}.

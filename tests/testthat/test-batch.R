@@ -104,7 +104,8 @@ test_that("several inputs and outputs are matched by name, else by position", {
     list(list(dose = v[[2]], age = v[[1]]), list(down = v[[4]], up = v[[3]])),
     list(data.frame(id = "a", dose = v[[2]], age = v[[1]]), data.frame(down = v[[4]], up = v[[3]]))
   )
-  reference <- train_on_each(two_way_model(), rep(list(clean), 3))
+  reference <- two_way_model()
+  fit(reference, clean[[1]], clean[[2]], epochs = 3, shuffle = FALSE)
   expect_equal(trained_on(batches, two_way_model), flat_weights(reference), tolerance = 1e-6)
   expect_batch_error(
     list(list(age = v[[1]], doze = v[[2]]), v[3:4]), "`doze`.*age, dose", two_way_model, list(clean)

@@ -31,7 +31,12 @@ for (isolation in c("process", "session")) {
           calls[[folder]] <<- c(calls[[folder]], list(list(hook, ...)))
           NULL
         }
-        if (grepl("batch|epoch", hook)) function(i, logs = NULL) note(i, logs) else function(logs = NULL) note(logs)
+        # Callback() gives each method another environment, so `note` is put into the code.
+        if (grepl("batch|epoch", hook)) {
+          rlang::inject(function(i, logs = NULL) (!!note)(i, logs))
+        } else {
+          rlang::inject(function(logs = NULL) (!!note)(logs))
+        }
       })
       list(Callback("Recorder", public = methods)())
     }

@@ -56,8 +56,8 @@ r_parts_model <- function() {
   compile(
     model,
     optimizer = optimizer_sgd(schedule()),
-    loss = \(y, pred) op_abs(y - pred),
-    metrics = custom_metric("bias", \(y, pred) op_mean(pred - y))
+    loss = \(y, pred) op_abs(op_subtract(y, pred)),
+    metrics = custom_metric("bias", \(y, pred) op_mean(op_subtract(pred, y)))
   )
   model
 }

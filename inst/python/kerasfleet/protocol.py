@@ -71,6 +71,7 @@ class Step:
     captures: tuple[Variable | Table | Constant, ...]
     writes: frozenset[str]
     plan: str
+    raw_random: bool
 
 
 @dataclass(frozen=True)

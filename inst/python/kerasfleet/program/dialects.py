@@ -34,11 +34,6 @@ class Keras3:
                 f"Keras {self.keras.__version__} is too old: kerasfleet needs 3.10 or later.",
                 'Call `reticulate::py_require("keras>=3.10")` first, or update Keras.',
             )
-        if (backend := self.keras.backend.backend()) != "tensorflow":
-            raise ModelError(
-                f"The model was built on the {backend} backend, and kerasfleet needs TensorFlow.",
-                'Restart R, and call `keras3::use_backend("tensorflow")` first.',
-            )
 
     def is_compiled(self, model: Any) -> bool:
         return bool(model.compiled)
@@ -140,7 +135,7 @@ class Keras2(Keras3):
         bases = (optimizers.Optimizer, optimizers.legacy.Optimizer)
         scaled = self.keras.mixed_precision.LossScaleOptimizer
         classes = set.union(*(definers(base, "apply_gradients") for base in (*bases, scaled)))
-        return [(cls, "apply_gradients") for cls in classes]
+        return [(cls, "apply_gradients") for cls in classes if hasattr(cls, "apply_gradients")]
 
     def apply(
         self, combine: Gradients, original: Any, optimizer: Any, *args: Any, **kwargs: Any

@@ -88,6 +88,7 @@ def export(
         tuple(captures),
         frozenset(writes),
         trace.combiner.collectives.plan if trace.combiner else "",
+        bool(graphs.raw_random_ops(op_types)),
     )
     return Export(step, op_types, tuple(local_state), tuple(odd_metrics))
 

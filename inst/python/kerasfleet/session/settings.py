@@ -22,6 +22,8 @@ class Control:
     checkpoint_every: float = 600
     step_reduction: str = "auto"
     remedies: Sequence[str] = ()
+    cluster: bool = True
+    worker_timeout: float = 60
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import zlib
 from typing import Any
 
 import tensorflow as tf
@@ -13,10 +14,17 @@ from kerasfleet.protocol import Step
 _suffixes = itertools.count()
 
 
-class Library:
-    """Each function gets a new name: a trainer on a thread shares the session's runtime."""
+def _is_unseeded(node: Any) -> bool:
+    return all(name in node.attr and node.attr[name].i == 0 for name in ("seed", "seed2"))
 
-    def __init__(self, step: Step, communication: str) -> None:
+
+class Library:
+    """Each function gets a new name: a trainer on a thread shares the session's runtime.
+
+    A `seed` goes to the random operations that have none, which op determinism would refuse.
+    """
+
+    def __init__(self, step: Step, communication: str, seed: int = 0) -> None:
         functions = tf.compat.v1.GraphDef.FromString(step.graph).library.function
         suffix = f"_kerasfleet{next(_suffixes)}"
         self._names = {f.signature.name: f.signature.name + suffix for f in functions}
@@ -27,6 +35,8 @@ class Library:
             function.signature.name += suffix
             for node in function.node_def:
                 self._adapt(node, communication)
+                if seed and _is_unseeded(node):
+                    node.attr["seed"].i, node.attr["seed2"].i = seed, zlib.crc32(node.name.encode())
             context.context().add_function_def(function)
 
     def call(self, inputs: list[Any]) -> list[Any]:

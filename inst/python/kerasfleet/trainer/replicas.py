@@ -38,6 +38,7 @@ class Replicas:
         self.devices: tuple[str, ...] = tuple(self.strategy.extended.worker_devices)
         on_gpus = all(name.startswith("GPU") for name in start.devices)
         self.communication = "nccl" if start.nccl and on_gpus else "ring"
+        self.deterministic = start.deterministic
         self.variables: dict[str, Variable] = {}
         self._copies: dict[str, list[Any]] = {}
         self._tables: list[Any] = []

@@ -37,7 +37,9 @@ class ReplicatedStep:
         self.lane = lane
         self._replicas = replicas
         self._group_key = group_key
-        self._library = Library(step, replicas.communication)
+        seeds = [1 + i for i in range(len(replicas.devices))]
+        seeds = seeds if step.raw_random and replicas.deterministic else [0]
+        self._libraries = [Library(step, replicas.communication, seed) for seed in seeds]
         self._captures = [replicas.capture(captured) for captured in step.captures]
         self._chunks = iter(lane.dataset())
         body = self._one_batch if step.kind is Kind.PREDICT else self._many_batches
@@ -45,7 +47,8 @@ class ReplicatedStep:
         self._outputs: list[list[Any]] = []
 
     def close(self) -> None:
-        self._library.close()
+        for library in self._libraries:
+            library.close()
 
     def run(self) -> int:
         """Runs the lane's next chunk, and returns how many batches it held."""
@@ -74,7 +77,7 @@ class ReplicatedStep:
         # differently, and then results would depend on how batches happened to queue.
         schedule, *arrays = next(self._chunks)
         outputs = [
-            [tf.zeros(()) for _ in self._library.output_types] for _ in self._replicas.devices
+            [tf.zeros(()) for _ in self._libraries[0].output_types] for _ in self._replicas.devices
         ]
         any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), outputs)
         count, outputs = tf.while_loop(
@@ -101,7 +104,7 @@ class ReplicatedStep:
         def on_replica() -> None:
             context = tf.distribute.get_replica_context()
             replica = int(tf.get_static_value(context.replica_id_in_sync_group))
-            outputs[replica] = self._library.call(inputs[replica])
+            outputs[replica] = self._libraries[replica % len(self._libraries)].call(inputs[replica])
 
         strategy.run(on_replica)
         return outputs

@@ -1,0 +1,111 @@
+# The checks of fleet_doctor() that run in its disposable process. If a `vital`
+# one fails, the later ones are skipped.
+doctor_probes <- function() {
+  probe <- function(run, fix, vital = FALSE) list(run = run, fix = fix, vital = vital)
+  list(
+    Python = probe(
+      probe_python,
+      "Point RETICULATE_PYTHON at a working Python, or unset it to let reticulate provide one.",
+      vital = TRUE
+    ),
+    TensorFlow = probe(
+      function(devices) finding("ok", reticulate::import("tensorflow")$`__version__`),
+      "Install TensorFlow in that Python, or unset RETICULATE_PYTHON to let reticulate provide it.",
+      vital = TRUE
+    ),
+    Keras = probe(
+      probe_keras,
+      "Install Keras 3.10 or later, and unset KERAS_BACKEND.",
+      vital = TRUE
+    ),
+    Devices = probe(probe_devices, "Ask an administrator to check the driver.", vital = TRUE),
+    `All-reduce with NCCL` = probe(
+      function(devices) probe_all_reduce(devices, character()),
+      'If the next check is ok, use `fleet_control(remedies = "no_p2p")`.'
+    ),
+    `All-reduce with NCCL, no peer-to-peer` = probe(
+      function(devices) probe_all_reduce(devices, "no_p2p"),
+      'If the next check is ok, use `fleet_control(remedies = "no_nccl")`.'
+    ),
+    `All-reduce without NCCL` = probe(
+      function(devices) probe_all_reduce(devices, "no_nccl"),
+      "Use `devices = 1`, and ask an administrator whether IOMMU or ACS is on."
+    ),
+    `A short fit` = probe(
+      probe_fit,
+      "Try a remedy that passed above, or `devices = 1`. If that fails too, please report it."
+    )
+  )
+}
+
+serve_probes <- function(folder) {
+  order <- readRDS(file.path(folder, "order.rds"))
+  loadNamespace("keras3")
+  for (i in seq_along(order[[1]])) {
+    found <- tryCatch(
+      doctor_probes()[[order[[1]][[i]]]]$run(order[[2]]),
+      error = function(cnd) finding("failed", cli::ansi_strip(conditionMessage(cnd)))
+    )
+    saveRDS(found, file.path(folder, "partial"))
+    file.rename(file.path(folder, "partial"), file.path(folder, i))
+  }
+}
+
+probe_python <- function(devices) {
+  config <- reticulate::py_config()
+  finding("ok", paste(config$version, "at", config$python))
+}
+
+probe_keras <- function(devices) {
+  keras <- reticulate::import("keras")
+  version <- numeric_version(sub("^([0-9]+[.][0-9]+).*", "\\1", keras$`__version__`))
+  usable <- keras$backend$backend() == "tensorflow" && (version < "3" || version >= "3.10")
+  finding(if (usable) "ok" else "failed", paste(keras$`__version__`, "on", keras$backend$backend()))
+}
+
+gpu_count <- function() {
+  length(reticulate::import("tensorflow")$config$list_physical_devices("GPU"))
+}
+
+probe_devices <- function(devices) {
+  if (gpu_count()) {
+    return(finding("ok", paste(gpu_count(), "GPU(s)")))
+  }
+  fix <- "If there are GPUs, check CUDA_VISIBLE_DEVICES and that TensorFlow was built for CUDA."
+  finding("warning", "TensorFlow sees no GPU, so replicas run on the CPU", fix)
+}
+
+# Trains a model of one weight, from 0. The doctor's own deadline covers a hang.
+trial_fit <- function(loss, rate, ..., devices, remedies = character()) {
+  model <- keras3::keras_model_sequential(1) |>
+    keras3::layer_dense(1, use_bias = FALSE, kernel_initializer = "zeros")
+  keras3::compile(model, optimizer = keras3::optimizer_sgd(rate), loss = loss)
+  fit_distributed(
+    model, ...,
+    devices = devices %||% if (!gpu_count()) 2,
+    verbose = 0,
+    control = fleet_control("process", max_restarts = 0, remedies = remedies, cluster = FALSE)
+  )
+  keras3::get_weights(model)[[1]][[1]]
+}
+
+probe_all_reduce <- function(devices, remedies) {
+  if (gpu_count() < 2 && !"no_nccl" %in% remedies) {
+    return(finding("skipped", "needs two GPUs"))
+  }
+  # One step of this loss adds the mean of all replicas' rows to the weight.
+  weight <- trial_fit("mae", 1, matrix(1:32), rep(1, 32), devices = devices, remedies = remedies)
+  compared_with(weight, 16.5)
+}
+
+probe_fit <- function(devices) {
+  x <- matrix(seq(-1, 1, length.out = 32))
+  loss <- function(y, pred) keras3::op_square(y - pred)
+  compared_with(trial_fit(loss, 1, \() list(x, 3 * x), steps_per_epoch = 50, devices = devices), 3)
+}
+
+compared_with <- function(weight, expected) {
+  verdict <- if (isTRUE(abs(weight - expected) < 1e-2)) "ok" else "failed"
+  answer <- if (verdict == "ok") "the right answer" else paste(weight, "for", expected)
+  finding(verdict, paste(answer, "on", toString(fit_report()$devices)))
+}

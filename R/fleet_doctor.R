@@ -1,0 +1,148 @@
+#' Check that this machine can run a distributed fit
+#'
+#' Prints the versions, the devices, the shared memory and whether this session
+#' holds GPU memory. Then it tries each all-reduce method, and a short fit.
+#'
+#' Whatever needs Python runs in a disposable process, so a Python that is
+#' missing, hangs or crashes is a finding, and does this session no harm.
+#'
+#' @inheritParams fit_distributed
+#' @param devices The devices to try. `NULL` is every GPU, or two CPU replicas.
+#' @param timeout The seconds that each check may take. The first may have to
+#'   download Python and TensorFlow.
+#' @returns Invisibly, a data frame with a row for each `check`: its `verdict`
+#'   (`"ok"`, `"warning"`, `"failed"` or `"skipped"`), the `detail`, and a `fix`
+#'   where one is needed.
+#' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
+#' findings <- fleet_doctor()
+#' any(findings$verdict == "failed")
+#' @export
+fleet_doctor <- function(devices = NULL, timeout = 300) {
+  call <- sys.call()
+  as_devices(devices, call)
+  timeout <- as_seconds(timeout, call)
+  findings <- NULL
+  note <- function(check, found) {
+    row <- data.frame(check = check, found)
+    show_finding(row)
+    findings <<- rbind(findings, row)
+  }
+
+  note("R", finding("ok", r_versions()))
+  note("Shared memory", check_shared_memory())
+  note("Session's GPU memory", check_session_memory())
+  probes <- doctor_probes()
+  while (length(probes)) {
+    probes <- run_probes(probes, devices, timeout, note)
+  }
+  invisible(findings)
+}
+
+finding <- function(verdict, detail, fix = "") {
+  list(verdict = verdict, detail = detail, fix = fix)
+}
+
+show_finding <- function(row) {
+  colour <- switch(row$verdict,
+    ok = cli::col_green, warning = cli::col_yellow, failed = cli::col_red, cli::col_grey
+  )
+  cat(colour(format(row$verdict, width = 8)), row$check, ": ", row$detail, "\n", sep = "")
+  if (nzchar(row$fix)) {
+    cat(strwrap(paste("Fix:", row$fix), indent = 8, exdent = 8), sep = "\n")
+  }
+  utils::flush.console()
+}
+
+r_versions <- function() {
+  packages <- c("kerasfleet", "keras3", "reticulate")
+  versions <- vapply(packages, function(name) format(utils::packageVersion(name)), "")
+  toString(paste(c("R", packages), c(format(getRversion()), versions)))
+}
+
+check_shared_memory <- function(free = free_shared_memory()) {
+  if (is.na(free)) {
+    return(finding("ok", "there is no /dev/shm, so batches pass through temporary files"))
+  }
+  detail <- sprintf("%.0f MB free", free / 2^20)
+  if (free >= 2^29) {
+    return(finding("ok", detail))
+  }
+  finding("warning", detail, "NCCL may fail with so little. In Docker, use --shm-size=2g.")
+}
+
+check_session_memory <- function() {
+  if (!nzchar(Sys.which("nvidia-smi"))) {
+    return(finding("ok", "none, since there is no NVIDIA driver"))
+  }
+  query <- c("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
+  answer <- processx::run("nvidia-smi", query, error_on_status = FALSE, timeout = 10)
+  if (!identical(answer$status, 0L)) {
+    fix <- "Ask an administrator to check the driver."
+    return(finding("failed", "nvidia-smi failed or did not answer", fix))
+  }
+  lines <- strsplit(answer$stdout, "\n")[[1]]
+  ours <- lines[startsWith(lines, paste0(Sys.getpid(), ","))]
+  held <- suppressWarnings(as.numeric(sub(".*,", "", ours)))
+  detail <- sprintf("%.0f MB", sum(held, na.rm = TRUE))
+  if (!any(held > 2048, na.rm = TRUE)) {
+    return(finding("ok", detail))
+  }
+  fix <- "A trainer gets only the rest. Restart R, and load kerasfleet before making a model."
+  finding("warning", detail, fix)
+}
+
+# Runs probes in one process until one fails. Returns those that are still worth running.
+run_probes <- function(probes, devices, timeout, note) {
+  folder <- tempfile("doctor")
+  dir.create(folder)
+  saveRDS(list(names(probes), devices), file.path(folder, "order.rds"))
+  child <- start_r(
+    "kerasfleet:::serve_probes(commandArgs(TRUE))", folder,
+    folder = folder, env = c(RETICULATE_PYTHON = chosen_python(), TF_CPP_MIN_LOG_LEVEL = "2")
+  )
+  on.exit({
+    end_r(child)
+    unlink(folder, recursive = TRUE)
+  })
+  for (i in seq_along(probes)) {
+    found <- await_finding(child, file.path(folder, i), timeout)
+    failed <- found$verdict == "failed"
+    if (failed) {
+      found$fix <- probes[[i]]$fix
+    }
+    note(names(probes)[[i]], found)
+    if (failed) {
+      break
+    }
+  }
+  rest <- probes[-seq_len(i)]
+  if (!probes[[i]]$vital) {
+    return(rest)
+  }
+  for (name in names(rest)) {
+    note(name, finding("skipped", paste("needs", names(probes)[[i]])))
+  }
+  list()
+}
+
+await_finding <- function(child, path, timeout) {
+  deadline <- Sys.time() + timeout
+  while (!file.exists(path) && child$is_alive() && Sys.time() < deadline) {
+    Sys.sleep(0.05)
+  }
+  if (file.exists(path)) {
+    return(readRDS(path))
+  }
+  ending <- if (child$is_alive()) sprintf("gave no answer in %g s", timeout) else ending_of(child)
+  finding("failed", paste(c(paste("the check", ending), last_words(child, 3)), collapse = "; "))
+}
+
+# The Python that this session has started, or was told to use. NULL leaves it to reticulate.
+chosen_python <- function() {
+  if (reticulate::py_available()) {
+    return(reticulate::py_config()$python)
+  }
+  if (!nzchar(Sys.getenv("RETICULATE_PYTHON"))) {
+    get0(".globals", asNamespace("reticulate"))$required_python_version
+  }
+}

@@ -1,0 +1,71 @@
+import pytest
+
+from kerasfleet.errors import ArgumentError
+from kerasfleet.protocol import Block, Read, Run, Start, Ticket
+from kerasfleet.supervisor.devices import choose_devices
+from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
+from kerasfleet.supervisor.remedies import Remedy, next_remedy
+from kerasfleet.supervisor.watchdog import Backlog, Watchdog, snapshot_due
+
+
+def run(step=0, size=100):
+    return Run(step, Ticket(Block(0, 0, size), (), size), 1, 1)
+
+
+def warmed(*seconds, step_timeout=None):
+    watchdog = Watchdog(step_timeout, startup_timeout=900)
+    for taken in (500, *seconds):
+        watchdog.finished(run(), taken)
+    return watchdog
+
+
+def test_the_step_timeout_is_learned_after_the_first_call_and_has_a_floor():
+    assert warmed().limit(run()) == 900
+    assert warmed(0.01).limit(run()) == 30
+    assert warmed(2, 8, 1).limit(run()) == 80
+    assert warmed(8).limit(run(size=300)) == 240
+    assert warmed(8, step_timeout=5).limit(run()) == 5
+
+
+def test_a_first_call_has_the_startup_timeout_again_after_a_restart():
+    watchdog = warmed(1, step_timeout=5)
+    assert watchdog.limit(run(step=1)) == 900
+    watchdog.restarted()
+    assert watchdog.limit(run()) == 900
+
+
+def test_a_large_snapshot_gets_more_time():
+    watchdog = warmed(1, step_timeout=5)
+    watchdog.state_bytes = 4e9
+    assert watchdog.limit(Read()) > 200
+
+
+def test_a_suspension_hardly_counts_as_silence():
+    watchdog = warmed(1)
+    watchdog.waited(3600)
+    assert watchdog.silence < 1
+
+
+def test_snapshots_are_rare_unless_the_feed_is_full():
+    assert snapshot_due(Backlog(1 << 25, 10, seconds=5, snapshot_seconds=0.1))
+    assert not snapshot_due(Backlog(1 << 25, 10, seconds=1, snapshot_seconds=0.1))
+    assert snapshot_due(Backlog(1 << 33, 10, seconds=1, snapshot_seconds=0.1))
+
+
+def test_a_warning_about_memory_does_not_hide_a_stall():
+    log = "ran out of memory trying to allocate 2GiB. The caller indicates this is not a failure"
+    assert diagnose(Failure("stalled", log, stalled=True)).fault is Fault.STALL
+
+
+def test_remedies_for_nccl_are_passed_over_on_cpus():
+    assert next_remedy(Fault.STALL, True, (), Start(("CPU:0", "CPU:1"))) is Remedy.ONE_DEVICE
+    assert next_remedy(Fault.ERROR, False, (), Start(("CPU:0",))) is None
+
+
+def test_devices_come_from_the_argument_the_scope_or_the_machine():
+    assert choose_devices(None, (), 0) == ("CPU:0",)
+    assert choose_devices(None, (), 2) == ("GPU:0", "GPU:1")
+    assert choose_devices(None, ["/job:localhost/device:GPU:1"], 2) == ("GPU:1",)
+    assert choose_devices(2, ["GPU:3"], 4) == ("GPU:0", "GPU:1")
+    with pytest.raises(ArgumentError, match="sees 2 GPU"):
+        choose_devices(3, (), 2)

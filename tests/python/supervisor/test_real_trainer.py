@@ -1,0 +1,76 @@
+"""What the real trainer does with remedies, and which host it gets."""
+
+import sys
+
+import keras
+import pytest
+import tensorflow as tf
+from driving import assert_same_answer, dense, fit, regression
+
+from kerasfleet.session import placement
+from kerasfleet.supervisor import hosts
+from kerasfleet.supervisor.devices import Gpu
+
+# The real trainer, which first writes down the state that it finds itself in.
+TELLING = """
+import os, runpy, sys
+sys.path.insert(0, os.path.dirname(sys.argv[2]))
+sys.modules["keras"] = None
+from tensorflow.python.framework.config import is_op_determinism_enabled
+from kerasfleet.trainer.replicas import Replicas
+path, original = sys.argv[1], Replicas.__init__
+def init(self, start):
+    original(self, start)
+    state = os.environ.get("NCCL_P2P_DISABLE"), start.nccl, is_op_determinism_enabled()
+    with open(path, "w") as file:
+        print(len(self.devices), *state, file=file)
+Replicas.__init__ = init
+sys.argv = sys.argv[2:]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize(
+    ("remedies", "state"),
+    [(["no_p2p", "deterministic"], "2 1 True True"), (["no_nccl", "one_device"], "1 None False False")],
+)
+def test_each_remedy_reaches_the_trainer(remedies, state, tmp_path, monkeypatch):
+    real = hosts.script_command("run_trainer.py")[2:]
+    command = [sys.executable, "-B", "-c", TELLING, str(tmp_path / "state"), *real]
+    monkeypatch.setattr(hosts, "script_command", lambda _: command)
+    control = {"isolation": "process", "remedies": remedies}
+    assert_same_answer(dense, regression(), 2, control=control)
+    assert (tmp_path / "state").read_text().strip() == state
+
+
+def test_determinism_allows_raw_random_ops_and_keeps_replicas_apart():
+    class Noise(keras.layers.Layer):
+        def call(self, x):
+            return x * tf.round(tf.raw_ops.RandomUniform(shape=tf.shape(x), dtype="float32"))
+
+    model = keras.Sequential([keras.Input((64,)), Noise()])
+    model.add(keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros"))
+    model.compile(keras.optimizers.SGD(2.0), "mae")
+    batch = tf.ones((2, 64)).numpy(), tf.ones((2, 1)).numpy()
+    fit(model, [batch], 2, control={"isolation": "process", "remedies": ["deterministic"]})
+    assert set(model.get_weights()[0].ravel()) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("card", "reason"),
+    [(Gpu(900, 1000, False), None), (Gpu(50, 1000, False), "reserved"), (Gpu(900, 1000, True), "exclusive")],
+)
+def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason, monkeypatch):
+    from kerasfleet.session.notices import Notices
+    from kerasfleet.session.settings import Settings
+
+    gpus = [tf.config.LogicalDevice("/device:GPU:0", "GPU")]
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: gpus)
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda: gpus)
+    monkeypatch.setattr(placement, "query_gpus", lambda _: [card])
+    monkeypatch.setattr(placement, "ProcessHost", lambda *_: "process")
+    monkeypatch.setattr(placement, "ThreadHost", lambda *_: "thread")
+    notices = Notices()
+    recovery = placement.place(keras.Sequential(), Settings(None, {}), [], notices)
+    assert recovery.launch({}) == ("thread" if reason else "process")
+    assert [reason in notice["text"] for notice in notices.waiting] == [True] * bool(reason)

@@ -1,0 +1,59 @@
+# Starts a one-node Slurm of its own on the loopback interface, until `frame` ends.
+# Returns a function that runs one of Slurm's commands there.
+local_slurm <- function(frame = parent.frame()) {
+  testthat::skip_on_cran()
+  withr::local_path(c("/usr/sbin", "/sbin"), action = "suffix", .local_envir = frame)
+  programs <- Sys.which(c("munged", "slurmctld", "slurmd", "sbatch"))
+  testthat::skip_if_not(all(nzchar(programs)), "Slurm is not installed")
+  folder <- withr::local_tempdir(.local_envir = frame)
+  at <- function(name) file.path(folder, name)
+  writeBin(charToRaw(strrep(basename(folder), 8)), at("key"))
+  Sys.chmod(at("key"), "600")
+  writeLines(slurm_settings(folder), at("slurm.conf"))
+  env <- child_env(SLURM_CONF = at("slurm.conf"), R_USER_CONFIG_DIR = folder)
+
+  daemon <- function(program, ...) {
+    process <- processx::process$new(program, c(...), env = env, stdout = at(program), stderr = "2>&1")
+    withr::defer(process$kill_tree(), frame)
+  }
+  files <- c(socket = "munge", `key-file` = "key", `pid-file` = "pid", `seed-file` = "seed")
+  daemon("munged", "--foreground", "--force", paste0("--", names(files), "=", at(files)))
+  wait_until(function() file.exists(at("munge")))
+  daemon("slurmctld", "-D")
+  daemon("slurmd", "-D", "-N", "localhost")
+
+  slurm <- function(command, ..., wd = folder) {
+    run <- processx::run(command, c(...), env = env, wd = wd, timeout = 180, error_on_status = FALSE)
+    if (identical(run$status, 0L)) trimws(run$stdout) else stop(run$stdout, run$stderr)
+  }
+  wait_until(function() identical(try(slurm("sinfo", "-ho", "%t"), silent = TRUE), "idle"))
+  withr::defer(slurm("scancel", "--signal=KILL", "--full", "--partition=main"), frame)
+  slurm
+}
+
+slurm_settings <- function(folder) {
+  user <- Sys.info()[["effective_user"]]
+  ports <- free_ports(2)
+  settings <- c(
+    ClusterName = "test", SlurmctldHost = paste0(sub("[.].*", "", Sys.info()[["nodename"]]), "(127.0.0.1)"),
+    SlurmctldPort = ports[[1]], SlurmdPort = ports[[2]], SlurmUser = user, SlurmdUser = user,
+    AuthInfo = paste0("socket=", folder, "/munge"),
+    CommunicationParameters = "NoCtldInAddrAny,NoInAddrAny",
+    ProctrackType = "proctrack/linuxproc", TaskPlugin = "task/none", MpiDefault = "none",
+    SelectType = "select/cons_tres", SlurmdParameters = "config_overrides", MailProg = "/bin/true",
+    SchedulerParameters = "batch_sched_delay=0", ReturnToService = 2,
+    StateSaveLocation = folder, SlurmdSpoolDir = folder,
+    SlurmctldPidFile = file.path(folder, "slurmctld.pid"), SlurmdPidFile = file.path(folder, "slurmd.pid"),
+    NodeName = "localhost NodeAddr=127.0.0.1 CPUs=2",
+    PartitionName = "main Nodes=localhost Default=YES State=UP"
+  )
+  paste0(names(settings), "=", settings)
+}
+
+# Below the range from which the system picks ports for outgoing connections.
+free_ports <- function(count) {
+  is_free <- function(port) {
+    !inherits(try(close(suppressWarnings(serverSocket(port))), silent = TRUE), "try-error")
+  }
+  utils::head(Filter(is_free, 15000 + Sys.getpid() %% 4000 + 1:50), count)
+}

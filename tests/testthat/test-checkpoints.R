@@ -1,0 +1,154 @@
+resumable <- function(folder, data = noisy_source(), ..., epochs = 3, model = fragile_model()) {
+  fit_here(
+    model, data, ...,
+    epochs = epochs, validation_data = noisy_source(2), checkpoint = folder, seed = 1
+  )
+  result_of(model)
+}
+
+failing_at <- function(index, of_epoch) {
+  noisy_source(before = \(i, epoch) if (i == index && epoch == of_epoch) stop("power cut"))
+}
+
+interrupted_fit <- function(folder, ...) {
+  expect_error(resumable(folder, failing_at(4, 2), ...), class = "kerasfleet_error_generator")
+}
+
+contents <- function(folder) tools::md5sum(dir(folder, full.names = TRUE))
+
+test_that("a batch_source() resumes in mid-epoch, bit for bit, with the callbacks' counters", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  callbacks <- function() {
+    list(
+      callback_reduce_lr_on_plateau(patience = 2, min_delta = 9),
+      callback_early_stopping(patience = 3, min_delta = 9, restore_best_weights = TRUE)
+    )
+  }
+  interrupted_fit(folder, epochs = 9, callbacks = callbacks())
+  expect_message(
+    resumed <- resumable(folder, epochs = 9, callbacks = callbacks()),
+    "epoch 2, after 3 of its steps"
+  )
+  expect_equal(fit_report()[c("status", "steps")], list(status = "stopped", steps = 15))
+  unbroken <- resumable(NULL, epochs = 9, callbacks = callbacks())
+  expect_identical(resumed, unbroken)
+  expect_message(loaded <- resumable(folder, epochs = 9, callbacks = callbacks()), "finished")
+  expect_identical(loaded, unbroken)
+})
+
+test_that("shuffled arrays resume bit for bit, from training and from validation", {
+  use_keras()
+  run <- function(folder, callbacks = NULL) {
+    resumable(folder, numbers(45, 4), numbers(45, 1), batch_size = 8, callbacks = callbacks)
+  }
+  folder <- withr::local_tempdir()
+  expect_error(run(folder, callback_lambda(on_train_batch_end = \(i, logs) stopifnot(i < 3))))
+  validating <- Callback("Failing", on_test_batch_end = \(i, logs) stop("power cut"))
+  expect_error(suppressMessages(run(folder, validating())), "power cut")
+  expect_identical(suppressMessages(run(folder)), run(NULL))
+})
+
+test_that("a finished run is loaded, and a larger `epochs` continues it", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  first <- resumable(folder, epochs = 2)
+  expect_message(again <- resumable(folder, failing_at(1, 1), epochs = 2), "finished")
+  expect_identical(again, first)
+  expect_equal(fit_report()$steps, 0)
+  expect_identical(suppressMessages(resumable(folder)), resumable(NULL))
+  expect_length(dir(folder), 2)
+})
+
+test_that("another number of devices is fine, and a generator goes on with what it yields", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  batches <- some_batches(c(7, 8, 1, 5, 6, 4))
+  run <- function(data, devices) {
+    model <- small_model()
+    fit_here(model, data, steps_per_epoch = 6, checkpoint = folder, devices = devices)
+    model
+  }
+  expect_error(run(replaying(c(batches[1:2], "broken")), 3), class = "kerasfleet_error_batch")
+  expect_message(model <- run(cycling(batches[3:6]), 2), "cannot be rewound")
+  expect_same_weights(model, train_on_each(small_model(), batches))
+})
+
+test_that("a damaged checkpoint is passed over, and another model's is left untouched", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  interrupted_fit(folder)
+  before <- contents(folder)
+  for (other in list(small_model(), small_model(\(x) layer_dense(x, 2), optimizer = "sgd"))) {
+    expect_error(resumable(folder, model = other), "another model", class = "kerasfleet_error_checkpoint")
+  }
+  expect_equal(contents(folder), before)
+
+  writeBin(raw(100), names(before)[[2]])
+  expect_warning(
+    expect_message(resumed <- resumable(folder), "epoch 2, after 0"),
+    "damaged", class = "kerasfleet_warning_checkpoint"
+  )
+  expect_identical(resumed, resumable(NULL))
+})
+
+test_that("the first format's checkpoint opens whole", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  file.copy(test_path("fixtures", "format-1", "checkpoint-000002.zip"), folder)
+  expect_equal(suppressMessages(resumable(folder)), resumable(NULL), tolerance = 1e-4)
+})
+
+preemptible <- function(folder, pause, frame = parent.frame()) {
+  start_script(folder = folder, frame = frame, {
+    model <- fragile_model()
+    source <- noisy_source(before = function(i, epoch) {
+      if (epoch == 2 && i == 5) {
+        Sys.sleep(0.3)
+        cat("the moment\n")
+      }
+      if (epoch >= 2 && i >= 5) Sys.sleep(!!pause)
+    })
+    fit_distributed(
+      model, source,
+      epochs = 3, validation_data = noisy_source(2), devices = 2, seed = 1,
+      checkpoint = "saved", control = fleet_control(checkpoint_every = 0.1)
+    )
+    cat("the next line\n")
+  })
+}
+
+for (case in list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group", 600))) {
+  test_that(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
+    use_keras()
+    folder <- withr::local_tempdir()
+    script <- preemptible(folder, as.numeric(case[[3]]))
+    script$await("the moment")
+    trainer <- trainer_of(script$pid)
+    saved <- file.path(folder, "saved")
+    signal <- ps::signals()[[paste0("SIG", case[[1]])]]
+    if (case[[3]] == 600) {
+      expect_error(resumable(saved), "Another fit", class = "kerasfleet_error_checkpoint")
+    }
+    if (case[[2]] == "R") script$process$signal(signal) else signal_group(script$pid, case[[1]])
+
+    expect_equal(script$finish(10), 128 + signal)
+    expect_no_match(script$output(), "the next line")
+    expect_true(has_ended(trainer))
+    expect_setequal(dir(folder, all.files = TRUE, no.. = TRUE), c("log", "saved", "script.R"))
+    expect_message(resumed <- resumable(saved), "epoch 2, after 4")
+    expect_identical(resumed, resumable(NULL))
+  })
+}
+
+test_that("after a fit, R handles SIGUSR1 as it did before", {
+  script <- start_script({
+    fit_here(small_model(), cycling(), steps_per_epoch = 1, devices = 1)
+    cat("the moment\n")
+    Sys.sleep(60)
+  })
+  script$await("the moment")
+  script$process$signal(ps::signals()$SIGUSR1)
+  script$finish(20)
+  expect_true(file.exists(file.path(script$folder, ".RData")))
+})

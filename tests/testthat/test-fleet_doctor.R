@@ -1,0 +1,51 @@
+verdicts <- function(findings) rlang::set_names(findings$verdict, findings$check)
+
+test_that("a healthy machine gets a real all-reduce and a real fit", {
+  use_keras()
+  expect_output(findings <- fleet_doctor(), "ok +A short fit: the right answer on CPU:0, CPU:1")
+  expect_equal(verdicts(findings)[["All-reduce without NCCL"]], "ok")
+  expect_false("failed" %in% findings$verdict)
+  expect_length(children_of(), 0)
+})
+
+fake_program <- function(name, code, frame = parent.frame()) {
+  path <- file.path(withr::local_tempdir(.local_envir = frame), name)
+  writeLines(c("#!/bin/sh", code), path)
+  Sys.chmod(path, "755")
+  path
+}
+
+test_that("a Python that is missing, hangs or crashes is a finding", {
+  skip_on_cran()
+  skip_on_os("windows")
+  pid_file <- withr::local_tempfile()
+  pythons <- c(
+    "no/such/python" = "no/such/python",
+    "no answer in 5 s" = fake_program("python", paste("echo $$ >", pid_file, "; exec sleep 600")),
+    "Error 139|status" = fake_program("python", "kill -SEGV $$")
+  )
+  for (i in seq_along(pythons)) {
+    local_mocked_bindings(chosen_python = function() pythons[[i]])
+    expect_output(findings <- fleet_doctor(timeout = 5), "Fix: Point RETICULATE_PYTHON")
+    expect_equal(unname(verdicts(findings)[c("Python", "A short fit")]), c("failed", "skipped"))
+    expect_match(findings$detail[findings$check == "Python"], names(pythons)[[i]])
+  }
+  expect_false(as.integer(readLines(pid_file)) %in% subset(ps::ps(), status != "zombie")$pid)
+})
+
+test_that("a TensorFlow that crashes on import is a finding", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  writeLines("import ctypes; ctypes.string_at(0)", file.path(folder, "tensorflow.py"))
+  withr::local_envvar(PYTHONPATH = folder, RETICULATE_PYTHONPATH = folder)
+  expect_output(findings <- fleet_doctor(), "killed by signal 11")
+  expect_equal(verdicts(findings)[["A short fit"]], "skipped")
+})
+
+test_that("little shared memory, and GPU memory held by the session, are warnings", {
+  skip_on_os("windows")
+  expect_match(check_shared_memory(64 * 2^20)$fix, "shm-size")
+  smi <- fake_program("nvidia-smi", sprintf("echo '1, 500'; echo '%d, 39000'", Sys.getpid()))
+  withr::local_path(dirname(smi))
+  expect_equal(check_session_memory()[1:2], list(verdict = "warning", detail = "39000 MB"))
+})

@@ -1,0 +1,110 @@
+strided_model <- function() {
+  set_random_seed(1)
+  model <- keras_model_sequential(c(8, 8, 1)) |>
+    layer_conv_2d(4, 3, strides = 2, activation = "relu") |>
+    layer_batch_normalization() |>
+    layer_global_average_pooling_2d() |>
+    layer_dropout(0.3) |>
+    layer_dense(1)
+  compile(model, optimizer = "adam", loss = "mse")
+  model
+}
+
+half_precision_unet <- function() {
+  set_random_seed(1)
+  config_set_dtype_policy("mixed_float16")
+  on.exit(config_set_dtype_policy("float32"))
+  input <- keras_input(c(8, 8, 1))
+  skip <- input |> layer_conv_2d(2, 3, padding = "same") |> layer_batch_normalization()
+  deep <- skip |> layer_max_pooling_2d() |> layer_dropout(0.3) |> layer_conv_2d_transpose(2, 2, 2)
+  model <- keras_model(input, layer_concatenate(list(skip, deep)) |> layer_conv_2d(1, 1, dtype = "float32"))
+  compile(model, optimizer = "adam", loss = "mse")
+  model
+}
+
+# Fits for three epochs of 8 + 3 draws. Draw number `at[[signal]]` sends that signal to the
+# trainer. The eighth of an epoch is the last before a snapshot, and the next three validate.
+fit_under_fire <- function(model, at = NULL, callbacks = NULL) {
+  drawn <- 0
+  images <- function() {
+    drawn <<- drawn + 1
+    for (signal in names(which(at == drawn))) {
+      ps::ps_send_signal(trainer_of(), ps::signals()[[signal]])
+    }
+    x <- numbers(5, 8, 8, 1, from = drawn)
+    list(x, if (length(model$output$shape) == 4) abs(x) else x[, 1, 1, 1])
+  }
+  fit_distributed(
+    model, images,
+    steps_per_epoch = 8, epochs = 3, validation_data = images, validation_steps = 3,
+    callbacks = callbacks, devices = 2, seed = 1, control = fleet_control(step_timeout = 3)
+  )
+  c(result_of(model), drawn = drawn)
+}
+
+for (name in c("strided_model", "half_precision_unet")) {
+  test_that(paste("signals in training, validation and snapshots change no bit:", name), {
+    use_keras()
+    build <- get(name)
+    unbroken <- fit_under_fire(build())
+    at <- withr::with_seed(nchar(name), rlang::set_names(
+      c(sample(9:11, 1), 11 + sample(7, 1), 22 + 8),
+      sample(c("SIGSTOP", "SIGKILL", "SIGABRT"))
+    ))
+    # Stopped before its first validation step, it would be given the time of a start-up.
+    at[at <= 11 & names(at) == "SIGSTOP"] <- 33
+
+    before <- traces_of_fits()
+    said <- capture_messages(mended <- fit_under_fire(build(), at))
+    expect_identical(mended, unbroken)
+    expect_length(said, 3)
+    expect_match(said, "^The trainer .* at step [0-9]+ .*Restarting it")
+    report <- fit_report()
+    expect_equal(sort(report$incidents$kind), c("crash", "crash", "stall"))
+    expect_equal(c(report$restarts, report$steps, report$batches_drawn), c(3, 24, 24))
+    expect_equal(traces_of_fits(), before)
+  })
+}
+
+test_that("a callback sees each step once, and its changes are replayed", {
+  use_keras()
+  run <- function(at) {
+    seen <- NULL
+    model <- strided_model()
+    callback <- callback_lambda(on_train_batch_end = function(batch, logs) {
+      seen <<- c(seen, logs$loss)
+      model$optimizer$learning_rate <- 0.1 / length(seen)
+    })
+    list(fit_under_fire(model, at, callback), seen)
+  }
+  expect_message(mended <- run(c(SIGKILL = 15)), class = "kerasfleet_message_incident")
+  expect_length(mended[[2]], 24)
+  expect_identical(mended, run(NULL))
+})
+
+test_that("slow code is named, and neither that nor a suspended job is a stall", {
+  script <- start_script({
+    source <- noisy_source(before = function(i, epoch) {
+      if (epoch == 2 && i == 3) Sys.sleep(3)
+      if (epoch == 3 && i == 6) {
+        ps::ps_suspend(trainer_of())
+        cat("suspend me\n")
+      }
+    })
+    fit_distributed(
+      small_model(), source,
+      epochs = 3, devices = 2, control = fleet_control(step_timeout = 2),
+      callbacks = callback_lambda(on_epoch_end = \(epoch, logs) if (epoch == 1) Sys.sleep(3))
+    )
+    saveRDS(fit_report(), "report.rds")
+  })
+  script$await("suspend me")
+  signal_group(script$pid, "STOP")
+  Sys.sleep(4)
+  signal_group(script$pid, "CONT")
+
+  expect_script_succeeds(script)
+  expect_equal(script$read("report.rds")$restarts, 0)
+  expect_match(script$output(), "waiting for the training generator")
+  expect_match(script$output(), "waiting for `on_epoch_end` of callback")
+})

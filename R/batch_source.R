@@ -9,16 +9,18 @@
 #' same for any number of `workers`. The session's stream is left as it was.
 #'
 #' Workers get the variables that `fn` refers to, once each, and attach the
-#' session's packages. They cannot be sent Python objects or connections: open
-#' those inside `fn`. They may make a batch that is never used, or make it
-#' again after a crash, so `fn` should have no side effects.
+#' session's packages. A variable that changes is sent again for the next epoch.
+#' They cannot be sent Python objects or connections: open those inside `fn`.
+#' Their warnings and messages are passed on, but not what they print. A worker
+#' that dies is replaced, up to twice for each batch, so `fn` should have no side
+#' effects.
 #'
 #' @param fn A function of `i`, from 1 to `n`, and `epoch`, that returns a batch
 #'   as `list(x, y)` or `list(x, y, sample_weight)`. If `steps_per_epoch` spreads
 #'   one pass over several epochs, `epoch` is the first of them.
 #' @param n The number of batches in a pass.
 #' @param workers The number of R processes that make batches; this needs the
-#'   mirai package. With 0, the session makes them.
+#'   mirai and globals packages. With 0, the session makes them.
 #' @returns An object of class `kerasfleet_batch_source`, for the `x` or the
 #'   `validation_data` of [fit_distributed()].
 #' @examples
@@ -49,21 +51,28 @@ print.kerasfleet_batch_source <- function(x, ...) {
   invisible(x)
 }
 
-indexed_drawer <- function(source, call) {
-  draw <- function(request) {
-    seed <- batch_seed(request, source$n, request$index, request$epoch)
-    as_core(keeping_random_stream({
-      set.seed(seed)
-      source$fn(request$index, request$epoch)
-    }))
+indexed_drawer <- function(source, control, call) {
+  if (source$workers > 0) {
+    return(pool_drawer(source, control, call))
   }
-  list(draw = draw, close = function() NULL)
+  plain_drawer(function(request) {
+    keeping_random_stream(make_batch(source$fn, batch_order(request, source$n)))
+  })
 }
 
-# No two batches of a fit share a seed.
-batch_seed <- function(request, n, index, epoch) {
+# All that a batch depends on. No two batches of a fit share a seed.
+batch_order <- function(request, n) {
   start <- request$seed * 2654435 + 2^30 * (request$name == "validation")
-  (start + (epoch - 1) * n + index) %% .Machine$integer.max
+  seed <- (start + (request$epoch - 1) * n + request$index) %% .Machine$integer.max
+  list(index = request$index, epoch = request$epoch, seed = seed, kinds = RNGkind())
+}
+
+make_batch <- function(fn, order) {
+  if (!identical(RNGkind(), order$kinds)) {
+    suppressWarnings(do.call(RNGkind, as.list(order$kinds)))
+  }
+  set.seed(order$seed)
+  as_core(fn(order$index, order$epoch))
 }
 
 keeping_random_stream <- function(code) {

@@ -6,7 +6,8 @@
 drive <- function(job, object, arguments, sources, display, control, call) {
   state <- new.env(parent = emptyenv())
   state$call <- call
-  state$drawers <- list()
+  sources <- Filter(Negate(is.null), sources)
+  state$drawers <- lapply(sources, new_drawer, control, call)
   suspendInterrupts({
     state$run <- core()$Run(job, object, arguments)
     # Even if a handler of a warning or a message jumps out, the work is kept.
@@ -14,9 +15,6 @@ drive <- function(job, object, arguments, sources, display, control, call) {
       state$run$stop("interrupted")
       finish(state, display = do_nothing)
     }))
-    for (name in names(Filter(Negate(is.null), sources))) {
-      state$drawers[[name]] <- new_drawer(sources[[name]], call)
-    }
     finish(state, display)
     outcome <- state$outcome
     if (!is.null(outcome$signal)) {
@@ -56,6 +54,7 @@ serve <- function(state, display) {
       done = break,
       draw = batch <- interruptibly(state, draw(state, request), request),
       call = interruptibly(state, state$run$call()),
+      open = interruptibly(state, suspendInterrupts(open_drawers(state))),
       wait = interruptibly(state, NULL),
       message = ,
       warning = signal_notice(request),
@@ -76,7 +75,7 @@ interruptibly <- function(state, code, request = NULL) {
         condition <- generator_error(request$name, request$number, condition, state$call)
       }
       state$error <- state$error %||% condition
-      state$run$stop("failed")
+      state$run$stop("failed", cli::ansi_strip(conditionMessage(condition)))
     }
   )
 }
@@ -91,11 +90,21 @@ draw <- function(state, request) {
 }
 
 # What answers the core's requests for one source's batches.
-new_drawer <- function(source, call) {
+new_drawer <- function(source, control, call) {
   if (is.function(source)) {
-    list(draw = function(request) drawn_as_core(source()), close = do_nothing)
+    plain_drawer(function(request) drawn_as_core(source()))
   } else {
-    indexed_drawer(source, call)
+    indexed_drawer(source, control, call)
+  }
+}
+
+plain_drawer <- function(draw) {
+  list(open = do_nothing, draw = draw, close = do_nothing)
+}
+
+open_drawers <- function(state) {
+  for (drawer in state$drawers) {
+    drawer$open()
   }
 }
 

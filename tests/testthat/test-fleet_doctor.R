@@ -22,7 +22,7 @@ test_that("a Python that is missing, hangs or crashes is a finding", {
   pythons <- c(
     "no/such/python" = "no/such/python",
     "no answer in 5 s" = fake_program("python", paste("echo $$ >", pid_file, "; exec sleep 600")),
-    "Error 139|status" = fake_program("python", "kill -SEGV $$")
+    "Python not found|139" = fake_program("python", "kill -SEGV $$")
   )
   for (i in seq_along(pythons)) {
     local_mocked_bindings(chosen_python = function() pythons[[i]])
@@ -37,7 +37,7 @@ test_that("a TensorFlow that crashes on import is a finding", {
   use_keras()
   folder <- withr::local_tempdir()
   writeLines("import ctypes; ctypes.string_at(0)", file.path(folder, "tensorflow.py"))
-  withr::local_envvar(PYTHONPATH = folder, RETICULATE_PYTHONPATH = folder)
+  withr::local_envvar(PYTHONPATH = folder)
   expect_output(findings <- fleet_doctor(), "killed by signal 11")
   expect_equal(verdicts(findings)[["A short fit"]], "skipped")
 })

@@ -22,7 +22,7 @@ half_precision_unet <- function() {
   model
 }
 
-# Fits for three epochs of 8 + 3 draws. Draw number `at[[signal]]` sends that signal to the
+# Fits for six epochs of 8 + 3 draws. Draw number `at[[signal]]` sends that signal to the
 # trainer. The eighth of an epoch is the last before a snapshot, and the next three validate.
 fit_under_fire <- function(model, at = NULL, callbacks = NULL) {
   drawn <- 0
@@ -32,12 +32,12 @@ fit_under_fire <- function(model, at = NULL, callbacks = NULL) {
       ps::ps_send_signal(trainer_of(), ps::signals()[[signal]])
     }
     x <- numbers(5, 8, 8, 1, from = drawn)
-    list(x, if (length(model$output$shape) == 4) abs(x) else x[, 1, 1, 1])
+    list(x, if (length(model$outputs[[1]]$shape) == 4) abs(x) else x[, 1, 1, 1])
   }
   fit_distributed(
     model, images,
-    steps_per_epoch = 8, epochs = 3, validation_data = images, validation_steps = 3,
-    callbacks = callbacks, devices = 2, seed = 1, control = fleet_control(step_timeout = 3)
+    steps_per_epoch = 8, epochs = 6, validation_data = images, validation_steps = 3,
+    callbacks = callbacks, devices = 2, seed = 1, control = fleet_control(step_timeout = 3, startup_timeout = 60)
   )
   c(result_of(model), drawn = drawn)
 }
@@ -48,11 +48,9 @@ for (name in c("strided_model", "half_precision_unet")) {
     build <- get(name)
     unbroken <- fit_under_fire(build())
     at <- withr::with_seed(nchar(name), rlang::set_names(
-      c(sample(9:11, 1), 11 + sample(7, 1), 22 + 8),
+      c(11 + sample(9:11, 1), 33 + sample(7, 1), 55 + 8),
       sample(c("SIGSTOP", "SIGKILL", "SIGABRT"))
     ))
-    # Stopped before its first validation step, it would be given the time of a start-up.
-    at[at <= 11 & names(at) == "SIGSTOP"] <- 33
 
     before <- traces_of_fits()
     said <- capture_messages(mended <- fit_under_fire(build(), at))
@@ -61,7 +59,7 @@ for (name in c("strided_model", "half_precision_unet")) {
     expect_match(said, "^The trainer .* at step [0-9]+ .*Restarting it")
     report <- fit_report()
     expect_equal(sort(report$incidents$kind), c("crash", "crash", "stall"))
-    expect_equal(c(report$restarts, report$steps, report$batches_drawn), c(3, 24, 24))
+    expect_equal(c(report$restarts, report$steps, report$batches_drawn), c(3, 48, 48))
     expect_equal(traces_of_fits(), before)
   })
 }
@@ -78,7 +76,7 @@ test_that("a callback sees each step once, and its changes are replayed", {
     list(fit_under_fire(model, at, callback), seen)
   }
   expect_message(mended <- run(c(SIGKILL = 15)), class = "kerasfleet_message_incident")
-  expect_length(mended[[2]], 24)
+  expect_length(mended[[2]], 48)
   expect_identical(mended, run(NULL))
 })
 

@@ -7,4 +7,12 @@ from kerasfleet.sources.feeders import live_sources, make_dataset
 from kerasfleet.sources.pending import open_the_way
 from kerasfleet.trainer import loop as _loop  # noqa: F401  (imported while R has bytecode off)
 
-__all__ = ["Run", "kind_of_object", "live_sources", "make_dataset", "open_the_way", "properties", "tensorboard"]
+__all__ = [
+    "Run",
+    "kind_of_object",
+    "live_sources",
+    "make_dataset",
+    "open_the_way",
+    "properties",
+    "tensorboard",
+]

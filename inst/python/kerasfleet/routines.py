@@ -15,7 +15,10 @@ from typing import Any, TypeVar
 
 @dataclass(frozen=True)
 class Draw:
-    """Asks for a batch from the R function known as `source`. Counts are from 1."""
+    """Asks for a batch from the R function known as `source`. Counts are from 1.
+
+    The later batches of a batch_source() in this pass follow in steps of `stride`, up to `last`.
+    """
 
     source: str
     name: str
@@ -23,6 +26,8 @@ class Draw:
     index: int = 0
     epoch: int = 0
     seed: int = 0
+    stride: int = 1
+    last: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,5 +60,6 @@ class Status(enum.Enum):
 
 
 class Stop(BaseException):
-    def __init__(self, status: Status) -> None:
+    def __init__(self, status: Status, reason: str = "") -> None:
         self.status = status
+        self.reason = reason

@@ -1,13 +1,20 @@
 """What the real trainer does with remedies, and which host it gets."""
 
+import contextlib
+import signal
+import socket
 import sys
 
 import keras
+import psutil
 import pytest
 import tensorflow as tf
-from driving import assert_same_answer, dense, fit, regression
+from driving import assert_same_answer, assert_same_weights, dense, fit, regression, twins
 
+from kerasfleet.channel import Channel
 from kerasfleet.session import placement
+from kerasfleet.session.notices import Notices
+from kerasfleet.session.settings import Settings
 from kerasfleet.supervisor import hosts
 from kerasfleet.supervisor.devices import Gpu
 
@@ -32,7 +39,10 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 @pytest.mark.parametrize(
     ("remedies", "state"),
-    [(["no_p2p", "deterministic"], "2 1 True True"), (["no_nccl", "one_device"], "1 None False False")],
+    [
+        (["no_p2p", "deterministic"], "2 1 True True"),
+        (["no_nccl", "one_device"], "1 None False False"),
+    ],
 )
 def test_each_remedy_reaches_the_trainer(remedies, state, tmp_path, monkeypatch):
     real = hosts.script_command("run_trainer.py")[2:]
@@ -58,12 +68,13 @@ def test_determinism_allows_raw_random_ops_and_keeps_replicas_apart():
 
 @pytest.mark.parametrize(
     ("card", "reason"),
-    [(Gpu(900, 1000, False), None), (Gpu(50, 1000, False), "reserved"), (Gpu(900, 1000, True), "exclusive")],
+    [
+        (Gpu(900, 1000, False), None),
+        (Gpu(50, 1000, False), "reserved"),
+        (Gpu(900, 1000, True), "exclusive"),
+    ],
 )
 def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason, monkeypatch):
-    from kerasfleet.session.notices import Notices
-    from kerasfleet.session.settings import Settings
-
     gpus = [tf.config.LogicalDevice("/device:GPU:0", "GPU")]
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: gpus)
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda: gpus)
@@ -74,3 +85,32 @@ def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason
     recovery = placement.place(keras.Sequential(), Settings(None, {}), [], notices)
     assert recovery.launch({}) == ("thread" if reason else "process")
     assert [reason in notice["text"] for notice in notices.waiting] == [True] * bool(reason)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_snapshot_that_is_cut_off_changes_no_bit(number, monkeypatch):
+    def build():
+        return dense(*(keras.layers.Dense(1000) for _ in range(2)), keras.layers.Dropout(0.5))
+
+    read, victims = Channel._read, []
+
+    def read_then_strike(channel):
+        # Once the header of a large message is in, the rest of it never comes.
+        if not victims and channel.socket.fileno() != -1 and _has_large_message(channel):
+            victims.extend(psutil.Process().children())
+            victims[-1].send_signal(number)
+        read(channel)
+
+    model, reference = twins(build)
+    control = {"isolation": "process", "step_timeout": 2}
+    fit(reference, regression(), seed=1, control=control)
+    monkeypatch.setattr(Channel, "_read", read_then_strike)
+    assert len(fit(model, regression(), seed=1, control=control)["incidents"]) == 1
+    assert_same_weights(model, reference, tolerance=0)
+
+
+def _has_large_message(channel):
+    with contextlib.suppress(BlockingIOError):
+        waiting = len(channel.socket.recv(1 << 15, socket.MSG_PEEK))
+        return waiting == 1 << 15
+    return False

@@ -5,6 +5,7 @@ R sends what reticulate would garble as a dictionary with a ".kind"; see R/batch
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ def as_array(value: Any, label: str, text_wanted: bool = False) -> Array:
             )
         case "frame":
             return _frame_as_matrix(value["columns"], label, text_wanted)
+        case "slot":
+            return _from_slot(value)
         case "missing text":
             raise BatchError(f"`{label}[{value['where']}]` is NA.", 'Replace it, with "" perhaps.')
         case str():
@@ -55,6 +58,13 @@ def as_array(value: Any, label: str, text_wanted: bool = False) -> Array:
     if array.dtype.kind in "OSU":
         return _as_text(array, label)
     return array
+
+
+def _from_slot(cell: dict[str, Any]) -> Array:
+    """An array that a worker has written into a file, in R's order; see R/worker.R."""
+    memory = mmap.mmap(cell["fd"], 0, access=mmap.ACCESS_READ)
+    array: Array = np.ndarray(cell["shape"], cell["dtype"], memory, int(cell["offset"]), order="F")
+    return array.astype(bool) if cell["logical"] else array
 
 
 def _as_text(array: Array, label: str) -> Array:

@@ -43,6 +43,7 @@ def write(file: IO[bytes], record: Record) -> None:
                 "epoch": position.epoch,
                 "step": position.step,
                 "stage": position.stage.value,
+                "batches": position.batches,
             },
             "epochs": record.epochs,
             "stopped": record.stopped,
@@ -99,7 +100,9 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Record:
 
     position = manifest["position"]
     return Record(
-        position=Position(position["epoch"], position["step"], Stage(position["stage"])),
+        position=Position(
+            position["epoch"], position["step"], Stage(position["stage"]), position["batches"]
+        ),
         epochs=manifest["epochs"],
         stopped=manifest["stopped"],
         seed=manifest["seed"],

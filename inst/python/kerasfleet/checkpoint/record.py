@@ -17,11 +17,12 @@ class Stage(enum.Enum):
 
 @dataclass(frozen=True)
 class Position:
-    """`epoch` and `step` count what has been finished."""
+    """`epoch` and `step` count what has been finished, and `batches` what those steps took."""
 
     epoch: int
     step: int = 0
     stage: Stage = Stage.START
+    batches: int = 0
 
 
 @dataclass(frozen=True)

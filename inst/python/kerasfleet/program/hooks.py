@@ -149,7 +149,9 @@ class Hooks:
         combiner = self._combiner
         if combiner is None or tf.executing_eagerly():
             return value
-        masks: list[Any] = [getattr(tensor, "_keras_mask", None) for tensor in (y_pred, unreduced[0])]
+        masks: list[Any] = [
+            getattr(tensor, "_keras_mask", None) for tensor in (y_pred, unreduced[0])
+        ]
         masks = [mask for mask in masks if mask is not None]
         mask = masks[0] & masks[-1] if masks else None
         weights = sample_weight if loss.reduction == "mean_with_sample_weight" else None

@@ -57,6 +57,7 @@ class Engine:
         on_gpus = self.supervisor.devices[0].startswith("GPU")
         self._gpus_before = query_gpus(self._settings.env) if on_gpus else []
         self.supervisor.launch()
+        self._notices.tell("open")  # R starts its own workers now, if it has any.
 
     def load(self, traced: Traced) -> None:
         """Sends a new step to the trainer, with the variables that it does not have yet."""

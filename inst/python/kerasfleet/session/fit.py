@@ -46,6 +46,7 @@ class Fit(Job):
         progress = self._progress = self._keeper.resume(self._training) or self._progress
         for stream in self.streams:
             stream.source.seed, stream.source.first_epoch = progress.seed, settings.initial_epoch
+        self._training.source.resumed = progress.position
         progress.stopped &= settings.epochs <= progress.epochs
         progress.epochs = settings.epochs
         if self._work_left():
@@ -122,6 +123,7 @@ class Fit(Job):
         progress.position, progress.stopped = Position(epoch + 1), bool(self.model.stop_training)
         self._keeper.mark(progress)
         self._keeper.write()
+        self.advise_on_input()
         seconds = time.monotonic() - began
         self.notices.tell(
             "epoch", epoch=epoch + 1, steps=trained.step, seconds=seconds, logs=progress.logs[-1][1]
@@ -134,15 +136,18 @@ class Fit(Job):
             this.logs = self.engine.program.logs(self.engine.latest, at_end=True)
             return this
         self._steps_offset = this.step - self.engine.supervisor.log.steps
-        progress.position = Position(epoch, this.step, Stage.TRAINING)
+        progress.position = self._position(epoch, this.step, Stage.TRAINING)
         yield from self.passes.run(this)
         self.check_not_empty(this)
         stops = not this.step or not self._training.source.restarts
         self._ran_out = self.warn_if_short(this, "The fit stops here." if stops else "") and stops
         if this.step:
-            progress.position = Position(epoch, this.step, Stage.VALIDATING)
+            progress.position = self._position(epoch, this.step, Stage.VALIDATING)
             self._keeper.mark(progress)
         return this
+
+    def _position(self, epoch: int, step: int, stage: Stage) -> Position:
+        return Position(epoch, step, stage, self._training.source.taken(epoch, step))
 
     def _validates(self, epoch: int) -> bool:
         every = self.settings.validation_freq
@@ -152,6 +157,6 @@ class Fit(Job):
         position = self._progress.position
         if position.stage is Stage.TRAINING:
             step = self.engine.supervisor.log.steps + self._steps_offset
-            self._progress.position = Position(position.epoch, step, Stage.TRAINING)
+            self._progress.position = self._position(position.epoch, step, Stage.TRAINING)
             self._keeper.mark(self._progress)
             self._keeper.write_if_due()

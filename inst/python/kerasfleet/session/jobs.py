@@ -19,9 +19,20 @@ from kerasfleet.sources import choose
 from kerasfleet.sources.stream import Stream
 
 
+_NOTICEABLE_SECONDS = 2.0
+_ADVICE = {
+    "generator": "Make batches in parallel, with `batch_source(fn, n, workers = 4)`.",
+    "indexed": "Give batch_source() more `workers`.",
+    "arrays": "A larger `batch_size` will be faster.",
+    "dataset": "Try `num_parallel_calls` in dataset_map(), dataset_cache() or dataset_prefetch(); "
+    "for R code, `batch_source(fn, n, workers = 4)`.",
+}
+
+
 class Job:
     kind: Kind
     name: str
+    _advised = False
 
     def __init__(self, engine: Engine, settings: Settings, notices: Notices) -> None:
         self.engine = engine
@@ -56,6 +67,22 @@ class Job:
     def params(self) -> dict[str, Any]:
         verbose, epochs = self.settings.verbose, self.settings.epochs
         return {"verbose": verbose, "epochs": epochs, "steps": self.streams[0].steps}
+
+    def input_seconds(self) -> float:
+        """The trainer waited for input whenever it was idle and nothing else went on."""
+        idle = self.engine.supervisor.effort.idle
+        return max(0.0, idle - self.callbacks.seconds - self.passes.tracing_seconds)
+
+    def advise_on_input(self) -> None:
+        waiting, computing = self.input_seconds(), self.engine.supervisor.effort.computing
+        if not self._advised and waiting > max(_NOTICEABLE_SECONDS, computing):
+            self._advised = True
+            advice = _ADVICE.get(self.settings.data.kind, _ADVICE["generator"])
+            self.notices.inform(
+                "input",
+                f"The devices have waited {waiting:.1f} s for batches, and computed for "
+                f"{computing:.1f} s. {advice}",
+            )
 
     def check_not_empty(self, done: Pass) -> None:
         if not done.step and not done.stream.drawn:

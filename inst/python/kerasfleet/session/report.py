@@ -33,7 +33,7 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
 
 
 def _timing(job: Job, began: float) -> dict[str, float]:
-    """Parts of the wall time. The trainer waited for input whenever nothing else went on."""
+    """Parts of the wall time."""
     effort, total = job.engine.supervisor.effort, time.monotonic() - began
     parts = {
         "computing": effort.computing,
@@ -41,5 +41,5 @@ def _timing(job: Job, began: float) -> dict[str, float]:
         "callbacks": job.callbacks.seconds,
     }
     left = max(0.0, total - sum(parts.values()))
-    waiting = min(left, max(0.0, effort.idle - job.callbacks.seconds - job.passes.tracing_seconds))
+    waiting = min(left, job.input_seconds())
     return {"startup": left - waiting, "input": waiting, **parts}

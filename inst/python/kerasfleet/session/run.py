@@ -71,10 +71,9 @@ class Run:
             return self._notices.waiting.popleft()
         self._delivered = True
         match self._request:
-            case Draw(source, name, number, index, epoch, seed):
+            case Draw(name=name):
                 self._sentinel.activity = f"the {name} generator", time.monotonic()
-                return {"what": "draw", "source": source, "name": name, "number": number,
-                        "index": index, "epoch": epoch, "seed": seed}  # fmt: skip
+                return {"what": "draw", **vars(self._request)}
             case Call(name=name):
                 self._sentinel.activity = name, time.monotonic()
                 return {"what": "call"}
@@ -89,9 +88,9 @@ class Run:
         except Exception as error:
             self._thrown = error
 
-    def stop(self, status: str) -> None:
+    def stop(self, status: str, reason: str = "") -> None:
         if self._sentinel.signal is None and self._routine is not None:
-            self._thrown = Stop(Status(status))
+            self._thrown = Stop(Status(status), reason)
 
     def outcome(self) -> dict[str, Any]:
         outcome = report.describe(self._job, self._status or Status.FAILED, self._began)

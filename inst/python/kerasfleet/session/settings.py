@@ -17,7 +17,7 @@ class Control:
     allow_na: bool = False
     prefetch: int | None = None
     step_timeout: float | None = None
-    startup_timeout: float = 900
+    startup_timeout: float = 600
     max_restarts: int = 5
     checkpoint_every: float = 600
     step_reduction: str = "auto"

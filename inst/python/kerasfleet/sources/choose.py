@@ -25,7 +25,7 @@ class Data:
 
     kind: str
     value: Any = None
-    length: int | None = None
+    length: int = 0
     steps: int | None = None
     batch_size: int | None = None
     shuffle: bool = False
@@ -57,7 +57,7 @@ def _source(data: Data, reader: Reader) -> Source:
         case "generator":
             return RGenerator(data.value, reader)
         case "indexed":
-            return RIndexed(data.value, data.length, reader)
+            return RIndexed(data.value, data.length, data.steps, reader)
         case "iterator":
             return PythonIterator(data.value, reader)
         case "keras dataset":

@@ -16,22 +16,27 @@ from kerasfleet.values import Array
 
 class Indexed(Source):
     rewinds = True
+    divisible = True
 
     def __init__(self, shuffle: bool) -> None:
+        self.epoch = 0
         self._shuffle = shuffle
         self._order: tuple[int, Array] | None = None
 
     def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
-        # A pass over the data may take several epochs. It goes by the first of them.
-        part = 0
-        if self.stride and self.length:
-            part = (epoch - self.first_epoch) % -(-self.length // self.stride)
-        elif self.stride:
-            part = epoch - self.first_epoch
-        index = part * (self.stride or 0) + step
+        index, pass_epoch = self.locate(epoch, step)
         if self.length is not None and index >= self.length:
             return None
-        return (yield from self.batch(index, epoch - part, number))
+        self.epoch = epoch
+        return (yield from self.batch(index, pass_epoch, number))
+
+    def locate(self, epoch: int, step: int) -> tuple[int, int]:
+        """This worker's batch for a step, and the epoch in which its pass over the data began."""
+        per_epoch, part = (self.stride or 0) * self.workers, 0
+        if per_epoch:
+            part = epoch - self.first_epoch
+            part = part % -(-self.length // per_epoch) if self.length else part
+        return part * per_epoch + self.taken(epoch, step) + self.rank, epoch - part
 
     def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
         raise NotImplementedError
@@ -66,14 +71,21 @@ class Arrays(Indexed):
 class RIndexed(Indexed):
     """batch_source()."""
 
-    def __init__(self, source: str, length: int | None, reader: Reader) -> None:
+    length: int
+
+    def __init__(self, source: str, length: int, steps: int | None, reader: Reader) -> None:
         super().__init__(shuffle=False)
         self.length = length
+        self._steps = steps
         self._source = source
         self._reader = reader
 
     def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
-        raw = yield Draw(self._source, self._reader.name, number, index + 1, epoch + 1, self.seed)
+        last = self.length
+        if self._steps:
+            last = min(last, self.locate(self.epoch, self._steps - 1)[0] + 1)
+        place = index + 1, epoch + 1, self.seed, self.workers, last
+        raw = yield Draw(self._source, self._reader.name, number, *place)
         if raw is None:
             raise BatchError(
                 f"`fn({index + 1}, {epoch + 1})` returned NULL.",
@@ -85,7 +97,7 @@ class RIndexed(Indexed):
 class KerasDataset(Indexed):
     """A PyDataset. Its own workers are not used: they would call R from other threads."""
 
-    rewinds = False  # It may shuffle itself between epochs.
+    rewinds = divisible = False  # It may shuffle itself between epochs.
 
     def __init__(self, dataset: Any, shuffle: bool, reader: Reader) -> None:
         try:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from kerasfleet.batches.batch import Batch
+from kerasfleet.checkpoint.record import Position
 from kerasfleet.errors import BatchError, FleetError, GeneratorError
 from kerasfleet.protocol import TensorType
 from kerasfleet.routines import Routine
@@ -18,9 +19,17 @@ class Source:
     restarts = True  # whether it starts over after its end
     rewinds = False  # whether it can yield any batch again
     in_background = False  # whether other threads may call R for it
+    divisible = False  # whether workers that have the same source can each take their part
+    rank, workers = 0, 1  # this worker's place, if the source is divided
+    resumed: Position | None = None
     seed = 0
     first_epoch = 0
     stride: int | None = None  # batches per epoch, if an epoch goes on from where the last ended
+
+    def taken(self, epoch: int, step: int) -> int:
+        """The batches of all workers before a step. An earlier run may have had other workers."""
+        start = self.resumed if self.resumed and self.resumed.epoch == epoch else Position(epoch)
+        return start.batches + (step - start.step) * self.workers
 
     def begin(self, epoch: int) -> Routine[None]:
         yield from ()
@@ -49,7 +58,8 @@ class Stream:
 
     @property
     def steps(self) -> int | None:
-        return self._steps or self.source.length
+        length = self.source.length
+        return self._steps or (length and -(-length // self.source.workers))
 
     def begin(self, epoch: int) -> Routine[None]:
         yield from self._guarded(self.source.begin(epoch))

@@ -31,4 +31,4 @@ demo: install
 	$(RSCRIPT) inst/examples/sunspots.R build/sunspots.png
 
 document:
-	$(ENV) Rscript -e 'roxygen2::roxygenise(load_code = "source")'
+	$(ENV) Rscript -e 'roxygen2::roxygenise()'

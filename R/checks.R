@@ -147,7 +147,8 @@ common_arguments <- function(fn, dots, object, callbacks, verbose, devices, cont
     devices = as_devices(devices, call),
     callbacks = as_callbacks(callbacks),
     verbose = as_verbose(verbose, call),
-    env = as.list(Sys.getenv())
+    env = as.list(Sys.getenv()),
+    config_folder = tools::R_user_dir("kerasfleet", "config")
   )
   check_model(object, call)
   arguments

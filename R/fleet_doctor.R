@@ -6,7 +6,6 @@
 #' Whatever needs Python runs in a disposable process, so a Python that is
 #' missing, hangs or crashes is a finding, and does this session no harm.
 #'
-#' @inheritParams fit_distributed
 #' @param devices The devices to try. `NULL` is every GPU, or two CPU replicas.
 #' @param timeout The seconds that each check may take. The first may have to
 #'   download Python and TensorFlow.

@@ -14,7 +14,7 @@ one pass over several epochs, \code{epoch} is the first of them.}
 \item{n}{The number of batches in a pass.}
 
 \item{workers}{The number of R processes that make batches; this needs the
-mirai package. With 0, the session makes them.}
+mirai and globals packages. With 0, the session makes them.}
 }
 \value{
 An object of class \code{kerasfleet_batch_source}, for the \code{x} or the
@@ -31,9 +31,11 @@ follows from the fit's \code{seed}, the epoch and the index, so the result is th
 same for any number of \code{workers}. The session's stream is left as it was.
 
 Workers get the variables that \code{fn} refers to, once each, and attach the
-session's packages. They cannot be sent Python objects or connections: open
-those inside \code{fn}. They may make a batch that is never used, or make it
-again after a crash, so \code{fn} should have no side effects.
+session's packages. A variable that changes is sent again for the next epoch.
+They cannot be sent Python objects or connections: open those inside \code{fn}.
+Their warnings and messages are passed on, but not what they print. A worker
+that dies is replaced, up to twice for each batch, so \code{fn} should have no side
+effects.
 }
 \examples{
 cars <- as.matrix(mtcars)

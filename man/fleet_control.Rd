@@ -10,7 +10,7 @@ fleet_control(
   allow_na = FALSE,
   prefetch = NULL,
   step_timeout = NULL,
-  startup_timeout = 900,
+  startup_timeout = 600,
   max_restarts = 5,
   checkpoint_every = 600,
   step_reduction = "auto",

@@ -25,9 +25,8 @@ has_ended <- function(process) {
 }
 
 # Writes `code` as a script that has the packages and these helpers.
-write_script <- function(code, folder, packages = c("keras3", "kerasfleet")) {
+write_script <- function(code, path, packages = c("keras3", "kerasfleet")) {
   helpers <- normalizePath(Sys.glob(testthat::test_path("helper-*.R")))
-  path <- file.path(folder, "script.R")
   writeLines(
     c(
       sprintf("suppressPackageStartupMessages(library(%s))", packages),
@@ -45,13 +44,14 @@ child_env <- function(...) {
 
 # Runs a block of code under Rscript, in a process group and a folder of its own.
 start_script <- function(code, ..., folder = withr::local_tempdir(.local_envir = frame),
-                         env = character(), log = "log", frame = parent.frame()) {
+                         env = character(), log = "log", prefix = NULL, frame = parent.frame()) {
   testthat::skip_on_cran()
   testthat::skip_on_os("windows")
-  script <- write_script(rlang::enexpr(code), folder, ...)
   log <- file.path(folder, log)
+  script <- write_script(rlang::enexpr(code), paste0(log, ".R"), ...)
+  command <- c(prefix, file.path(R.home("bin"), "Rscript"), script)
   process <- processx::process$new(
-    file.path(R.home("bin"), "Rscript"), script,
+    command[[1]], command[-1],
     wd = folder, env = child_env(env), stdout = log, stderr = "2>&1", cleanup_tree = TRUE
   )
   withr::defer(process$kill_tree(), frame)

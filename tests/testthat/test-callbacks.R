@@ -33,9 +33,9 @@ for (isolation in c("process", "session")) {
         }
         # Callback() gives each method another environment, so `note` is put into the code.
         if (grepl("batch|epoch", hook)) {
-          rlang::inject(function(i, logs = NULL) (!!note)(i, logs))
+          rlang::inject(function(i, logs = NULL) do.call(!!note, list(i, logs)))
         } else {
-          rlang::inject(function(logs = NULL) (!!note)(logs))
+          rlang::inject(function(logs = NULL) do.call(!!note, list(logs)))
         }
       })
       list(Callback("Recorder", public = methods)())

@@ -96,7 +96,8 @@ test_that("the first format's checkpoint opens whole", {
   use_keras()
   folder <- withr::local_tempdir()
   file.copy(test_path("fixtures", "format-1", "checkpoint-000002.zip"), folder)
-  expect_equal(suppressMessages(resumable(folder)), resumable(NULL), tolerance = 1e-4)
+  expect_message(resumed <- resumable(folder), "epoch 2, after 3 of its steps")
+  expect_equal(resumed, resumable(NULL), tolerance = 1e-4)
 })
 
 preemptible <- function(folder, pause, frame = parent.frame()) {
@@ -135,7 +136,7 @@ for (case in list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group",
     expect_equal(script$finish(10), 128 + signal)
     expect_no_match(script$output(), "the next line")
     expect_true(has_ended(trainer))
-    expect_setequal(dir(folder, all.files = TRUE, no.. = TRUE), c("log", "saved", "script.R"))
+    expect_setequal(dir(folder, all.files = TRUE, no.. = TRUE), c("log", "saved", "log.R"))
     expect_message(resumed <- resumable(saved), "epoch 2, after 4")
     expect_identical(resumed, resumable(NULL))
   })

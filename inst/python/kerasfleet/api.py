@@ -1,5 +1,6 @@
 """All that R calls."""
 
+from kerasfleet.cluster.membership import place_in_cluster
 from kerasfleet.program.runs import properties, tensorboard
 from kerasfleet.session.run import Run
 from kerasfleet.sources.choose import kind_of_object
@@ -13,6 +14,7 @@ __all__ = [
     "live_sources",
     "make_dataset",
     "open_the_way",
+    "place_in_cluster",
     "properties",
     "tensorboard",
 ]

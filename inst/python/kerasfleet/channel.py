@@ -8,7 +8,7 @@ import socket
 import struct
 import time
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -44,9 +44,10 @@ class Pickled:
         return pickle.loads(frames[0], buffers=frames[1:])
 
 
-def wait_for(sock: socket.socket, events: int, timeout: float) -> None:
+def wait_for(events: Mapping[socket.socket, int], timeout: float) -> None:
     with _Selector() as selector:
-        selector.register(sock, events)
+        for sock, wanted in events.items():
+            selector.register(sock, wanted)
         selector.select(timeout)
 
 
@@ -57,7 +58,8 @@ class Channel:
         sock.setblocking(False)
         self.socket = sock
         self.closed = False
-        self.bytes_moved = 0
+        self.bytes_read = 0
+        self.bytes_sent = 0
         self._codec = codec
         self._outbox: deque[memoryview] = deque()
         self._inbox: list[Any] = []
@@ -69,6 +71,11 @@ class Channel:
     def busy(self) -> bool:
         """Whether a message is part sent or part received."""
         return not self.closed and (bool(self._outbox) or self._in_message)
+
+    @property
+    def events(self) -> int:
+        """What the socket must be ready for, if anything is to move."""
+        return selectors.EVENT_READ | (selectors.EVENT_WRITE if self._outbox else 0)
 
     def send(self, message: Any) -> None:
         """Queues a message, and sends what the socket takes at once."""
@@ -82,7 +89,7 @@ class Channel:
         """Whether all that was queued went out within `timeout`."""
         deadline = time.monotonic() + timeout
         while self._outbox and (left := deadline - time.monotonic()) > 0:
-            wait_for(self.socket, selectors.EVENT_WRITE, left)
+            wait_for({self.socket: selectors.EVENT_WRITE}, left)
             self._write()
         return not self._outbox
 
@@ -90,16 +97,16 @@ class Channel:
         """The messages that have arrived, waiting up to `timeout` for any bytes."""
         self._read()
         if timeout and not self._inbox and not self.closed:
-            wait_for(self.socket, selectors.EVENT_READ, timeout)
+            wait_for({self.socket: selectors.EVENT_READ}, timeout)
             self._read()
         messages, self._inbox = self._inbox, []
         return messages
 
-    def exchange(self, timeout: float) -> list[Any]:
-        """Like `receive`, but goes on sending too. For an end with a single thread."""
-        if not self._outbox or self.closed:
-            return self.receive(timeout)
-        wait_for(self.socket, selectors.EVENT_READ | selectors.EVENT_WRITE, timeout)
+    def exchange(self, timeout: float, bell: socket.socket | None = None) -> list[Any]:
+        """Like `receive`, but goes on sending too. A readable `bell` ends the wait."""
+        if timeout and not self.closed:
+            others = {bell: selectors.EVENT_READ} if bell else {}
+            wait_for({self.socket: self.events, **others}, timeout)
         self._write()
         return self.receive(0)
 
@@ -117,7 +124,7 @@ class Channel:
             except OSError:
                 self._outbox.clear()  # The reading side will see the end of the stream.
                 return
-            self.bytes_moved += sent
+            self.bytes_sent += sent
             if sent == self._outbox[0].nbytes:
                 self._outbox.popleft()
             else:
@@ -132,7 +139,7 @@ class Channel:
             except OSError:
                 size = 0
             self.closed = size == 0
-            self.bytes_moved += size
+            self.bytes_read += size
             self._space = self._space[size:]
             while not self._space.nbytes:
                 self._space = next(self._parser)

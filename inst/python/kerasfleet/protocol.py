@@ -105,9 +105,13 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Start:
+    """In a cluster, `peers` has the address of each trainer, and this is number `rank`."""
+
     devices: tuple[str, ...]
     nccl: bool = True
     deterministic: bool = False
+    peers: tuple[str, ...] = ()
+    rank: int = 0
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+SLICE = 0.05  # the longest that R goes without looking for an interrupt
+
 
 @dataclass(frozen=True)
 class Draw:

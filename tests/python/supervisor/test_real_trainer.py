@@ -9,8 +9,8 @@ import keras
 import psutil
 import pytest
 import tensorflow as tf
-from driving import assert_same_answer, assert_same_weights, dense, fit, regression, twins
 
+from driving import assert_same_answer, assert_same_weights, dense, fit, regression, twins
 from kerasfleet.channel import Channel
 from kerasfleet.session import placement
 from kerasfleet.session.notices import Notices

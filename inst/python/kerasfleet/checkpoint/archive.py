@@ -6,6 +6,7 @@ must open in every later one: tests/testthat/fixtures has a file of each version
 
 from __future__ import annotations
 
+import io
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -66,7 +67,17 @@ def _portable(array: Array) -> Array:
     return array.astype("float32") if array.dtype.kind == "V" else array
 
 
-def read(path: Path) -> Record:
+def to_array(record: Record) -> Array:
+    file = io.BytesIO()
+    write(file, record)
+    return np.frombuffer(file.getbuffer(), np.uint8)
+
+
+def from_array(array: Array) -> Record:
+    return read(io.BytesIO(array.data))
+
+
+def read(path: Path | IO[bytes]) -> Record:
     try:
         with zipfile.ZipFile(path) as archive:
             return _read(archive, path)
@@ -76,7 +87,7 @@ def read(path: Path) -> Record:
         raise DamagedError(str(error)) from None
 
 
-def _read(archive: zipfile.ZipFile, path: Path) -> Record:
+def _read(archive: zipfile.ZipFile, path: object) -> Record:
     manifest = json.loads(archive.read("manifest.json"))
     if manifest["version"] > VERSION:
         raise CheckpointError(

@@ -81,15 +81,6 @@ class Program:
     def layout(self, kind: Kind) -> Layout:
         return layout_of(self.model, self.dialect, kind)
 
-    def outline(self) -> list[str]:
-        """What tells this model from another with variables of the same shapes."""
-        lines = []
-        for layer in self.dialect.layers(self.model)[1:]:
-            activation = getattr(getattr(layer, "activation", None), "__name__", "")
-            builtin = hasattr(self.dialect.keras.activations, activation)
-            lines.append(type(layer).__name__ + (f"({activation})" if builtin else ""))
-        return [*lines, type(self.dialect.optimizers_in(self.model.optimizer)[-1]).__name__]
-
     def find(self, kind: Kind, batch: Batch) -> Traced | None:
         return next(
             (t for t in self.steps if t.step.kind is kind and t.signature.accepts(batch)), None

@@ -11,6 +11,8 @@ from kerasfleet.errors import ArgumentError, CallbackError
 from kerasfleet.protocol import Kind
 from kerasfleet.routines import Call, Routine
 
+_WRITERS = ("CSVLogger", "ModelCheckpoint", "ProgbarLogger", "RemoteMonitor", "TensorBoard")
+
 
 def check_callbacks(callbacks: Sequence[Any], builtin: Any) -> None:
     for callback in callbacks:
@@ -36,15 +38,30 @@ class Callbacks:
         self.builtin = builtin
         self.seconds = 0.0
         self.watches_for_nan = any(type(c) is builtin.TerminateOnNaN for c in callbacks)
+        self.lock_step = {kind.value for kind in Kind if self._has_batch_hooks(kind)}
+        self.hooks = {hook for hook in dir(builtin.Callback) if self._overridden(hook)}
+        self.hooks |= {hook.replace("on_batch", "on_train_batch") for hook in self.hooks}
         self._begun = False
+
+    def needs(self) -> tuple[list[str], list[str]]:
+        lock_step = self.lock_step | ({Kind.TRAIN.value} if self.watches_for_nan else set())
+        return sorted(lock_step), sorted(self.hooks)
+
+    def join(self, needs: Sequence[tuple[list[str], list[str]]], first: bool) -> None:
+        """Pauses wherever any worker's callbacks need it, and leaves files to the first."""
+        for lock_step, hooks in needs:
+            self.lock_step.update(lock_step)
+            self.hooks.update(hooks)
+        writers = tuple(getattr(self.builtin, name) for name in _WRITERS)
+        self.all = [callback for callback in self.all if first or not isinstance(callback, writers)]
 
     def attach(self, model: Any, params: dict[str, Any]) -> Routine[None]:
         self._begun = True
         yield from self.each("set_model", model)
         yield from self.each("set_params", params)
 
-    def each(self, hook: str, *args: Any, among: Sequence[Any] | None = None) -> Routine[None]:
-        for callback in self.all if among is None else among:
+    def each(self, hook: str, *args: Any) -> Routine[None]:
+        for callback in self.all:
             name = f"`{hook}` of callback {type(callback).__name__}"
             began = time.monotonic()
             try:
@@ -54,11 +71,16 @@ class Callbacks:
             finally:
                 self.seconds += time.monotonic() - began
 
-    def with_batch_hooks(self, kind: Kind) -> list[Any]:
-        """Those that must see every step, and so put the trainer in lock-step."""
+    def _overridden(self, hook: str) -> bool:
+        base = getattr(self.builtin.Callback, hook, None)
+        owns = (getattr(getattr(callback, hook), "__func__", None) for callback in self.all)
+        return hook.startswith("on_") and any(own is not base for own in owns)
+
+    def _has_batch_hooks(self, kind: Kind) -> bool:
+        """Whether any must see every step, and so puts the trainer in lock-step."""
         hooks = [f"on_{kind.value}_batch_{end}" for end in ("begin", "end")]
         hooks += ["on_batch_begin", "on_batch_end"] if kind is Kind.TRAIN else []
-        return [c for c in self.all if any(self._needs(c, hook) for hook in hooks)]
+        return any(self._needs(callback, hook) for callback in self.all for hook in hooks)
 
     def close_files(self) -> None:
         """After an early ending, where Keras would call no hook and leave these open."""

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from typing import Any
 
 from kerasfleet.batches.batch import Batch
+from kerasfleet.cluster.team import Team, Then
+from kerasfleet.errors import ModelError
 from kerasfleet.feed.store import Feed
 from kerasfleet.program.program import Program, Traced
-from kerasfleet.protocol import Assign, Load, Read, Reading, Run
-from kerasfleet.routines import Routine, Wait
+from kerasfleet.protocol import Assign, Load, Run
+from kerasfleet.routines import SLICE, Routine, Wait
+from kerasfleet.session.agreement import insist_on_same
 from kerasfleet.session.notices import Notices
+from kerasfleet.session.restarts import Restarts
 from kerasfleet.session.settings import Settings
-from kerasfleet.supervisor.devices import memory_is_back
-from kerasfleet.supervisor.diagnosis import Failure, diagnose
-from kerasfleet.supervisor.nvidia import query_gpus
-from kerasfleet.supervisor.remedies import describe
+from kerasfleet.session.snapshots import Snapshots
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
-from kerasfleet.supervisor.watchdog import Backlog, snapshot_due
 from kerasfleet.values import Copies, Role
 
-_SLICE = 0.05  # the longest that R goes without looking for an interrupt
 _PREFETCH_SECONDS = 0.1
 _PREFETCH_BYTES = 1 << 26
 _PREFETCH_BATCHES = (4, 256)
-_GPU_RETURN_SECONDS = 60
+_STOP_FLAGS = ("stop_training", "stop_evaluating")
 
 
 class Engine:
@@ -35,35 +34,48 @@ class Engine:
         program: Program,
         supervisor: Supervisor,
         feed: Feed,
+        team: Team,
         settings: Settings,
         notices: Notices,
     ) -> None:
         self.program = program
         self.supervisor = supervisor
-        self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
-        self.slice = _SLICE
-        self.on_snapshot: Callable[[], None] = lambda: None
+        self.team = team
+        self.snapshots = Snapshots(supervisor, feed, team, program.state.roles)
+        self.slice = SLICE
         self.on_poll: Callable[[], None] = lambda: None
-        self.snapshot_deadline = float("inf")
+        self._restarts = Restarts(supervisor, team, settings.env, notices)
         self._feed = feed
         self._settings = settings
         self._notices = notices
         self._loaded: set[str] = set()
-        self._reads: list[Entry] = []  # snapshots asked for and not yet committed
         self._batch_bytes = 1
-        self._snapshot_at = self._yielded_at = time.monotonic()
+        self._yielded_at = time.monotonic()
 
     def start(self) -> None:
-        on_gpus = self.supervisor.devices[0].startswith("GPU")
-        self._gpus_before = query_gpus(self._settings.env) if on_gpus else []
-        self.supervisor.launch()
+        self._restarts.start()
         self._notices.tell("open")  # R starts its own workers now, if it has any.
 
-    def load(self, traced: Traced) -> None:
+    def gather(self, value: Any, then: Then = lambda _: None) -> Routine[list[Any]]:
+        """A round of the team's, during which the trainer is looked after."""
+        values: list[Any] = []
+
+        def complete(offers: list[Any]) -> None:
+            values.extend(offers)
+            then(offers)
+
+        self.team.offer(value, complete)
+        if not values:
+            yield from self.until(lambda: bool(values))
+        return values
+
+    def load(self, traced: Traced) -> Routine[None]:
         """Sends a new step to the trainer, with the variables that it does not have yet."""
         state = self.program.state
         new = set(traced.keys) - self._loaded
         values = state.read(key for key in state.roles if key in new or key not in state.known)
+        if values and self.team.size > 1:
+            values = yield from self._those_of_the_first_worker(values)
         self._loaded |= new
         self.supervisor.watchdog.state_bytes += sum(values[key][0].nbytes for key in new)
         self.supervisor.submit(Load(traced.step))
@@ -74,36 +86,57 @@ class Engine:
             self.supervisor.submit(Assign(values))
 
     def submit(
-        self, traced: Traced, batch: Batch, counted: bool = False, guard: str | None = None
-    ) -> Entry:
-        ticket = self._feed.put(batch.arrays, traced.signature.dtypes)
-        self._batch_bytes = ticket.size
-        run = Run(traced.step.number, ticket, batch.rows, batch.rows, guard)
-        return self.supervisor.submit(run, counted)
+        self,
+        traced: Traced,
+        batch: Batch,
+        rows: int,
+        counted: bool = False,
+        guard: str | None = None,
+        undo: Callable[[], None] | None = None,
+    ) -> Routine[Entry | None]:
+        """Has all workers take a step, unless none has `rows`. `undo` follows a trial step."""
+        entries: list[Entry] = []
+
+        def take_step(offers: list[Any]) -> None:
+            counts, plans, snapshots = zip(*offers, strict=True)
+            if len(set(plans)) > 1:
+                raise ModelError(
+                    "The workers' steps do not exchange the same values at this batch.",
+                    "Give all the same model, and batches with the same parts.",
+                )
+            if not any(counts):
+                return
+            ticket = self._feed.put(batch.arrays, traced.signature.dtypes)
+            self._batch_bytes = ticket.size
+            run = Run(traced.step.number, ticket, rows, sum(counts), guard)
+            entries.append(self.supervisor.submit(run, counted))
+            if undo is not None:
+                undo()
+            elif any(snapshots):
+                self.snapshots.request()
+
+        yield from self.gather((rows, traced.step.plan, self.snapshots.due()), take_step)
+        if self.team.size > 1:  # A trainer that waits for its session would hold up the others.
+            yield from self.until(lambda: not self.snapshots.pending)
+        return entries[0] if entries else None
 
     def make_room(self) -> Routine[None]:
-        """Waits until another batch is wanted, and asks for a snapshot if one is due."""
+        """Waits until another batch is wanted."""
         supervisor = self.supervisor
-        if not self._reads and self._snapshot_due():
-            self._reads.append(supervisor.submit(Read()))
         yield from self.poll(0)
         yield from self.until(
             lambda: supervisor.backlog < self._prefetch() and not supervisor.transferring
         )
-        if time.monotonic() > self._yielded_at + _SLICE:
-            self._yielded_at = time.monotonic()
-            yield Wait()
 
     def barrier(self) -> Routine[None]:
         """Waits for all that was submitted, and brings the session's model up to date."""
-        self._reads.append(self.supervisor.submit(Read(resume=True)))
-        yield from self.until(lambda: not self._reads)
+        self.snapshots.request(resume=True)
+        yield from self.until(lambda: not self.snapshots.pending)
         self.update_model()
 
     def has_steps_in_flight(self) -> bool:
         """Whether the trainer may hold steps that the snapshot lacks."""
-        entries = self.supervisor.log.entries
-        return any(entry.counted for entry in entries)
+        return any(entry.counted for entry in self.supervisor.log.entries)
 
     def update_model(self) -> None:
         state = self.program.state
@@ -115,9 +148,19 @@ class Engine:
             }
         )
 
-    def push_changes(self) -> None:
-        """Sends on what callbacks have done to the model."""
-        self.assign(self.program.state.changes())
+    def push_changes(self) -> Routine[None]:
+        """Sends on what callbacks have done to the model. Among workers, the first prevails."""
+        model, state = self.program.model, self.program.state
+        flags = [flag for flag in _STOP_FLAGS if getattr(model, flag, False)]
+
+        def push(offers: list[Any]) -> None:
+            changes = {k: tuple(v) for theirs, _ in reversed(offers) for k, v in theirs.items()}
+            self.assign(changes)
+            if self.team.size > 1:
+                state.write(changes)
+                self._heed_flags([theirs for _, theirs in offers])
+
+        yield from self.gather((state.changes(), flags), push)
 
     def reset_metrics(self) -> None:
         self.program.model.reset_metrics()
@@ -126,17 +169,16 @@ class Engine:
     def until(self, ready: Callable[[], bool]) -> Routine[None]:
         while not ready():
             yield from self.poll(self.slice)
-            if time.monotonic() > self._yielded_at + _SLICE:
-                self._yielded_at = time.monotonic()
-                yield Wait()
 
     def poll(self, timeout: float) -> Routine[None]:
-        failure = self.supervisor.poll(timeout)
-        while self._reads and self._reads[0].done:
-            self._commit(self._reads.pop(0))
-        if failure is not None:
-            yield from self._recover(failure)
+        if (diagnosis := self._restarts.watch(timeout)) is not None:
+            self.snapshots.retake()
+            yield from self._restarts.recover(diagnosis)
+        self.snapshots.collect()
         self.on_poll()
+        if time.monotonic() > self._yielded_at + SLICE:
+            self._yielded_at = time.monotonic()
+            yield Wait()
 
     def _prefetch(self) -> int:
         if self._settings.control.prefetch is not None:
@@ -145,32 +187,17 @@ class Engine:
         by_time = _PREFETCH_SECONDS / (self.supervisor.step_seconds or 1)
         return int(max(fewest, min(most, by_time, _PREFETCH_BYTES / self._batch_bytes)))
 
-    def _snapshot_due(self) -> bool:
-        now, entries = time.monotonic(), len(self.supervisor.log.entries)
-        cost = self.supervisor.snapshot_seconds
-        backlog = Backlog(self._feed.held_bytes, entries, now - self._snapshot_at, cost)
-        return backlog.bytes > 0 and (now >= self.snapshot_deadline or snapshot_due(backlog))
+    def _those_of_the_first_worker(self, values: dict[str, Copies]) -> Routine[dict[str, Copies]]:
+        facts = {f"variable {k}": f"{v[0].dtype.name} {v[0].shape}" for k, v in values.items()}
+        offers = yield from self.gather((facts, None if self.team.rank else values))
+        insist_on_same([theirs for theirs, _ in offers], ModelError, "models")
+        values = {key: tuple(copies) for key, copies in offers[0][1].items()}
+        self.program.state.write(values)
+        return values
 
-    def _commit(self, read: Entry) -> None:
-        assert isinstance(read.result, Reading)
-        self.supervisor.log.commit(read)
-        if read.result.step is not None:
-            self.latest = replace(read.result, values={})
-        self._snapshot_at = time.monotonic()
-        self.on_snapshot()
-
-    def _recover(self, failure: Failure) -> Routine[None]:
-        incident = self.supervisor.give_up_on(diagnose(failure))
-        assert incident.remedy is not None
-        self._notices.inform(
-            "incident",
-            f"The trainer {failure.summary} at step {incident.step} "
-            f"({incident.diagnosis.fault.value}). {describe(incident.remedy)}",
-        )
-        deadline = time.monotonic() + _GPU_RETURN_SECONDS
-        while self._gpus_before and time.monotonic() < deadline:
-            if memory_is_back(self._gpus_before, query_gpus(self._settings.env)):
-                break
-            time.sleep(0.5)
-            yield Wait()
-        self.supervisor.launch()
+    def _heed_flags(self, flags: list[list[str]]) -> None:
+        for flag in _STOP_FLAGS:
+            if ranks := [rank for rank, theirs in enumerate(flags) if flag in theirs]:
+                setattr(self.program.model, flag, True)
+                text = f"Worker {ranks[0] + 1} has a callback that set `{flag}`, so all stop."
+                self._notices.inform_once("cluster", text, topic=flag)

@@ -39,11 +39,15 @@ class Fit(Job):
         self._keeper = Keeper(settings, engine, self.callbacks, notices)
         self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
         self._ran_out = False
-        engine.on_snapshot = self._on_snapshot
+        engine.snapshots.on_commit = self._on_snapshot
 
     def run(self) -> Routine[Status]:
         settings, model = self.settings, self.model
-        progress = self._progress = self._keeper.resume(self._training) or self._progress
+        self._progress.seed, *_ = yield from self.engine.gather(self._progress.seed)
+        progress = self._progress = (
+            yield from self._keeper.resume(self._training)
+        ) or self._progress
+        self.history = progress.logs
         for stream in self.streams:
             stream.source.seed, stream.source.first_epoch = progress.seed, settings.initial_epoch
         self._training.source.resumed = progress.position
@@ -65,9 +69,7 @@ class Fit(Job):
         model.history.history = self._history()
         model.history.epoch = [epoch for epoch, _ in progress.logs]
         model.history.params = self.params()
-        yield from self.callbacks.each(
-            "on_train_end", progress.logs[-1][1] if progress.logs else {}
-        )
+        yield from self.passes.call("on_train_end", progress.logs[-1][1] if progress.logs else {})
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
 
     def save(self, status: Status) -> None:
@@ -125,7 +127,7 @@ class Fit(Job):
         self._keeper.write()
         self.advise_on_input()
         seconds = time.monotonic() - began
-        self.notices.tell(
+        self.notices.show(
             "epoch", epoch=epoch + 1, steps=trained.step, seconds=seconds, logs=progress.logs[-1][1]
         )
 
@@ -133,7 +135,7 @@ class Fit(Job):
         progress = self._progress
         this = Pass(Kind.TRAIN, self._training, epoch, progress.position.step)
         if progress.position.stage is Stage.VALIDATING:
-            this.logs = self.engine.program.logs(self.engine.latest, at_end=True)
+            this.logs = self.engine.program.logs(self.engine.snapshots.latest, at_end=True)
             return this
         self._steps_offset = this.step - self.engine.supervisor.log.steps
         progress.position = self._position(epoch, this.step, Stage.TRAINING)

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from kerasfleet.batches.conform import Conformer
-from kerasfleet.errors import BatchError
+from kerasfleet.errors import ArgumentError, BatchError, ModelError
+from kerasfleet.program.facts import model_facts
 from kerasfleet.protocol import Kind
 from kerasfleet.routines import Routine, Status
+from kerasfleet.session.agreement import insist_on_same, settings_facts
 from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.notices import Notices
@@ -17,7 +19,6 @@ from kerasfleet.session.passes import Pass, Passes
 from kerasfleet.session.settings import Settings
 from kerasfleet.sources import choose
 from kerasfleet.sources.stream import Stream
-
 
 _NOTICEABLE_SECONDS = 2.0
 _ADVICE = {
@@ -32,7 +33,7 @@ _ADVICE = {
 class Job:
     kind: Kind
     name: str
-    _advised = False
+    joins_cluster = True
 
     def __init__(self, engine: Engine, settings: Settings, notices: Notices) -> None:
         self.engine = engine
@@ -41,6 +42,7 @@ class Job:
         self.model = engine.program.model
         self.callbacks = Callbacks(settings.callbacks, engine.program.dialect.keras.callbacks)
         self.passes = Passes(engine, self.callbacks, notices, settings.verbose)
+        self.history: list[tuple[int, dict[str, Any]]] = []  # each finished epoch's logs
         self.streams: list[Stream] = []
         self.open_stream(self.name, self.kind, settings.data)
 
@@ -50,6 +52,22 @@ class Job:
         if self.streams[-1].source.in_background:
             self.engine.slice = 0.001  # Each call of R from a dataset waits for a slice to end.
         return self.streams[-1]
+
+    def meet_the_others(self) -> Routine[None]:
+        """Checks that a cluster's workers are about the same thing, and divides the data."""
+        engine, team = self.engine, self.engine.team
+        if team.size == 1:
+            return
+        settings = settings_facts(self.settings, self.streams, engine.supervisor.devices)
+        model = model_facts(self.model, engine.program.dialect)
+        offers = yield from team.gather((settings, model, self.callbacks.needs()))
+        all_settings, models, needs = zip(*offers, strict=True)
+        insist_on_same(all_settings, ArgumentError, "settings")
+        insist_on_same(models, ModelError, "models")
+        self.callbacks.join(needs, first=team.rank == 0)
+        for stream in self.streams:
+            if stream.source.divisible:
+                stream.source.rank, stream.source.workers = team.rank, team.size
 
     def run(self) -> Routine[Status]:
         raise NotImplementedError
@@ -75,13 +93,13 @@ class Job:
 
     def advise_on_input(self) -> None:
         waiting, computing = self.input_seconds(), self.engine.supervisor.effort.computing
-        if not self._advised and waiting > max(_NOTICEABLE_SECONDS, computing):
-            self._advised = True
+        if waiting > max(_NOTICEABLE_SECONDS, computing) and self.notices.shows_progress:
             advice = _ADVICE.get(self.settings.data.kind, _ADVICE["generator"])
-            self.notices.inform(
+            self.notices.inform_once(
                 "input",
                 f"The devices have waited {waiting:.1f} s for batches, and computed for "
                 f"{computing:.1f} s. {advice}",
+                topic="input",
             )
 
     def check_not_empty(self, done: Pass) -> None:
@@ -121,7 +139,7 @@ class Evaluation(Job):
         this = Pass(self.kind, self.streams[0])
         yield from self.evaluate(this)
         self._logs = this.logs
-        self.notices.tell("pass", steps=this.step, logs=this.logs)
+        self.notices.show("pass", steps=this.step, logs=this.logs)
         return Status.STOPPED if self.model.stop_evaluating else Status.COMPLETED
 
     def result(self) -> dict[str, Any]:
@@ -130,6 +148,7 @@ class Evaluation(Job):
 
 class Prediction(Job):
     kind, name = Kind.PREDICT, "prediction"
+    joins_cluster = False  # Each worker gets the predictions for what it passes.
     _pass: Pass | None = None
 
     def run(self) -> Routine[Status]:
@@ -142,7 +161,7 @@ class Prediction(Job):
         self.check_not_empty(this)
         self.warn_if_short(this)
         yield from self.passes.call("on_predict_end", {})
-        self.notices.tell("pass", steps=this.step, logs={})
+        self.notices.show("pass", steps=this.step, logs={})
         return Status.STOPPED if self.model.stop_predicting else Status.COMPLETED
 
     def result(self) -> dict[str, Any]:

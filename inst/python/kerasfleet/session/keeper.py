@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from kerasfleet.batches.batch import Signature
+from kerasfleet.checkpoint import archive
 from kerasfleet.checkpoint.folder import Folder
 from kerasfleet.checkpoint.record import Position, Record
 from kerasfleet.errors import CheckpointError, ModelError
 from kerasfleet.program.counters import read_counters, write_counters
+from kerasfleet.program.facts import outline
 from kerasfleet.protocol import Kind, Reading
+from kerasfleet.routines import Routine
 from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.notices import Notices
@@ -44,20 +47,27 @@ class Keeper:
         self._resumed: Record | None = None
         self._unwritten: Record | None = None
 
-    def resume(self, training: Stream) -> Progress | None:
+    def resume(self, training: Stream) -> Routine[Progress | None]:
         """Puts the newest checkpoint into the model, if there is one."""
-        if self._settings.checkpoint is None:
-            return None
-        self._folder = Folder(self._settings.checkpoint)
-        self._schedule()
-        record = self._resumed = self._folder.read(self._notices.warn)
+        record, team = None, self._engine.team
+        if self._settings.checkpoint is not None and team.rank == 0:
+            self._folder = Folder(self._settings.checkpoint)
+            self._schedule()
+            record = self._folder.read(self._notices.warn)
+        if team.size > 1:  # The others need not see the folder.
+            packed, *_ = yield from self._engine.gather(record and archive.to_array(record))
+            record = record or (None if packed is None else archive.from_array(packed))
+        self._resumed = record
         if record is None:
             return None
-        self._trace_and_compare(record)
+        yield from self._trace_and_compare(record)
         self.restore_variables()
         step, outputs = record.latest
-        self._engine.latest = Reading({}, step, tuple(np.asarray(o, "float32") for o in outputs))
-        self._announce(record, training)
+        self._engine.snapshots.latest = Reading(
+            {}, step, tuple(np.asarray(o, "float32") for o in outputs)
+        )
+        if team.rank == 0:
+            self._announce(record, training)
         return Progress(record.position, record.seed, record.epochs, record.stopped, record.logs)
 
     def restore_variables(self) -> None:
@@ -78,7 +88,7 @@ class Keeper:
 
     def mark(self, progress: Progress) -> None:
         """Notes that the snapshot is at `progress`, for the next write."""
-        program, latest = self._engine.program, self._engine.latest
+        program, latest = self._engine.program, self._engine.snapshots.latest
         if self._folder is None or not program.steps:
             return
         known = {key: (value,) for key, value in program.state.known.items()}
@@ -88,7 +98,7 @@ class Keeper:
             epochs=progress.epochs,
             stopped=progress.stopped,
             seed=progress.seed,
-            model=program.outline(),
+            model=outline(program.model, program.dialect),
             signatures=[(t.step.kind.value, t.signature.to_json()) for t in program.steps],
             variables={**known, **self._engine.supervisor.log.state()},
             latest=(latest.step, [output.tolist() for output in latest.outputs]),
@@ -98,7 +108,7 @@ class Keeper:
         )
 
     def write_if_due(self) -> None:
-        if time.monotonic() >= self._engine.snapshot_deadline:
+        if time.monotonic() >= self._engine.snapshots.deadline:
             self.write()
 
     def write(self, last: bool = False) -> None:
@@ -123,22 +133,22 @@ class Keeper:
             self._folder.close()
 
     def _schedule(self) -> None:
-        self._engine.snapshot_deadline = time.monotonic() + self._settings.control.checkpoint_every
+        self._engine.snapshots.deadline = time.monotonic() + self._settings.control.checkpoint_every
 
-    def _trace_and_compare(self, record: Record) -> None:
+    def _trace_and_compare(self, record: Record) -> Routine[None]:
         """Tracing builds the variables, and the stored signatures spare the source a batch."""
         program = self._engine.program
         foreign = f"The checkpoint in {self._settings.checkpoint} is of another model"
         hint = "Use another folder, or remove that one to start again."
         try:
             for kind, signature in record.signatures:
-                self._engine.load(
+                yield from self._engine.load(
                     program.trace_signature(Kind(kind), Signature.from_json(signature))
                 )
         except ModelError as error:
             raise CheckpointError(f"{foreign}: this one rejects its batches.", hint) from error
         ours = [
-            *program.outline(),
+            *outline(program.model, program.dialect),
             *sorted(_describe(k, v) for k, v in program.state.known.items()),
         ]
         theirs = [*record.model, *sorted(_describe(k, v[0]) for k, v in record.variables.items())]

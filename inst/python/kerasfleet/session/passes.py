@@ -14,6 +14,7 @@ from kerasfleet.routines import Routine
 from kerasfleet.session import probe
 from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
+from kerasfleet.session.lending import Lender
 from kerasfleet.session.notices import Notices
 from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.sources.stream import Stream
@@ -36,7 +37,8 @@ class Pass:
     epoch: int = 0
     step: int = 0  # batches submitted in this epoch, earlier runs included
     counted: bool = True
-    ran_out: bool = False
+    drained: bool = False  # whether this worker's data has ended
+    ran_out: bool = False  # whether that of all workers has
     entries: list[Entry] = field(default_factory=list)  # kept for predictions only
     logs: dict[str, Any] = field(default_factory=dict)
 
@@ -49,64 +51,73 @@ class Passes:
         self._engine = engine
         self._callbacks = callbacks
         self._notices = notices
+        self._lender = Lender(engine)
         self._progress_at = 0.0
         self._current: Pass | None = None
         if verbose == 1:
             engine.on_poll = self._show_progress
 
-    def call(self, hook: str, *args: Any, among: list[Any] | None = None) -> Routine[None]:
+    def call(self, hook: str, *args: Any) -> Routine[None]:
         """Runs one hook of the callbacks, and sends what it changed to the trainer."""
-        yield from self._callbacks.each(hook, *args, among=among)
-        base = getattr(self._callbacks.builtin.Callback, hook)
-        hooks = (getattr(callback, hook) for callback in among or self._callbacks.all)
-        if any(getattr(own, "__func__", None) is not base for own in hooks):
+        yield from self._callbacks.each(hook, *args)
+        if hook in self._callbacks.hooks:
             began = time.monotonic()
-            self._engine.push_changes()
+            yield from self._engine.push_changes()
             self._callbacks.seconds += time.monotonic() - began
 
     def run(self, this: Pass) -> Routine[None]:
-        engine, stream = self._engine, this.stream
-        lock_step = bool(self._callbacks.with_batch_hooks(this.kind))
-        guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
-        first_step, steps_before = this.step, engine.supervisor.steps_done
-        engine.supervisor.progress, engine.supervisor.halted = None, False
+        engine, stream, supervisor = self._engine, this.stream, self._engine.supervisor
+        first_step, steps_before = this.step, supervisor.steps_done
+        supervisor.progress, supervisor.halted = None, False
+        # Each worker knows only the length of its own data, so a cluster goes on to the end.
+        limit = stream.steps if stream.steps_given or engine.team.size == 1 else None
         self._current = this
         yield from stream.begin(this.epoch)
-        while stream.steps is None or this.step < stream.steps:
+        while limit is None or this.step < limit:
             yield from engine.make_room()
-            if engine.supervisor.halted:
+            if supervisor.halted or not (yield from self._step(this)):
                 break
-            batch = yield from stream.draw(this.epoch, this.step)
-            if batch is None:
-                this.ran_out = True
-                break
-            if lock_step:
-                yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
-            traced = engine.program.find(this.kind, batch) or (yield from self._trace(this, batch))
-            guard = engine.program.loss_key() if guarded else None
-            entry = engine.submit(traced, batch, this.counted, guard)
-            del batch  # R's memory is let go here, on R's thread.
-            this.step += 1
-            if this.kind is Kind.PREDICT:
-                this.entries.append(entry)
-            if lock_step or (guarded and guard is None):
-                yield from self._end_batch(this, entry)
-                if getattr(engine.program.model, _STOP_FLAGS[this.kind], False):
-                    break
         yield from engine.barrier()
         self._current = None
-        if engine.supervisor.halted:
-            this.step = first_step + engine.supervisor.steps_done - steps_before
-            logs = engine.program.logs(engine.latest)
+        if supervisor.halted:
+            this.step = first_step + supervisor.steps_done - steps_before
+            logs = engine.program.logs(engine.snapshots.latest)
             yield from self.call("on_train_batch_end", this.step - 1, logs)
         if this.step:
-            this.logs = engine.program.logs(engine.latest, at_end=True)
+            this.logs = engine.program.logs(engine.snapshots.latest, at_end=True)
         yield from stream.end()
+
+    def _step(self, this: Pass) -> Routine[bool]:
+        """Draws one batch and submits it. Returns whether the pass goes on."""
+        engine, program = self._engine, self._engine.program
+        lock_step = this.kind.value in self._callbacks.lock_step
+        guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
+        batch = None if this.drained else (yield from this.stream.draw(this.epoch, this.step))
+        this.drained, rows = batch is None, batch.rows if batch else 0
+        batch = yield from self._lender.fill(this.stream, batch)
+        if batch is None or (lock_step and not any((yield from engine.gather(rows)))):
+            this.ran_out = True
+            return False
+        if lock_step:
+            yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
+        traced = program.find(this.kind, batch) or (yield from self._trace(this, batch))
+        guard = program.loss_key() if guarded else None
+        entry = yield from engine.submit(traced, batch, rows, this.counted, guard)
+        if entry is None:
+            this.ran_out = True
+            return False
+        this.step += 1
+        if this.kind is Kind.PREDICT:
+            this.entries.append(entry)
+        if lock_step or (guarded and guard is None):
+            yield from self._end_batch(this, entry)
+            return not getattr(program.model, _STOP_FLAGS[this.kind], False)
+        return True
 
     def _end_batch(self, this: Pass, entry: Entry) -> Routine[None]:
         engine = self._engine
         yield from engine.barrier()
-        logs = engine.program.logs(engine.latest)
+        logs = engine.program.logs(engine.snapshots.latest)
         if isinstance(entry.result, tuple):
             logs = {"outputs": engine.program.predictions(list(entry.result))}
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
@@ -118,7 +129,7 @@ class Passes:
             traced = without_pending_calls(lambda: engine.program.trace_for(this.kind, batch))
         except BatchError as error:
             raise this.stream.about_latest(error) from error.__cause__
-        engine.load(traced)
+        yield from engine.load(traced)
         if not first:
             self.tracing_seconds += time.monotonic() - began
         if first and traced.has_norms and (yield from probe.sums_over_rows(engine, traced, batch)):
@@ -134,7 +145,7 @@ class Passes:
         if (reading := supervisor.progress) is not None:
             self._engine.program.state.write(reading.values)
             logs = self._engine.program.logs(reading)
-        self._notices.tell(
+        self._notices.show(
             "progress",
             phase=this.stream.name,
             epoch=this.epoch + 1,

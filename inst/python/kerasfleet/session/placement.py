@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from kerasfleet import posix
+from kerasfleet.cluster.membership import Cluster
 from kerasfleet.errors import ArgumentError
 from kerasfleet.program.scopes import strategy_of
 from kerasfleet.protocol import Start
@@ -20,11 +21,21 @@ from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.supervisor import Recovery
 
 
-def place(model: Any, settings: Settings, fds: Sequence[int], notices: Notices) -> Recovery:
+def place(
+    model: Any,
+    settings: Settings,
+    fds: Sequence[int],
+    notices: Notices,
+    cluster: Cluster | None = None,
+    joined: bool = False,
+) -> Recovery:
+    """The tasks of a `cluster` divide a node's GPUs, whether or not they have `joined` up."""
     control = settings.control
     strategy = strategy_of(model)
     scope = strategy.extended.worker_devices if strategy else ()
     visible = [short_name(gpu.name) for gpu in tf.config.get_visible_devices("GPU")]
+    if cluster and cluster.neighbours[1] > 1 and visible and control.isolation != "session":
+        visible, scope = list(cluster.share_of(visible)), ()
     devices = choose_devices(settings.devices, scope, len(visible))
     numbers = [int(name[4:]) for name in devices if name.startswith("GPU")]
     remedies = frozenset(map(Remedy, control.remedies))
@@ -32,10 +43,12 @@ def place(model: Any, settings: Settings, fds: Sequence[int], notices: Notices) 
     reason = None
     if control.isolation == "auto" and not posix.AVAILABLE:
         reason = "this system cannot share the feed with a child process"
-    elif control.isolation == "auto" and numbers:
+    elif control.isolation == "auto" and numbers and not cluster:
         cards = query_gpus(settings.env)
         physical = (int(visible[number][4:]) for number in numbers)
         reason = reason_for_thread([cards[i] for i in physical if i < len(cards)])
+    if joined and (reason or control.isolation == "session"):
+        raise ArgumentError('In a cluster, the trainer needs `isolation = "process"`.')
     if reason:
         notices.inform(
             "isolation",
@@ -49,7 +62,8 @@ def place(model: Any, settings: Settings, fds: Sequence[int], notices: Notices) 
         raise ArgumentError('This system only supports `isolation = "session"`.')
     # A child sees every GPU, including those that the session has hidden from itself.
     devices = tuple(visible[number] for number in numbers) or devices
-    start = Start(devices, deterministic=settings.seed is not None and bool(numbers))
+    rank = cluster.rank if cluster and joined else 0
+    start = Start(devices, deterministic=settings.seed is not None and bool(numbers), rank=rank)
     return Recovery(
         lambda env: ProcessHost(fds, env), start, settings.env, control.max_restarts, remedies
     )

@@ -29,13 +29,20 @@ def sums_over_rows(engine: Engine, traced: Traced, batch: Batch) -> Routine[bool
     seeds = engine.program.seed_keys
 
     def norms(copies: int) -> Routine[Array]:
-        engine.submit(traced, batch.take(np.tile(rows, copies * replicas)))
-        read = engine.supervisor.submit(Read(snapshot=False))
-        # Queued before the wait, so that an interrupt cannot leave a trial in the weights.
-        engine.assign({k: before[k] for k in traced.step.writes if k not in seeds})
+        reads = []
+
+        def undo() -> None:
+            """Queued with the trial, so that an interrupt cannot leave that in the weights."""
+            reads.append(engine.supervisor.submit(Read(snapshot=False)))
+            engine.assign({k: before[k] for k in traced.step.writes if k not in seeds})
+
+        trial = batch.take(np.tile(rows, copies * replicas))
+        yield from engine.submit(traced, trial, trial.rows, undo=undo)
+        (read,) = reads
         yield from engine.until(lambda: read.done)
         assert isinstance(read.result, Reading)
-        return read.result.outputs[-1]
+        (first, *_) = yield from engine.gather(read.result.outputs[-1])
+        return np.asarray(first)  # so that all workers make as many trials
 
     # Noise can pass for a sum once, but hardly three times.
     trials, threshold = (3, 1.6) if traced.random else (1, 1.02)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import time
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from kerasfleet.errors import FleetError, TrainerError
+from kerasfleet.cluster.gate import job_key
+from kerasfleet.cluster.link import Link
+from kerasfleet.cluster.membership import Cluster, find_cluster
+from kerasfleet.cluster.team import Alarmed, Team
 from kerasfleet.feed.store import Feed
 from kerasfleet.program.program import Program, check_model
 from kerasfleet.program.trace import Target
 from kerasfleet.routines import Call, Draw, Request, Routine, Status, Stop, Wait
 from kerasfleet.session import report
+from kerasfleet.session.ending import Ending
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.fit import Fit
 from kerasfleet.session.jobs import Evaluation, Job, Prediction
@@ -29,6 +32,7 @@ from kerasfleet.supervisor.watchdog import Watchdog
 _JOBS: dict[str, type[Job]] = {"fit": Fit, "evaluate": Evaluation, "predict": Prediction}
 _PATIENCE = 60.0  # seconds before a silent generator or callback is named
 _PREEMPTION_SECONDS = 6.0  # for the step in flight; the rest of 10 s is the checkpoint's
+_ALARM_SECONDS = 2.0  # for the user's code to end by itself, once another worker has ended
 
 
 class Run:
@@ -45,16 +49,16 @@ class Run:
             }
         )
         self._notices = Notices()
-        self._sentinel = Sentinel(self._settings.control.step_timeout or _PATIENCE)
+        self._team = Team()
+        patience = self._settings.control.step_timeout or _PATIENCE
+        self._sentinel = Sentinel(patience, self._others_have_ended)
+        self._ending = Ending(self._sentinel, self._notices)
         self._routine: Routine[None] | None = self._main(_JOBS[job], model)
         self._request: Request | None = None
         self._delivered = True
         self._answer: Any = None
         self._thrown: BaseException | None = None
         self._job: Job | None = None
-        self._status: Status | None = None
-        self._error: FleetError | None = None
-        self._slow: set[str] = set()
         self._began = time.monotonic()
 
     def advance(self, batch: Any = None) -> dict[str, Any]:
@@ -64,6 +68,8 @@ class Run:
             self._sentinel.activity = None
         if self._sentinel.signal is not None:
             self._heed_scheduler()
+        elif self._others_have_ended():
+            self._thrown = self._thrown or Alarmed()
         if self._routine is not None and (self._delivered or self._thrown):
             answer = batch if isinstance(self._request, Draw) else self._answer
             self._resume(self._routine, answer)
@@ -89,16 +95,19 @@ class Run:
             self._thrown = error
 
     def stop(self, status: str, reason: str = "") -> None:
+        if Status(status) is Status.INTERRUPTED and self._sentinel.claims_interrupt():
+            return
         if self._sentinel.signal is None and self._routine is not None:
             self._thrown = Stop(Status(status), reason)
 
     def outcome(self) -> dict[str, Any]:
-        outcome = report.describe(self._job, self._status or Status.FAILED, self._began)
-        if self._error is not None:
-            outcome["error"] = self._error.describe()
+        ending = self._ending
+        outcome = report.describe(self._job, ending.status or Status.FAILED, self._began)
+        if ending.error is not None:
+            outcome["error"] = ending.error.describe()
         outcome["signal"] = self._sentinel.signal
         # Nothing that holds R's memory may wait for the collector, which runs on any thread.
-        self._job = self._error = None
+        self._job = ending.error = None
         del self._settings
         return outcome
 
@@ -114,79 +123,57 @@ class Run:
 
     def _heed_scheduler(self) -> None:
         overdue = time.monotonic() > self._sentinel.signalled_at + _PREEMPTION_SECONDS
-        if self._routine is not None and (self._status is not Status.PREEMPTED or overdue):
+        if self._routine is not None and (self._ending.status is not Status.PREEMPTED or overdue):
             self._thrown = Stop(Status.PREEMPTED)
 
+    def _others_have_ended(self) -> bool:
+        link = self._team.link
+        if link is None or link.alarmed_at is None or self._ending.begun or self._ending.status:
+            return False
+        return time.monotonic() > link.alarmed_at + _ALARM_SECONDS
+
     def _note_duration(self, name: str, since: float) -> None:
-        seconds = time.monotonic() - since
-        if seconds > self._sentinel.patience and name not in self._slow:
-            self._slow.add(name)
-            self._notices.inform("slow", f"The trainer had to wait {seconds:.0f} s for {name}.")
+        if (seconds := time.monotonic() - since) > self._sentinel.patience:
+            text = f"The trainer had to wait {seconds:.0f} s for {name}."
+            self._notices.inform_once("slow", text, topic=name)
 
     def _main(self, job_class: type[Job], model: Any) -> Routine[None]:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self._sentinel.watching())
                 yield Wait()
-                self._job = self._open(job_class, model, stack)
-                self._status = yield from self._job.run()
+                cluster = find_cluster(self._settings.env)
+                if cluster and self._settings.control.cluster and job_class.joins_cluster:
+                    yield from self._join(cluster, stack)
+                self._job = self._open(job_class, model, cluster, stack)
+                yield from self._job.meet_the_others()
+                self._ending.status = yield from self._job.run()
             except (Stop, KeyboardInterrupt, Exception) as cause:
-                self._ended_by(cause)
-                if self._job is not None:
-                    yield from self._keep_the_work(self._job.engine)
-            if self._job is not None:
-                self._save(self._job)
+                self._ending.note(cause)
+                yield from self._ending.wind_down(self._team, self._job)
+            yield from self._ending.conclude(self._team, self._job)
 
-    def _open(self, job_class: type[Job], model: Any, stack: contextlib.ExitStack) -> Job:
+    def _join(self, cluster: Cluster, stack: contextlib.ExitStack) -> Routine[None]:
         settings, control = self._settings, self._settings.control
+        key = job_key(settings.env, settings.config_folder, cluster.job)
+        self._team = Team(cluster, Link(cluster, key, control.worker_timeout))
+        stack.callback(self._team.close)
+        self._notices.shows_progress = cluster.rank == 0
+        yield from self._team.assemble(control.startup_timeout, self._notices.inform)
+
+    def _open(
+        self, job_class: type[Job], model: Any, cluster: Cluster | None, stack: contextlib.ExitStack
+    ) -> Job:
+        settings, control, team = self._settings, self._settings.control, self._team
         check_model(model, job_class.kind)
         feed = stack.enter_context(contextlib.closing(Feed()))
-        recovery = place(model, settings, feed.fds, self._notices)
+        recovery = place(model, settings, feed.fds, self._notices, cluster, team.size > 1)
         watchdog = Watchdog(control.step_timeout, control.startup_timeout)
         supervisor = Supervisor(recovery, watchdog, ReplayLog(feed.release))
         stack.callback(supervisor.close)
         devices = supervisor.devices
-        target = Target(len(devices) > 1, devices[0].startswith("GPU"), control.step_reduction)
+        several = len(devices) * team.size > 1
+        target = Target(several, devices[0].startswith("GPU"), control.step_reduction)
         program = Program(model, target, settings.seed, self._notices.warn)
-        engine = Engine(program, supervisor, feed, settings, self._notices)
+        engine = Engine(program, supervisor, feed, team, settings, self._notices)
         return stack.enter_context(contextlib.closing(job_class(engine, settings, self._notices)))
-
-    def _ended_by(self, cause: BaseException) -> None:
-        if isinstance(cause, Stop | KeyboardInterrupt):
-            status = cause.status if isinstance(cause, Stop) else Status.INTERRUPTED
-            self._status = Status.PREEMPTED if self._sentinel.signal else status
-            return
-        if not isinstance(cause, FleetError):
-            unforeseen = TrainerError(
-                "kerasfleet met an error that it did not foresee.",
-                "Please report this, with the output of fleet_doctor().",
-            )
-            unforeseen.__cause__, cause = cause, unforeseen
-        traceback.clear_frames(cause.__traceback__)
-        self._error = self._error or cause
-        self._status = self._status or Status.FAILED
-
-    def _keep_the_work(self, engine: Engine) -> Routine[None]:
-        """After a failure, the batches before it are still trained. Otherwise they are left."""
-        supervisor = engine.supervisor
-        while supervisor.alive and engine.has_steps_in_flight():
-            patient, before = self._status is Status.FAILED, self._status
-            try:
-                yield from engine.poll(0)
-                if patient or supervisor.halt():
-                    yield from engine.barrier()
-                break
-            except (Stop, Exception) as cause:
-                self._ended_by(cause)
-                # Told again, it gives up the step in flight for the last snapshot.
-                if not isinstance(cause, Stop) or (not patient and self._status is before):
-                    break
-        engine.update_model()
-
-    def _save(self, job: Job) -> None:
-        self._sentinel.saving = True
-        try:
-            job.save(self._status or Status.FAILED)
-        except Exception as cause:
-            self._status = self._status if self._sentinel.signal else Status.FAILED
-            self._ended_by(cause)

@@ -1,4 +1,4 @@
-"""A thread that keeps watch while R is busy: for a scheduler's signal, and for long silences."""
+"""A thread that keeps watch while R is busy: for signals, other workers and long silences."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from kerasfleet import posix
 
@@ -16,12 +16,14 @@ _EXIT_AFTER = 9.0  # seconds from a scheduler's signal, if R never comes back to
 
 
 class Sentinel:
-    def __init__(self, patience: float) -> None:
+    def __init__(self, patience: float, others_have_ended: Callable[[], bool]) -> None:
         self.patience = patience
         self.signal: int | None = None
         self.signalled_at = 0.0
         self.saving = False
         self.activity: tuple[str, float] | None = None  # the user's code that R is in, since when
+        self._others_have_ended = others_have_ended
+        self._owes_interrupt = False
         self._named: set[str] = set()
 
     @contextlib.contextmanager
@@ -40,10 +42,15 @@ class Sentinel:
                 before = signal.set_wakeup_fd(theirs.fileno(), warn_on_full_buffer=False)
                 stack.callback(signal.set_wakeup_fd, before)
                 for number in posix.SCHEDULER_SIGNALS:
-                    stack.enter_context(posix.handling(number, self._signalled))
+                    stack.enter_context(posix.handling(number, self.take))
             yield
 
-    def _signalled(self, number: int) -> None:
+    def claims_interrupt(self) -> bool:
+        """Whether the interrupt that R has just taken was this thread's, and not the user's."""
+        owed, self._owes_interrupt = self._owes_interrupt, False
+        return owed
+
+    def take(self, number: int) -> None:
         if self.signal is None:
             self.signalled_at = time.monotonic()
             self.signal = number
@@ -55,13 +62,13 @@ class Sentinel:
                 if not (numbers := sock.recv(4096)):
                     return
                 for number in set(numbers) & set(posix.SCHEDULER_SIGNALS):
-                    self._signalled(number)
-            if self.signal is not None:
-                if self.activity and not interrupted:
-                    interrupted = True
-                    os.kill(os.getpid(), signal.SIGINT)
-                if time.monotonic() > self.signalled_at + _EXIT_AFTER and not self.saving:
-                    os._exit(128 + self.signal)
+                    self.take(number)
+            if self.activity and not interrupted and (self.signal or self._others_have_ended()):
+                interrupted = self._owes_interrupt = True
+                os.kill(os.getpid(), signal.SIGINT)  # Breaks out of the user's code.
+            overdue = time.monotonic() > self.signalled_at + _EXIT_AFTER
+            if self.signal is not None and overdue and not self.saving:
+                os._exit(128 + self.signal)
             self._name_the_silent()
 
     def _name_the_silent(self) -> None:

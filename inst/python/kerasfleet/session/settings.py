@@ -41,3 +41,4 @@ class Settings:
     initial_epoch: int = 0
     seed: int | None = None
     checkpoint: str | None = None
+    config_folder: str = ""

@@ -55,6 +55,9 @@ class Arrays(Indexed):
         self.batch_size = batch_size
         self.hold(whole)
 
+    def describe(self) -> str:
+        return f"{self.whole.rows} rows in batches of {self.batch_size}"
+
     def hold(self, whole: Batch) -> None:
         self.whole = whole
         self.length = -(-whole.rows // self.batch_size)
@@ -79,6 +82,9 @@ class RIndexed(Indexed):
         self._steps = steps
         self._source = source
         self._reader = reader
+
+    def describe(self) -> str:
+        return f"a batch_source() of {self.length}"
 
     def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
         last = self.length

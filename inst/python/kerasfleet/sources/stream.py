@@ -26,6 +26,10 @@ class Source:
     first_epoch = 0
     stride: int | None = None  # batches per epoch, if an epoch goes on from where the last ended
 
+    def describe(self) -> str:
+        """What must be the same on every worker of a cluster."""
+        return "one that starts over" if self.restarts else "a generator"
+
     def taken(self, epoch: int, step: int) -> int:
         """The batches of all workers before a step. An earlier run may have had other workers."""
         start = self.resumed if self.resumed and self.resumed.epoch == epoch else Position(epoch)

@@ -14,6 +14,7 @@ class Fault(enum.Enum):
     NCCL = "nccl"
     MEMORY = "out of memory"
     CUDNN = "cudnn"
+    CONNECTION = "connection"
     ERROR = "error"
 
 
@@ -51,6 +52,9 @@ _SIGNS = {
 # TensorFlow also logs this when it then finds a way that needs less memory.
 _MEMORY_WARNING = r"ran out of memory trying to allocate(?!.*not a failure)"
 
+_PEER_IS_GONE = re.compile(
+    r"(Unavailable|Aborted|Cancelled)Error|[Cc]oordination.*fatal|UNAVAILABLE"
+)
 _HARMLESS = re.compile(
     r"Unable to register cu\w+ factory|Local rendezvous|computation placer already registered"
     r"|All log messages before absl::InitializeLog|^Extension modules:"
@@ -66,6 +70,7 @@ _ADVICE = {
     Fault.NCCL: "NCCL may need more shared memory (in Docker, --shm-size).",
     Fault.MEMORY: "Use a smaller batch or more devices.",
     Fault.CUDNN: "Free the GPU's memory, and check that cuDNN matches this TensorFlow.",
+    Fault.CONNECTION: "Check that the workers can reach each other on any port.",
     Fault.ERROR: "Check the model and the values in the batch, such as labels out of range.",
 }
 
@@ -75,7 +80,7 @@ def last_words(text: str, count: int = 30) -> str:
     return "\n".join(line[:500] for line in lines[-count:])
 
 
-def diagnose(failure: Failure) -> Diagnosis:
+def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
     text = f"{failure.log}\n{failure.error}"
     evidence = last_words(text)
     for fault, sign in [*_SIGNS.items(), (Fault.MEMORY, _MEMORY_WARNING)]:
@@ -84,4 +89,6 @@ def diagnose(failure: Failure) -> Diagnosis:
             evidence = evidence if line in evidence else f"{line}\n{evidence}"
             return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])
     fault = Fault.STALL if failure.stalled else Fault.ERROR if failure.error else Fault.CRASH
+    if in_cluster and not failure.stalled and _PEER_IS_GONE.search(failure.error or evidence):
+        fault = Fault.CONNECTION
     return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])

@@ -82,7 +82,7 @@ class ProcessHost(Child):
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, Pickled())
         # The log is private, so it can have the warnings that explain a failure.
-        env = {**env, "TF_CPP_MIN_LOG_LEVEL": "1", "TF_USE_LEGACY_KERAS": "0"}
+        env = {**env, "TF_CPP_MIN_LOG_LEVEL": "1", "TF_USE_LEGACY_KERAS": "0", "TF_CONFIG": "{}"}
         with theirs:
             fds = [theirs.fileno(), *fds]
             super().__init__([*script_command("run_trainer.py"), *map(str, fds)], env, fds)

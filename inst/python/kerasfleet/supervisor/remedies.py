@@ -24,6 +24,7 @@ _LADDERS = {
     Fault.CUDA: (Remedy.DETERMINISTIC, Remedy.ONE_DEVICE),
     Fault.CRASH: (),
     Fault.CUDNN: (),
+    Fault.CONNECTION: (),
 }
 
 
@@ -43,9 +44,10 @@ def apply(
 def _helps(remedy: Remedy, start: Start) -> bool:
     if remedy is Remedy.DETERMINISTIC:
         return not start.deterministic
-    if len(start.devices) == 1:
-        return False
-    return remedy is Remedy.ONE_DEVICE or (start.nccl and start.devices[0].startswith("GPU"))
+    if remedy is Remedy.ONE_DEVICE:
+        return len(start.devices) > 1
+    several = len(start.devices) > 1 or bool(start.peers)
+    return several and start.nccl and start.devices[0].startswith("GPU")
 
 
 def next_remedy(

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kerasfleet.protocol import Assign, Command, Load, Reading, Run, Ticket
+from kerasfleet.protocol import Assign, Command, Load, Read, Reading, Run, Ticket
 from kerasfleet.values import Array, Copies
 
 
@@ -38,6 +38,8 @@ class ReplayLog:
                     self._loads.append(entry.command)
                 case Assign(values):
                     self.snapshot.update(values)
+                case Read(snapshot=True) if isinstance(entry.result, Reading):
+                    self.snapshot.update(entry.result.values)  # A later one has only what is newer.
                 case Run(ticket=ticket):
                     self._release(ticket)
                     self.steps += entry.counted and not entry.skipped

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import socket
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from kerasfleet import protocol
 from kerasfleet.errors import TrainerError
@@ -59,7 +60,7 @@ class Supervisor:
         self.halted = False  # whether the trainer has halted at a guard
         self._recovery = recovery
         self._failures = 0  # since the last progress
-        self._may_restart = True
+        self.may_restart = True
         self._unanswered: deque[Entry] = deque()
         self._host: Host | None = None
 
@@ -80,7 +81,10 @@ class Supervisor:
     def transferring(self) -> bool:
         return self._host is not None and self._host.channel.busy
 
-    def launch(self) -> None:
+    def launch(self, peers: Sequence[str] = ()) -> None:
+        if len(peers) > 1:
+            start = replace(self._recovery.start, peers=tuple(peers))
+            self._recovery = replace(self._recovery, start=start)
         start, env = self._settings()
         self._host = self._recovery.launch(env)
         self.watchdog.restarted()
@@ -98,24 +102,24 @@ class Supervisor:
 
         Returns whether it is worth waiting for: one that is starting up has no work to give.
         """
-        self._may_restart = False
+        self.may_restart = False
         if self._host is None or not self.watchdog.warm:
             return False
         self._host.channel.send(protocol.Halt())
         return True
 
-    def poll(self, timeout: float) -> Failure | None:
+    def poll(self, timeout: float, bell: socket.socket | None = None) -> Failure | None:
         """Takes in what the trainer has said, waiting up to `timeout` for it."""
         assert self._host is not None
         channel = self._host.channel
-        began, moved = time.monotonic(), channel.bytes_moved
-        for event in channel.exchange(timeout):
+        began, moved = time.monotonic(), channel.bytes_read + channel.bytes_sent
+        for event in channel.exchange(timeout, bell):
             if isinstance(event, protocol.Failed):
                 return Failure("raised an error", self._host.log(False), error=event.text)
             self._answered(event)
         if channel.closed:
             return Failure(self._host.ending(), self._host.log(False))
-        if channel.bytes_moved != moved or not self._unanswered:
+        if channel.bytes_read + channel.bytes_sent != moved or not self._unanswered:
             self.watchdog.heard()
         elif timeout:
             self.watchdog.waited(time.monotonic() - began)
@@ -130,7 +134,7 @@ class Supervisor:
         self.close()
         again = any(earlier.diagnosis.fault is diagnosis.fault for earlier in self.incidents)
         remedy = remedies.next_remedy(diagnosis.fault, again, self.remedies, self._recovery.start)
-        if not self._may_restart or self._failures >= self._recovery.max_restarts:
+        if not self.may_restart or self._failures >= self._recovery.max_restarts:
             remedy = None
         self.incidents.append(Incident(self.steps_done + 1, diagnosis, remedy))
         if remedy is None:

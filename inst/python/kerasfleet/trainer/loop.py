@@ -134,7 +134,7 @@ class Trainer:
             return Done(count, now - began, step.rows(run.rows))
         self._latest = step
         fitting = int(_CHUNK_SECONDS * count / max(now - began, 1e-6))
-        step.lane.longest = max(1, min(_CHUNK_BATCHES, fitting))
+        step.lane.longest = max(1, min(_CHUNK_BATCHES, fitting)) if step.takes_chunks else 1
         halted = run.guard is not None and not self._finite(run.guard)
         if halted:
             self._halted.set()
@@ -156,7 +156,8 @@ class Trainer:
         before = self._replicas.read(keys)
         count = step.run()
         after = self._replicas.read(keys)
-        self._replicas.assign({key: after[key][:rows] + before[key][rows:] for key in keys})
+        for key in keys:
+            self._replicas.write(key, after[key][:rows] + before[key][rows:])
         return count
 
     def _finite(self, key: str) -> bool:
@@ -166,6 +167,7 @@ class Trainer:
         variables = self._replicas.variables
         keys = {key for key in variables if variables[key].role is Role.SUMMED}
         if snapshot:
+            keys = {key for key in variables if variables[key].role is not Role.SHARED}
             keys, self._changed = keys | self._changed, set()
         values = self._replicas.read(keys)
         if self._latest is None:

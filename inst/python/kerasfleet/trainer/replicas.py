@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ def claim_devices(start: Start) -> None:
     """Sets up a fresh process. TensorFlow accepts this only before its first operation."""
     gpus = tf.config.list_physical_devices("GPU")
     if any(name.startswith("GPU") for name in start.devices):
+        if start.peers:  # A worker of TensorFlow's takes every GPU that it sees.
+            tf.config.set_visible_devices([gpus[int(name[4:])] for name in start.devices], "GPU")
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
     else:
@@ -29,19 +31,54 @@ def claim_devices(start: Start) -> None:
         tf.config.experimental.enable_op_determinism()
 
 
+def _join_cluster(start: Start) -> tuple[Any, tuple[str, ...]]:
+    """The strategy that connects the trainers, and this one's devices under it."""
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(start.peers)}),
+        task_type="worker",
+        task_id=start.rank,
+        rpc_layer="grpc",
+    )
+    task, kind = f"/job:worker/replica:0/task:{start.rank}/device:", start.devices[0][:3]
+    devices = tuple(f"{task}{kind}:{i}" for i in range(len(start.devices)))
+    return tf.distribute.MultiWorkerMirroredStrategy(resolver), devices
+
+
 class Replicas:
+    """This trainer has the replicas from number `first` on, out of `total`."""
+
     def __init__(self, start: Start) -> None:
-        # The program brings its own all-reduce, so the strategy's stays unused.
-        self.strategy = tf.distribute.MirroredStrategy(
-            start.devices, cross_device_ops=tf.distribute.ReductionToOneDevice()
-        )
-        self.devices: tuple[str, ...] = tuple(self.strategy.extended.worker_devices)
+        self.in_cluster = bool(start.peers)
+        self.first = start.rank * len(start.devices)
+        self.total = max(1, len(start.peers)) * len(start.devices)
+        if self.in_cluster:
+            self._strategy, self.devices = _join_cluster(start)
+        else:
+            # The program brings its own all-reduce, so the strategy's stays unused.
+            self._strategy = tf.distribute.MirroredStrategy(
+                start.devices, cross_device_ops=tf.distribute.ReductionToOneDevice()
+            )
+            self.devices = tuple(self._strategy.extended.worker_devices)
         on_gpus = all(name.startswith("GPU") for name in start.devices)
         self.communication = "nccl" if start.nccl and on_gpus else "ring"
         self.deterministic = start.deterministic
         self.variables: dict[str, Variable] = {}
         self._copies: dict[str, list[Any]] = {}
         self._tables: list[Any] = []
+
+    def run(self, function: Callable[[int], None]) -> None:
+        """Traces `function` on each device, given the device's number."""
+        if self.in_cluster:  # That strategy would make one replica of all of a worker's CPUs.
+            for number, device in enumerate(self.devices):
+                with tf.device(device):
+                    function(number)
+            return
+
+        def on_replica() -> None:
+            context = tf.distribute.get_replica_context()
+            function(int(tf.get_static_value(context.replica_id_in_sync_group)))
+
+        self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica))
 
     def capture(self, captured: Variable | Table | Constant) -> list[Any]:
         """What each replica passes for one captured input of a step."""
@@ -56,11 +93,15 @@ class Replicas:
         return [copy.handle for copy in self._copies[captured.key]]
 
     def assign(self, values: Mapping[str, Copies]) -> None:
+        """Takes this trainer's part of values that are for all replicas."""
         for key, copies in values.items():
-            arrays = spread(copies, self.variables[key].role, len(self.devices))
-            for copy, array in zip(self._copies[key], arrays, strict=True):
-                with tf.device(copy.device):
-                    copy.assign(array, read_value=False)
+            arrays = spread(copies, self.variables[key].role, self.total)
+            self.write(key, arrays[self.first : self.first + len(self.devices)])
+
+    def write(self, key: str, arrays: Copies) -> None:
+        for copy, array in zip(self._copies[key], arrays, strict=True):
+            with tf.device(copy.device):
+                copy.assign(array, read_value=False)
 
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
         values = {}

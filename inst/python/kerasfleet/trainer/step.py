@@ -37,12 +37,14 @@ class ReplicatedStep:
         self.lane = lane
         self._replicas = replicas
         self._group_key = group_key
-        seeds = [1 + i for i in range(len(replicas.devices))]
+        seeds = [1 + replicas.first + i for i in range(len(replicas.devices))]
         seeds = seeds if step.raw_random and replicas.deterministic else [0]
         self._libraries = [Library(step, replicas.communication, seed) for seed in seeds]
         self._captures = [replicas.capture(captured) for captured in step.captures]
         self._chunks = iter(lane.dataset())
-        body = self._one_batch if step.kind is Kind.PREDICT else self._many_batches
+        # A collective in a loop is known by its turn, and workers would not chunk alike.
+        self.takes_chunks = step.kind is not Kind.PREDICT and not replicas.in_cluster
+        body = self._many_batches if self.takes_chunks else self._one_batch
         self._call = tf.function(body, autograph=False).get_concrete_function()
         self._outputs: list[list[Any]] = []
 
@@ -90,21 +92,18 @@ class ReplicatedStep:
         return count, outputs
 
     def _on_replicas(self, schedule: Any, arrays: list[Any]) -> list[list[Any]]:
-        strategy = self._replicas.strategy
-        size = len(self._replicas.devices)
+        first, size = self._replicas.first, self._replicas.total
         inputs = []
         for replica, part in enumerate(tf.unstack(schedule)):
             start, stop, rows, total = tf.unstack(part)
-            group = [rows, total, *map(tf.constant, (replica, size, self._group_key))]
+            group = [rows, total, *map(tf.constant, (first + replica, size, self._group_key))]
             captures = [copies[replica] for copies in self._captures]
             inputs.append([*group, *(array[start:stop] for array in arrays), *captures])
         outputs: list[list[Any]] = [[] for _ in inputs]
 
-        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-        def on_replica() -> None:
-            context = tf.distribute.get_replica_context()
-            replica = int(tf.get_static_value(context.replica_id_in_sync_group))
-            outputs[replica] = self._libraries[replica % len(self._libraries)].call(inputs[replica])
+        def on_replica(replica: int) -> None:
+            library = self._libraries[replica % len(self._libraries)]
+            outputs[replica] = library.call(inputs[replica])
 
-        strategy.run(on_replica)
+        self._replicas.run(on_replica)
         return outputs

@@ -1,0 +1,1 @@
+"""Several sessions that train one model: who they are, and how they agree."""

@@ -1,0 +1,187 @@
+test_that("outside a cluster there is one worker, and a bad TF_CONFIG is named", {
+  expect_equal(c(fleet_rank(), fleet_size()), c(1, 1))
+  use_keras()
+  withr::local_envvar(TF_CONFIG = '{"cluster": {"worker": ["a:1", "b:1"]}}')
+  expect_error(fleet_rank(), "TF_CONFIG does not describe", class = "kerasfleet_error_argument")
+})
+
+test_that("two workers match one device, however their data is divided", {
+  use_keras()
+  shares <- list(some_batches(c(7, 1, 5, 4)), rev(some_batches(c(2, 8))))
+  x <- numbers(45, 4)
+  y <- numbers(45, 1, from = 7)
+  workers <- start_cluster({
+    model <- small_model(loss = function(y, pred) op_square(y - pred), metrics = "mae")
+    if (rank == 2) set_weights(model, lapply(get_weights(model), `+`, 1))
+    result$generator <- outcome_of(
+      model, replaying((!!shares)[[rank]]),
+      epochs = 2, validation_data = list(!!x, !!y), validation_batch_size = 64, devices = 2,
+      callbacks = callback_csv_logger(paste0("history", rank))
+    )
+    result$arrays <- outcome_of(small_model(), !!x, !!y, batch_size = 10, epochs = 2, seed = 1)
+    result$logs <- evaluate_distributed(model, !!x, !!y, batch_size = 10)
+    result$source <- outcome_of(small_model(), noisy_source(5, workers = rank - 1), seed = 1)
+    alone <- fleet_control(cluster = FALSE, isolation = "session")
+    result$alone <- outcome_of(small_model(), cycling(), steps_per_epoch = rank, control = alone)
+  })
+  results <- results_of(workers)
+  for (name in c("generator", "arrays", "source")) {
+    expect_identical(results[[1]][[name]]$state, results[[2]][[name]]$state)
+  }
+  result <- results[[2]]
+
+  reference <- small_model(metrics = "mae")
+  steps <- lapply(1:4, function(i) joined(c(shares[[1]][i], if (i <= 2) shares[[2]][i])))
+  history <- fit_here(reference, replaying(steps), epochs = 2, validation_data = list(x, y), devices = 1)
+  expect_same_weights(reference, train_on_each(small_model(), rep(steps, 2)))
+  expect_equal(result$generator$state, result_of(reference, history), tolerance = 1e-5)
+  expect_equal(result$logs, evaluate(reference, x, y), tolerance = 1e-5)
+
+  reference <- small_model()
+  fit_here(reference, x, y, batch_size = 20, epochs = 2, seed = 1, devices = 1)
+  expect_equal(result$arrays$state, result_of(reference), tolerance = 1e-5)
+  expect_equal(sapply(results, \(result) result$source$report$batches_drawn), c(3, 2))
+  expect_equal(sapply(results, \(result) result$alone$report$steps), 1:2)
+
+  expect_equal(dir(workers[[1]]$folder, "history"), "history1")
+  expect_equal(sapply(workers, \(worker) grepl("Epoch 2/2", worker$output())), c(TRUE, FALSE))
+})
+
+test_that("workers that differ are told how", {
+  results <- results_of(start_cluster({
+    attempt <- function(model, ...) outcome_of(model, noisy_source(), ...)[c("class", "said")]
+    result$epochs <- attempt(small_model(), epochs = rank)
+    result$rate <- attempt(small_model(optimizer = optimizer_sgd(rank)))
+    result$layer <- attempt(small_model(function(x) layer_dense(x, rank)))
+  }))
+  expect_identical(results[[1]], results[[2]])
+  expect_equal(results[[1]]$epochs$class, "kerasfleet_error_argument")
+  expect_match(results[[1]]$epochs$said, "`epochs` is 1 on worker 1, but 2 on worker 2")
+  expect_match(results[[1]]$rate$said, "`learning_rate` of the optimizer is 1.0 on worker 1")
+  expect_equal(results[[1]]$layer$class, "kerasfleet_error_model")
+  expect_match(results[[1]]$layer$said, "`units` of layer 3")
+})
+
+test_that("whatever stops one worker stops all at the same step", {
+  workers <- start_cluster({
+    stopped_by <- function(act, ..., other = function() NULL) {
+      source <- noisy_source(12, function(i, epoch) {
+        if (epoch == 2 && i %in% 7:8) if (rank == 2) act() else other()
+      })
+      control <- fleet_control(on_interrupt = "return")
+      outcome_of(fragile_model(), source, epochs = 9, control = control, ...)
+    }
+    signal <- function(number) {
+      tools::pskill(Sys.getpid(), number)
+      Sys.sleep(60)
+    }
+    result$error <- stopped_by(function() stop("no file"), other = function() Sys.sleep(600))
+    result$interrupt <- stopped_by(function() signal(tools::SIGINT))
+    stopper <- Callback("Stopper", on_train_batch_end = function(batch, logs) {
+      if (batch == 3) self$model$stop_training <- TRUE
+    })
+    result$callback <- stopped_by(function() NULL, callbacks = if (rank == 2) stopper())
+    saveRDS(result, paste0("result", rank))
+    stopped_by(function() signal(tools::SIGTERM), checkpoint = "saved")
+  })
+  for (worker in workers) {
+    expect_equal(worker$finish(), 143)
+    expect_match(worker$output(), "Worker 2 of 2 got SIGTERM.*after 9 steps")
+  }
+  results <- lapply(paste0("result", 1:2), workers[[1]]$read)
+  expected <- list(
+    error = list("failed", 9, "Worker 2 of 2 failed.*no file"),
+    interrupt = list("interrupted", 9, "Worker 2 of 2 was interrupted"),
+    callback = list("stopped", 3, "Worker 2 has a callback")
+  )
+  for (name in names(expected)) {
+    expect_identical(results[[1]][[name]]$state, results[[2]][[name]]$state)
+    for (outcome in lapply(results, `[[`, name)) {
+      expect_equal(unname(outcome$report[c("status", "steps")]), expected[[name]][1:2])
+      expect_match(outcome$said, expected[[name]][[3]])
+    }
+  }
+  expect_equal(results[[1]]$error$class, "kerasfleet_error_generator")
+
+  # One worker takes up the second epoch after the six batches that two had trained.
+  use_keras()
+  seen <- NULL
+  source <- noisy_source(12, function(i, epoch) seen <<- c(seen, i))
+  saved <- file.path(workers[[1]]$folder, "saved")
+  expect_message(fit_here(fragile_model(), source, epochs = 2, checkpoint = saved), "resumed")
+  expect_equal(seen, 7:12)
+})
+
+test_that("a crash or a stall of one trainer, and a resume, change no bit", {
+  results <- results_of(start_cluster({
+    run <- function(before, ...) {
+      control <- fleet_control(step_timeout = 4, startup_timeout = 60)
+      outcome_of(fragile_model(), noisy_source(8, before), epochs = 5, seed = 1, control = control, ...)
+    }
+    result$unbroken <- run(function(i, epoch) NULL)
+    result$mended <- run(function(i, epoch) {
+      if (epoch == 2 && i == 4) ps::ps_kill(trainer_of())
+      if (epoch == 4 && i == 7) ps::ps_suspend(trainer_of())
+    })
+    run(function(i, epoch) stopifnot(epoch < 3 || i < 5), checkpoint = paste0("saved", rank))
+    result$resumed <- run(function(i, epoch) NULL, checkpoint = paste0("saved", rank))
+    result$left <- c(length(children_of()), dir.exists("saved2"))
+  }))
+  for (result in results) {
+    expect_identical(result$mended$state, results[[1]]$unbroken$state)
+    expect_equal(result$mended$report$incidents$kind, c("crash", "stall"))
+    expect_match(result$mended$said, "trainer of worker 2 was killed")
+    expect_identical(result$resumed$state, results[[1]]$unbroken$state)
+    expect_equal(result$resumed$report$steps, 10)
+    expect_equal(result$left, c(0, 0))
+  }
+})
+
+test_that("a worker that is killed or never arrives is named, and the others keep their work", {
+  workers <- start_cluster({
+    source <- noisy_source(before = function(i, epoch) {
+      if (rank == 2 && epoch == 3) tools::pskill(Sys.getpid(), tools::SIGKILL)
+    })
+    result$lost <- outcome_of(small_model(), source, epochs = 9, checkpoint = "saved")
+    result$absent <- outcome_of(small_model(), source, control = fleet_control(startup_timeout = 1))
+  })
+  result <- results_of(workers, 1)[[1]]
+  expect_equal(result$lost$class, "kerasfleet_error_trainer")
+  expect_match(result$lost$said, "Worker 2 of 2 was lost")
+  expect_equal(result$lost$report$steps, 6)
+  expect_length(result$lost$state$metrics$loss, 2)
+  expect_match(result$absent$said, "Worker 2 of 2 did not arrive within 1 seconds")
+})
+
+test_that("across two network namespaces, a cut link ends both workers with their work", {
+  skip_on_cran()
+  withr::local_path(c("/usr/sbin", "/sbin"), action = "suffix")
+  skip_if_not(nzchar(Sys.which("ip")) && Sys.info()[["effective_user"]] == "root", "needs root and ip")
+  ip <- function(...) processx::run("ip", c(...), timeout = 20)
+  spaces <- paste0("kerasfleet", Sys.getpid(), c("a", "b"))
+  hosts <- c("10.77.0.1", "10.77.0.2")
+  for (space in spaces) {
+    ip("netns", "add", space)
+  }
+  withr::defer(for (space in spaces) ip("netns", "delete", space))
+  ip("-n", spaces[[1]], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", spaces[[2]])
+  for (i in 1:2) {
+    ip("-n", spaces[[i]], "address", "add", paste0(hosts[[i]], "/24"), "dev", "wire")
+    ip("-n", spaces[[i]], "link", "set", "wire", "up")
+    ip("-n", spaces[[i]], "link", "set", "lo", "up")
+  }
+  workers <- start_cluster(hosts = hosts, prefixes = lapply(spaces, \(space) c("ip", "netns", "exec", space)), {
+    control <- fleet_control(worker_timeout = 3)
+    result <- outcome_of(small_model(), noisy_source(200), epochs = 1e6, control = control)
+    result$children <- length(children_of())
+  })
+  workers[[1]]$await("Epoch 2/")
+  ip("-n", spaces[[1]], "link", "set", "wire", "down")
+
+  results <- results_of(workers)
+  for (rank in 1:2) {
+    expect_match(results[[rank]]$said, sprintf("Worker %d of 2 was lost: nothing came", 3 - rank))
+    expect_gte(results[[rank]]$report$steps, 200)
+    expect_equal(results[[rank]]$children, 0)
+  }
+})

@@ -3,7 +3,7 @@ ENV := tools/with-env
 LIB := $(CURDIR)/build/library
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
-.PHONY: test lint test-python test-r check demo install document
+.PHONY: test lint test-python test-r check demo bench vignettes install document
 
 test: lint test-python test-r check
 
@@ -29,6 +29,10 @@ check:
 
 demo: install
 	$(RSCRIPT) inst/examples/sunspots.R build/sunspots.png
+
+# `make bench CASES="small images"` runs only those.
+bench: install
+	$(RSCRIPT) bench/run.R $(CASES)
 
 document:
 	$(ENV) Rscript -e 'roxygen2::roxygenise()'

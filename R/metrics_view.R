@@ -25,12 +25,23 @@ metrics_recorder <- function(view, epochs) {
     if (in_tfruns()) {
       tfruns::write_run_metadata("metrics", state$metrics)
     }
-    if (view && is.null(state$viewer)) {
-      state$viewer <- tfruns::view_run_metrics(state$metrics)
-    } else if (view) {
-      tfruns::update_run_metrics(state$viewer, state$metrics)
+    if (view && is.null(state$problem)) {
+      state$problem <- tryCatch(update_view(state), error = conditionMessage)
+      if (!is.null(state$problem)) {
+        text <- paste("The fit goes on without its live plot:", state$problem)
+        signal_notice(list(what = "warning", kind = "view", text = text))
+      }
     }
   }
+}
+
+update_view <- function(state) {
+  if (is.null(state$viewer)) {
+    state$viewer <- tfruns::view_run_metrics(state$metrics)
+  } else {
+    tfruns::update_run_metrics(state$viewer, state$metrics)
+  }
+  NULL
 }
 
 # Under tfruns, fit() adds TensorBoard logs to the run.

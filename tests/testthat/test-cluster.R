@@ -51,7 +51,7 @@ test_that("workers that differ are told how", {
   results <- results_of(start_cluster({
     attempt <- function(model, ...) outcome_of(model, noisy_source(), ...)[c("class", "said")]
     result$epochs <- attempt(small_model(), epochs = rank)
-    result$rate <- attempt(small_model(optimizer = optimizer_sgd(rank)))
+    result$rate <- attempt(small_model(optimizer = optimizer_sgd(rank / 1)))
     result$layer <- attempt(small_model(function(x) layer_dense(x, rank)))
   }))
   expect_identical(results[[1]], results[[2]])

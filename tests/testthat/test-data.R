@@ -165,7 +165,14 @@ test_that("tfruns records a fit's metrics and properties", {
 test_that("view_metrics sends the live plot to the viewer", {
   use_keras()
   page <- NULL
-  local_mocked_bindings(getThemeInfo = \() list(dark = FALSE), .package = "rstudioapi")
+  expect_warning(
+    fit_here(small_model(), cycling(), steps_per_epoch = 2, epochs = 2, view_metrics = TRUE),
+    "without its live plot"
+  )
+  local_mocked_bindings(
+    getThemeInfo = \() list(), readRStudioPreference = \(name, default) default,
+    .package = "rstudioapi"
+  )
   withr::local_options(viewer = function(url, ...) page <<- url)
   fit_here(small_model(), cycling(), steps_per_epoch = 2, epochs = 2, view_metrics = TRUE)
   expect_match(paste(readLines(file.path(dirname(page), "metrics.json")), collapse = ""), "loss")

@@ -7,14 +7,29 @@ pack_function <- function(fn, call) {
   parcel <- new.env(parent = emptyenv())
   parcel$call <- call
   parcel$homes <- list(global = new.env(parent = emptyenv()))
-  parcel$data <- list()
+  parcel$data <- parcel$bindings <- list()
   parcel$attach <- parcel$load <- character()
   fn <- pack_value(fn, parcel)
 
   # A package may be attached for its methods alone, but these few are slow to load.
   unwanted <- c("kerasfleet", "keras", "keras3", "reticulate", "tensorflow", "tfdatasets")
   attach <- setdiff(.packages(), setdiff(unwanted, parcel$attach))
-  list(fn = fn, homes = parcel$homes, data = parcel$data, attach = rev(attach), load = parcel$load)
+  structure(
+    list(fn = fn, homes = parcel$homes, data = parcel$data, attach = rev(attach), load = parcel$load),
+    bindings = parcel$bindings
+  )
+}
+
+# Whether a variable has changed since it was packed.
+is_outdated <- function(parcel) {
+  has_changed <- function(binding) {
+    !identical(fingerprint(get0(binding$name, binding$home)), binding$fingerprint)
+  }
+  any(vapply(attr(parcel, "bindings"), has_changed, TRUE))
+}
+
+fingerprint <- function(value) {
+  if (is.environment(value) && !is_shared(value)) fields_of(value) else value
 }
 
 # Whether another process has this environment too. Our own namespace is copied
@@ -64,8 +79,10 @@ pack_value <- function(x, parcel) {
       pack_variable(sub("^[.][.][0-9]+$", "...", name), env, parcel)
     }
     environment(x) <- copy_of(env, parcel)
+    # R would not compile a second copy of a function by itself, and loops would crawl.
+    x <- compiler::cmpfun(utils::removeSource(x), list(suppressAll = TRUE))
   }
-  utils::removeSource(x)
+  x
 }
 
 pack_variable <- function(name, env, parcel) {
@@ -84,8 +101,11 @@ pack_variable <- function(name, env, parcel) {
   check_portable(value, name, parcel$call)
   if (name == "...") {
     dots <- do.call(frame_of, pack_value(value, parcel), quote = TRUE, envir = baseenv())
-    assign("...", dots$..., copy)
-  } else if (is_code(value)) {
+    return(assign("...", dots$..., copy))
+  }
+  binding <- list(name = name, home = home, fingerprint = fingerprint(value))
+  parcel$bindings <- c(parcel$bindings, list(binding))
+  if (is_code(value)) {
     copy[[name]] <- pack_value(value, parcel)
   } else {
     parcel$data[[paste(key, name)]] <- list(home = key, name = name, value = value)

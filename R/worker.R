@@ -33,14 +33,10 @@ end_worker <- function(worker) {
   lapply(worker$slots, close)
 }
 
-# What shows whether a variable has changed since it was sent.
-fingerprint <- function(variable) {
-  if (is.environment(variable$value)) fields_of(variable$value) else variable
-}
-
 send_parcel <- function(worker, parcel) {
-  has <- lapply(parcel$data, fingerprint)
+  has <- lapply(parcel$data, function(variable) list(fingerprint(variable$value)))
   is_new <- vapply(names(has), function(key) !identical(has[[key]], worker$has[[key]]), TRUE)
+  attr(parcel, "bindings") <- NULL
   worker$has <- has
   parcel$data <- parcel$data[is_new]
   worker$setup <- on_worker(worker, rlang::set_env(unpack_parcel, baseenv()), parcel)

@@ -6,7 +6,7 @@ pool_drawer <- function(source, control, call) {
   rlang::check_installed(c("mirai", "globals"), "for `workers` in `batch_source()`.", call = call)
   pool <- new.env(parent = emptyenv())
   pool$pack <- function() pack_function(worker_job(source$fn), call)
-  pool$pack() # Refuses what cannot be sent, before any process starts.
+  pool$parcel <- pool$pack() # Refuses what cannot be sent, before any process starts.
   pool$timeout <- control$startup_timeout
   pool$folder <- tempfile("workers")
   pool$workers <- pool$jobs <- list()
@@ -55,9 +55,14 @@ begin_pass <- function(pool, request) {
     release_job(pool$last)
     pool$last <- NULL
   }
-  pool$parcel <- pool$pack()
+  is_new <- is_outdated(pool$parcel)
+  if (is_new) {
+    pool$parcel <- pool$pack()
+  }
+  if (is_new || is.null(pool$next_index)) {
+    lapply(pool$workers, send_parcel, pool$parcel)
+  }
   pool$next_index <- request$index
-  lapply(pool$workers, send_parcel, pool$parcel)
 }
 
 order_ahead <- function(pool, request, n) {
@@ -92,7 +97,7 @@ take_job <- function(pool) {
     worker <- job$worker
     while (mirai::unresolved(job$mirai) && worker$process$is_alive()) {
       check_arrival(worker, pool$timeout)
-      Sys.sleep(0.0005)
+      Sys.sleep(0.001)
     }
     if (mirai::is_mirai_error(worker$setup$data)) {
       stop("A worker could not be set up: ", worker$setup$data, call. = FALSE)

@@ -20,7 +20,8 @@ seconds_of <- function(code) {
 
 # Runs the functions in turn, several times over. Returns the median of each.
 alternating <- function(..., runs = 3) {
-  apply(replicate(runs, vapply(list(...), function(run) run(), 0)), 1, stats::median)
+  contenders <- list(...)
+  apply(replicate(runs, vapply(contenders, function(run) run(), 0)), 1, stats::median)
 }
 
 compiled <- function(build) {

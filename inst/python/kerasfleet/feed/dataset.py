@@ -28,6 +28,19 @@ def split_rows(rows: int, replicas: int) -> list[tuple[int, int, int]]:
     return parts
 
 
+def _in_row_order(array: Any, rank: int, transposed: Any) -> Any:
+    """Reverses the axes if `transposed`, in two moves that are together faster than one."""
+    if rank < 2:
+        return array
+
+    def reverse() -> Any:
+        rows_last = tf.transpose(array, [*reversed(range(rank - 1)), rank - 1])
+        matrix = tf.transpose(tf.reshape(rows_last, [-1, tf.shape(array)[-1]]))
+        return tf.reshape(matrix, tf.shape(array)[::-1])
+
+    return tf.cond(transposed, reverse, lambda: array)
+
+
 class Lane:
     """The batches that wait for one step, handed out in chunks.
 
@@ -68,8 +81,7 @@ class Lane:
         schedule, transposed, *arrays = tf.numpy_function(self._next_chunk, [], dtypes)
         tensors = [tf.ensure_shape(schedule, (None, self._replicas, 4))]
         for i, (array, type_) in enumerate(zip(arrays, self._types, strict=True)):
-            axes = tf.range(len(type_.shape))
-            tensors.append(tf.transpose(array, tf.where(transposed[i], axes[::-1], axes)))
+            tensors.append(_in_row_order(array, len(type_.shape), transposed[i]))
             tensors[-1].set_shape(type_.shape)
         return tuple(tensors)
 

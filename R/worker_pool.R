@@ -93,11 +93,13 @@ release_job <- function(job) {
 # Waits for the oldest job. To the core, that is waiting for a generator.
 take_job <- function(pool) {
   job <- pool$jobs[[1]]
+  pause <- 0.0005
   repeat {
     worker <- job$worker
     while (mirai::unresolved(job$mirai) && worker$process$is_alive()) {
       check_arrival(worker, pool$timeout)
-      Sys.sleep(0.001)
+      # Ever longer, since each look takes time from the workers, who have a next batch to make.
+      Sys.sleep(pause <- min(2 * pause, 0.01))
     }
     if (mirai::is_mirai_error(worker$setup$data)) {
       stop("A worker could not be set up: ", worker$setup$data, call. = FALSE)

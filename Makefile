@@ -3,7 +3,7 @@ ENV := tools/with-env
 LIB := $(CURDIR)/build/library
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
-.PHONY: test lint test-python test-r check demo bench vignettes install document
+.PHONY: test lint test-python test-r check test-oldest-keras demo bench install format document vignettes
 
 test: lint test-python test-r check
 
@@ -20,12 +20,16 @@ lint: install
 test-python:
 	$(ENV) python -m pytest
 
-# `make test-r FILTER=signals` runs the files whose names match.
+# `make test-r FILTER=recovery` runs the files whose names match.
 test-r: install
 	NOT_CRAN=true $(RSCRIPT) tools/test.R $(FILTER)
 
 check:
 	$(ENV) Rscript tools/check.R
+	$(ENV) Rscript tools/check-installed.R
+
+test-oldest-keras:
+	tools/with-oldest-keras python -m pytest tests/python/program
 
 demo: install
 	$(RSCRIPT) inst/examples/sunspots.R build/sunspots.png
@@ -34,5 +38,14 @@ demo: install
 bench: install
 	$(RSCRIPT) bench/run.R $(CASES)
 
+format:
+	$(ENV) ruff format
+	$(ENV) air format .
+
 document:
 	$(ENV) Rscript -e 'roxygen2::roxygenise()'
+
+# Runs the code of vignettes/*.Rmd.orig, and the benchmarks if they have not been run.
+vignettes: install
+	@test -e build/bench.csv || $(MAKE) bench
+	$(RSCRIPT) tools/render-vignettes.R

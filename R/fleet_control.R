@@ -9,7 +9,7 @@
 #'   could not use the GPUs, or the system is Windows.
 #' @param on_interrupt What follows Ctrl-C, once the work is safe. `"return"`
 #'   returns the history so far; `"signal"` passes the interrupt on, so that a
-#'   script stops.
+#'   script stops. `NULL` is `"return"` in an interactive session or a notebook.
 #' @param allow_na Whether missing numbers reach the model, as NaN. Otherwise
 #'   they are an error that gives their position.
 #' @param prefetch How many batches R may draw ahead of the trainer. `NULL`
@@ -38,7 +38,7 @@
 #' @export
 fleet_control <- function(
     isolation = "auto",
-    on_interrupt = if (interactive()) "return" else "signal",
+    on_interrupt = NULL,
     allow_na = FALSE,
     prefetch = NULL,
     step_timeout = NULL,
@@ -50,6 +50,8 @@ fleet_control <- function(
     cluster = TRUE,
     worker_timeout = 60) {
   call <- sys.call()
+  has_user <- interactive() || isTRUE(getOption("jupyter.in_kernel"))
+  on_interrupt <- on_interrupt %||% if (has_user) "return" else "signal"
   known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device")
   control <- list(
     isolation = as_choice(isolation, c("auto", "process", "session"), call),

@@ -82,7 +82,7 @@ class Lane:
         tensors = [tf.ensure_shape(schedule, (None, self._replicas, 4))]
         for i, (array, type_) in enumerate(zip(arrays, self._types, strict=True)):
             tensors.append(_in_row_order(array, len(type_.shape), transposed[i]))
-            tensors[-1].set_shape(type_.shape)
+            tensors[-1].set_shape((None, *type_.shape[1:]))  # A chunk has more rows than a batch.
         return tuple(tensors)
 
     def _next_chunk(self) -> list[Array]:

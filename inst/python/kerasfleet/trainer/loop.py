@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import queue
+import re
 import threading
 import time
 import traceback
@@ -60,7 +61,9 @@ class Trainer:
                 self._send(replace(self._carry_out(command), idle=idle))
                 free_at = time.monotonic()
         except tf.errors.OpError as error:
-            self._send(protocol.Failed(f"{type(error).__name__}: {error.message}"))
+            # Its stack would be the trainer's, which says nothing about the model.
+            message = re.sub(r"(?m)^(Detected at node|\s+File \").*\n", "", error.message)
+            self._send(protocol.Failed(f"{type(error).__name__}: {message}"))
         except Exception:
             self._send(protocol.Failed(traceback.format_exc()))
         finally:

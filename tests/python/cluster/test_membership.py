@@ -1,0 +1,42 @@
+import json
+import os
+
+import pytest
+
+from kerasfleet.cluster.membership import find_cluster
+
+GPUS = ["GPU:0", "GPU:1", "GPU:2", "GPU:3"]
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+
+def slurm(task, node, local, **more):
+    step = {"NUM_TASKS": "3", "NODELIST": "node[9-10]", "TASKS_PER_NODE": "2,1", "ID": "0"}
+    env = {f"SLURM_STEP_{name}": value for name, value in step.items()}
+    own = {"SLURM_PROCID": str(task), "SLURMD_NODENAME": node, "SLURM_LOCALID": str(local)}
+    return find_cluster({**env, **own, "SLURM_JOB_ID": "7", **more})
+
+
+def test_slurms_tasks_meet_at_the_first_and_divide_each_nodes_gpus():
+    tasks = [slurm(0, "node9", 0), slurm(1, "node9", 1), slurm(2, "node10", 0)]
+    assert [(task.rank, task.size) for task in tasks] == [(0, 3), (1, 3), (2, 3)]
+    assert {task.address for task in tasks} == {("node9", tasks[0].address[1])}
+    assert [task.share_of(GPUS) for task in tasks] == [GPUS[:2], GPUS[2:], GPUS]
+    assert tasks[1].share_of(GPUS[:1]) == GPUS[:1]
+
+
+def test_gpus_that_slurm_has_divided_are_not_divided_again():
+    assert slurm(1, "node9", 1, SLURM_GPUS_PER_TASK="2").share_of(GPUS[:2]) == GPUS[:2]
+
+
+def test_a_chief_comes_first_and_one_task_is_no_cluster():
+    jobs = {"worker": ["a:2", "b:1"], "chief": ["a:1"], "evaluator": ["c:1"]}
+    config = {"cluster": jobs, "task": {"type": "worker", "index": 0}}
+    cluster = find_cluster({"TF_CONFIG": json.dumps(config)})
+    assert (cluster.rank, cluster.size, cluster.address) == (1, 3, ("a", 1))
+    assert cluster.share_of(GPUS) == GPUS[2:]
+    assert find_cluster({"TF_CONFIG": "{}"}) is None
+    assert find_cluster({"SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "4"}) is None

@@ -1,0 +1,17 @@
+for (packages in list(c("kerasfleet", "keras3"), c("keras3", "kerasfleet"))) {
+  test_that(paste("loading starts no Python, and a fit is quiet:", toString(packages)), {
+    script <- start_script(packages = packages, env = c(TF_CPP_MIN_LOG_LEVEL = ""), {
+      stopifnot(!reticulate::py_available(), fleet_size() == 1, !reticulate::py_available())
+      model <- small_model()
+      cat("the fit\n")
+      fit_distributed(model, cycling(), steps_per_epoch = 2, devices = 2)
+    })
+    expect_script_succeeds(script)
+    expect_match(script$output(), "the fit\nEpoch 1/1[^\n]*$")
+  })
+}
+
+test_that("a model of another backend is refused", {
+  classes <- c("keras.src.models.model.Model", "keras.src.backend.jax.trainer.JAXTrainer")
+  expect_error(check_backend(classes, NULL), "jax backend", class = "kerasfleet_error_model")
+})

@@ -35,7 +35,10 @@ batch_source <- function(fn, n, workers = 0) {
   call <- sys.call()
   arguments <- if (is.function(fn)) names(formals(fn))
   if (length(arguments) < 2 && !"..." %in% arguments) {
-    abort_argument("{.arg fn} must be a function of two arguments, {.arg i} and {.arg epoch}.", call)
+    abort_argument(
+      "{.arg fn} must be a function of two arguments, {.arg i} and {.arg epoch}.",
+      call
+    )
   }
   source <- list(
     fn = fn,

@@ -106,14 +106,18 @@ check_model <- function(object, call) {
 # Here rather than in the core, which cannot be imported without TensorFlow.
 check_backend <- function(classes, call) {
   pattern <- "^keras[.]src[.]backend[.]([a-z]+)[.].*"
-  backend <- setdiff(sub(pattern, "\\1", grep(pattern, classes, value = TRUE)), c("tensorflow", "common"))
+  backend <- setdiff(
+    sub(pattern, "\\1", grep(pattern, classes, value = TRUE)),
+    c("tensorflow", "common")
+  )
   if (length(backend)) {
     cli::cli_abort(
       c(
         "The model was built on the {backend[[1]]} backend, and kerasfleet needs TensorFlow.",
         i = 'Restart R, and call {.code keras3::use_backend("tensorflow")} first.'
       ),
-      class = error_class("model"), call = call
+      class = error_class("model"),
+      call = call
     )
   }
 }

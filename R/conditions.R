@@ -6,7 +6,9 @@ error_class <- function(kind) {
 abort_argument <- function(message, call, env = parent.frame()) {
   cli::cli_abort(
     message,
-    class = error_class("argument"), call = call, .envir = env
+    class = error_class("argument"),
+    call = call,
+    .envir = env
   )
 }
 

@@ -1,7 +1,6 @@
 # Describes what the user gave as data. Returns `core`, for the core's `Data`,
 # and, where R makes the batches, the function or batch_source() in `source`.
-describe_data <- function(name, x, y, sample_weight, batch_size, steps, call,
-                          arg = "x") {
+describe_data <- function(name, x, y, sample_weight, batch_size, steps, call, arg = "x") {
   if (is.null(x)) {
     abort_argument("{.arg {arg}} must be given.", call)
   }
@@ -86,7 +85,13 @@ describe_validation <- function(data, batch_size, steps, call) {
     parts[place] <- data
   }
   describe_data(
-    "validation", parts[[1]], parts[[2]], parts[[3]], batch_size, steps, call,
+    "validation",
+    parts[[1]],
+    parts[[2]],
+    parts[[3]],
+    batch_size,
+    steps,
+    call,
     arg = "validation_data"
   )
 }

@@ -38,6 +38,15 @@ format_logs <- function(logs) {
   sprintf("%s: %s", names(logs), values)
 }
 
+# cli's own is so wide that it leaves no room for the metrics in RStudio's console.
+short_bar <- function(done, total, width = 12) {
+  filled <- min(width, round(width * done / total))
+  paste0(
+    cli::col_green(strrep(cli::symbol$square_small_filled, filled)),
+    strrep(" ", width - filled)
+  )
+}
+
 new_bar <- function() {
   owner <- environment()
   bar <- new.env(parent = emptyenv())
@@ -53,18 +62,25 @@ new_bar <- function() {
       counter <- if (is.null(notice$steps)) {
         "{cli::pb_spin} {cli::pb_current}"
       } else {
-        "{cli::pb_bar} {cli::pb_current}/{cli::pb_total} ETA {cli::pb_eta}"
+        "{short_bar(cli::pb_current, cli::pb_total)} {cli::pb_current}/{cli::pb_total} ETA {cli::pb_eta}"
       }
       bar$title <- title
       bar$id <- cli::cli_progress_bar(
         title,
-        total = notice$steps %||% NA, format = paste("{cli::pb_name}", counter, "{cli::pb_status}"),
-        current = FALSE, auto_terminate = FALSE, .auto_close = FALSE, .envir = owner
+        total = notice$steps %||% NA,
+        format = paste("{cli::pb_name}", counter, "{cli::pb_status}"),
+        current = FALSE,
+        auto_terminate = FALSE,
+        .auto_close = FALSE,
+        .envir = owner
       )
     }
     cli::cli_progress_update(
-      id = bar$id, set = notice$step, force = cli::is_dynamic_tty(),
-      status = paste(format_logs(notice$logs), collapse = " - "), .envir = owner
+      id = bar$id,
+      set = notice$step,
+      force = cli::is_dynamic_tty(),
+      status = paste(format_logs(notice$logs), collapse = " - "),
+      .envir = owner
     )
   }
   list(update = update, clear = clear)

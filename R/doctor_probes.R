@@ -81,7 +81,8 @@ trial_fit <- function(loss, rate, ..., devices, remedies = character()) {
     keras3::layer_dense(1, use_bias = FALSE, kernel_initializer = "zeros")
   keras3::compile(model, optimizer = keras3::optimizer_sgd(rate), loss = loss)
   fit_distributed(
-    model, ...,
+    model,
+    ...,
     devices = devices %||% if (!gpu_count()) 2,
     verbose = 0,
     control = fleet_control("process", max_restarts = 0, remedies = remedies, cluster = FALSE)

@@ -11,10 +11,12 @@ drive <- function(job, object, arguments, sources, display, control, call) {
   suspendInterrupts({
     state$run <- core()$Run(job, object, arguments)
     # Even if a handler of a warning or a message jumps out, the work is kept.
-    on.exit(suspendInterrupts(if (is.null(state$outcome)) {
-      state$run$stop("interrupted")
-      finish(state, display = do_nothing)
-    }))
+    on.exit(suspendInterrupts(
+      if (is.null(state$outcome)) {
+        state$run$stop("interrupted")
+        finish(state, display = do_nothing)
+      }
+    ))
     finish(state, display)
     outcome <- state$outcome
     if (!is.null(outcome$signal)) {
@@ -50,7 +52,8 @@ serve <- function(state, display) {
   repeat {
     request <- advance(batch)
     batch <- NULL
-    switch(request$what,
+    switch(
+      request$what,
       done = break,
       draw = batch <- interruptibly(state, draw(state, request), request),
       call = interruptibly(state, state$run$call()),
@@ -125,7 +128,8 @@ end_process <- function(outcome) {
   problem <- outcome$error$message
   cat(
     sprintf("Ended by signal %d after %d steps.", outcome$signal, outcome$steps %||% 0L),
-    problem, "\n",
+    problem,
+    "\n",
     file = stderr()
   )
   quit(save = "no", status = 128L + outcome$signal, runLast = FALSE)

@@ -23,23 +23,37 @@
 #' model |> predict_distributed(x, devices = 2)
 #' @export
 evaluate_distributed <- function(
-    object,
-    x = NULL,
-    y = NULL,
-    ...,
-    batch_size = NULL,
-    verbose = getOption("keras.verbose", default = "auto"),
-    sample_weight = NULL,
-    steps = NULL,
-    callbacks = NULL,
-    devices = NULL,
-    control = fleet_control()) {
+  object,
+  x = NULL,
+  y = NULL,
+  ...,
+  batch_size = NULL,
+  verbose = getOption("keras.verbose", default = "auto"),
+  sample_weight = NULL,
+  steps = NULL,
+  callbacks = NULL,
+  devices = NULL,
+  control = fleet_control()
+) {
   call <- sys.call()
   arguments <- common_arguments(
-    evaluate_distributed, rlang::enexprs(...), object, callbacks, verbose, devices, control, call
+    evaluate_distributed,
+    rlang::enexprs(...),
+    object,
+    callbacks,
+    verbose,
+    devices,
+    control,
+    call
   )
   data <- describe_data(
-    "evaluation", x, y, sample_weight, as_count(batch_size, call), as_count(steps, call), call
+    "evaluation",
+    x,
+    y,
+    sample_weight,
+    as_count(batch_size, call),
+    as_count(steps, call),
+    call
   )
   logs <- drive_once("evaluate", object, arguments, data, control, call)
   if (in_tfruns() && !is.null(logs)) {
@@ -51,22 +65,35 @@ evaluate_distributed <- function(
 #' @rdname evaluate_distributed
 #' @export
 predict_distributed <- function(
-    object,
-    x,
-    ...,
-    batch_size = NULL,
-    verbose = getOption("keras.verbose", default = "auto"),
-    steps = NULL,
-    callbacks = NULL,
-    devices = NULL,
-    control = fleet_control()) {
+  object,
+  x,
+  ...,
+  batch_size = NULL,
+  verbose = getOption("keras.verbose", default = "auto"),
+  steps = NULL,
+  callbacks = NULL,
+  devices = NULL,
+  control = fleet_control()
+) {
   call <- sys.call()
   arguments <- common_arguments(
-    predict_distributed, rlang::enexprs(...), object, callbacks, verbose, devices, control, call
+    predict_distributed,
+    rlang::enexprs(...),
+    object,
+    callbacks,
+    verbose,
+    devices,
+    control,
+    call
   )
   data <- describe_data(
-    "prediction", if (!missing(x)) x, NULL, NULL,
-    as_count(batch_size, call), as_count(steps, call), call
+    "prediction",
+    if (!missing(x)) x,
+    NULL,
+    NULL,
+    as_count(batch_size, call),
+    as_count(steps, call),
+    call
   )
   drive_once("predict", object, arguments, data, control, call)
 }

@@ -71,29 +71,30 @@
 #' history
 #' @export
 fit_distributed <- function(
-    object,
-    x = NULL,
-    y = NULL,
-    ...,
-    batch_size = NULL,
-    epochs = 1L,
-    callbacks = NULL,
-    validation_split = 0,
-    validation_data = NULL,
-    shuffle = TRUE,
-    class_weight = NULL,
-    sample_weight = NULL,
-    initial_epoch = 1L,
-    steps_per_epoch = NULL,
-    validation_steps = NULL,
-    validation_batch_size = NULL,
-    validation_freq = 1L,
-    verbose = getOption("keras.verbose", default = "auto"),
-    view_metrics = getOption("keras.view_metrics", default = "auto"),
-    devices = NULL,
-    checkpoint = NULL,
-    seed = NULL,
-    control = fleet_control()) {
+  object,
+  x = NULL,
+  y = NULL,
+  ...,
+  batch_size = NULL,
+  epochs = 1L,
+  callbacks = NULL,
+  validation_split = 0,
+  validation_data = NULL,
+  shuffle = TRUE,
+  class_weight = NULL,
+  sample_weight = NULL,
+  initial_epoch = 1L,
+  steps_per_epoch = NULL,
+  validation_steps = NULL,
+  validation_batch_size = NULL,
+  validation_freq = 1L,
+  verbose = getOption("keras.verbose", default = "auto"),
+  view_metrics = getOption("keras.view_metrics", default = "auto"),
+  devices = NULL,
+  checkpoint = NULL,
+  seed = NULL,
+  control = fleet_control()
+) {
   call <- sys.call()
   arguments <- list(
     epochs = as_count(epochs, call, min = 0, null_ok = FALSE),
@@ -114,9 +115,19 @@ fit_distributed <- function(
   if (!is.null(class_weight) && !is.null(sample_weight)) {
     abort_argument("Give {.arg class_weight} or {.arg sample_weight}, not both.", call)
   }
-  arguments <- c(arguments, common_arguments(
-    fit_distributed, rlang::enexprs(...), object, callbacks, verbose, devices, control, call
-  ))
+  arguments <- c(
+    arguments,
+    common_arguments(
+      fit_distributed,
+      rlang::enexprs(...),
+      object,
+      callbacks,
+      verbose,
+      devices,
+      control,
+      call
+    )
+  )
   view <- as_view_metrics(view_metrics, arguments$verbose, arguments$epochs, call)
 
   training <- describe_data("training", x, y, sample_weight, batch_size, steps, call)
@@ -130,12 +141,17 @@ fit_distributed <- function(
   arguments$callbacks <- with_run_logs(arguments$callbacks, object)
 
   drive(
-    "fit", object, arguments,
+    "fit",
+    object,
+    arguments,
     sources = c(training = list(training$source), validation = list(validation$source)),
     display = new_display(
-      arguments$verbose, arguments$epochs, metrics_recorder(view, arguments$epochs)
+      arguments$verbose,
+      arguments$epochs,
+      metrics_recorder(view, arguments$epochs)
     ),
-    control = control, call = call
+    control = control,
+    call = call
   )
   record_run(object, arguments)
   invisible(the$report$history)

@@ -45,8 +45,10 @@ fit_report <- function(history = NULL) {
 new_report <- function(outcome) {
   column <- function(name, type) vapply(outcome$incidents, `[[`, type, name)
   incidents <- data.frame(
-    step = column("step", 0L), kind = column("kind", ""),
-    evidence = column("evidence", ""), remedy = column("remedy", "")
+    step = column("step", 0L),
+    kind = column("kind", ""),
+    evidence = column("evidence", ""),
+    remedy = column("remedy", "")
   )
   drawn <- c(outcome$drawn, 0L, 0L)
   report <- structure(
@@ -71,15 +73,14 @@ new_report <- function(outcome) {
 print.kerasfleet_report <- function(x, ...) {
   timing <- sprintf("%s %.1fs", names(x$timing), x$timing)
   incidents <- x$incidents
-  cat(
+  writeLines(c(
     paste("<kerasfleet_report>", x$status),
     sprintf("Steps:    %d, of %d batches drawn", x$steps, x$batches_drawn),
     paste("Devices: ", toString(x$devices)),
     paste("Time:    ", toString(timing)),
     paste("Restarts:", x$restarts),
-    sprintf("  step %d: %s; remedy: %s", incidents$step, incidents$kind, incidents$remedy),
-    sep = "\n"
-  )
+    sprintf("  step %d: %s; remedy: %s", incidents$step, incidents$kind, incidents$remedy)
+  ))
   invisible(x)
 }
 
@@ -89,7 +90,11 @@ plot.kerasfleet_report <- function(x, y, ...) {
   on.exit(graphics::par(before))
   graphics::barplot(
     rev(x$timing),
-    horiz = TRUE, las = 1, xlab = "Seconds", main = "Where the time went", ...
+    horiz = TRUE,
+    las = 1,
+    xlab = "Seconds",
+    main = "Where the time went",
+    ...
   )
   invisible(x)
 }

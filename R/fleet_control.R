@@ -37,18 +37,19 @@
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
 #' @export
 fleet_control <- function(
-    isolation = "auto",
-    on_interrupt = NULL,
-    allow_na = FALSE,
-    prefetch = NULL,
-    step_timeout = NULL,
-    startup_timeout = 600,
-    max_restarts = 5,
-    checkpoint_every = 600,
-    step_reduction = "auto",
-    remedies = character(),
-    cluster = TRUE,
-    worker_timeout = 60) {
+  isolation = "auto",
+  on_interrupt = NULL,
+  allow_na = FALSE,
+  prefetch = NULL,
+  step_timeout = NULL,
+  startup_timeout = 600,
+  max_restarts = 5,
+  checkpoint_every = 600,
+  step_reduction = "auto",
+  remedies = character(),
+  cluster = TRUE,
+  worker_timeout = 60
+) {
   call <- sys.call()
   has_user <- interactive() || isTRUE(getOption("jupyter.in_kernel"))
   on_interrupt <- on_interrupt %||% if (has_user) "return" else "signal"

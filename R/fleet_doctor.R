@@ -42,8 +42,12 @@ finding <- function(verdict, detail, fix = "") {
 }
 
 show_finding <- function(row) {
-  colour <- switch(row$verdict,
-    ok = cli::col_green, warning = cli::col_yellow, failed = cli::col_red, cli::col_grey
+  colour <- switch(
+    row$verdict,
+    ok = cli::col_green,
+    warning = cli::col_yellow,
+    failed = cli::col_red,
+    cli::col_grey
   )
   cat(colour(format(row$verdict, width = 8)), row$check, ": ", row$detail, "\n", sep = "")
   if (nzchar(row$fix)) {
@@ -96,8 +100,10 @@ run_probes <- function(probes, devices, timeout, note) {
   dir.create(folder)
   saveRDS(list(names(probes), devices), file.path(folder, "order.rds"))
   child <- start_r(
-    "kerasfleet:::serve_probes(commandArgs(TRUE))", folder,
-    folder = folder, env = c(RETICULATE_PYTHON = chosen_python(), TF_CPP_MIN_LOG_LEVEL = "2")
+    "kerasfleet:::serve_probes(commandArgs(TRUE))",
+    folder,
+    folder = folder,
+    env = c(RETICULATE_PYTHON = chosen_python(), TF_CPP_MIN_LOG_LEVEL = "2")
   )
   on.exit({
     end_r(child)

@@ -5,10 +5,14 @@ new_history <- function(params, epochs, logs) {
   logged <- lapply(rlang::set_names(as.character(names)), function(name) {
     vapply(logs, function(log) !is.null(log[[name]]), TRUE)
   })
-  metrics <- Map(function(name, has) {
-    values <- lapply(logs[has], `[[`, name)
-    if (all(lengths(values) == 1)) unlist(values) else values
-  }, names(logged), logged)
+  metrics <- Map(
+    function(name, has) {
+      values <- lapply(logs[has], `[[`, name)
+      if (all(lengths(values) == 1)) unlist(values) else values
+    },
+    names(logged),
+    logged
+  )
   structure(
     list(params = params, metrics = metrics),
     epochs = lapply(logged, function(has) as.integer(epochs)[has]),

@@ -15,7 +15,13 @@ pack_function <- function(fn, call) {
   unwanted <- c("kerasfleet", "keras", "keras3", "reticulate", "tensorflow", "tfdatasets")
   attach <- setdiff(.packages(), setdiff(unwanted, parcel$attach))
   structure(
-    list(fn = fn, homes = parcel$homes, data = parcel$data, attach = rev(attach), load = parcel$load),
+    list(
+      fn = fn,
+      homes = parcel$homes,
+      data = parcel$data,
+      attach = rev(attach),
+      load = parcel$load
+    ),
     bindings = parcel$bindings
   )
 }
@@ -38,7 +44,9 @@ is_shared <- function(env) {
   if (isNamespace(env)) {
     return(environmentName(env) != "kerasfleet")
   }
-  identical(env, globalenv()) || identical(env, emptyenv()) || identical(env, baseenv()) ||
+  identical(env, globalenv()) ||
+    identical(env, emptyenv()) ||
+    identical(env, baseenv()) ||
     startsWith(environmentName(env), "package:")
 }
 

@@ -3,9 +3,13 @@
 start_r <- function(code, arguments, folder, env = character(), ...) {
   libraries <- paste(.libPaths(), collapse = .Platform$path.sep)
   processx::process$new(
-    file.path(R.home("bin"), "Rscript"), c("--vanilla", "-e", code, arguments),
+    file.path(R.home("bin"), "Rscript"),
+    c("--vanilla", "-e", code, arguments),
     env = c("current", R_LIBS = libraries, R_TESTS = "", TMPDIR = folder, env),
-    stdout = tempfile("log", folder), stderr = "2>&1", poll_connection = FALSE, ...
+    stdout = tempfile("log", folder),
+    stderr = "2>&1",
+    poll_connection = FALSE,
+    ...
   )
 }
 

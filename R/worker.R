@@ -14,7 +14,8 @@ start_worker <- function(folder, depth) {
   keeping_random_stream(mirai::daemons(url = url, dispatcher = FALSE, .compute = worker$profile))
   worker$process <- start_r(
     "mirai::daemon(commandArgs(TRUE), dispatcher = FALSE, cleanup = FALSE, autoexit = tools::SIGKILL)",
-    url, folder,
+    url,
+    folder,
     connections = worker$slots %||% list()
   )
   worker
@@ -46,7 +47,8 @@ on_worker <- function(worker, fn, ...) {
   code <- quote(do.call(fn, arguments, quote = TRUE))
   mirai::mirai(
     code,
-    .args = list(fn = fn, arguments = list(...)), .compute = worker$profile
+    .args = list(fn = fn, arguments = list(...)),
+    .compute = worker$profile
   )
 }
 
@@ -110,8 +112,13 @@ put_in_slot <- function(batch, place) {
       return(x)
     }
     cell <- list(
-      .kind = "slot", what = "an array", fd = place$fd, offset = seek(file, rw = "write"),
-      dtype = types[[typeof(x)]], shape = as.list(dim(x)), logical = is.logical(x)
+      .kind = "slot",
+      what = "an array",
+      fd = place$fd,
+      offset = seek(file, rw = "write"),
+      dtype = types[[typeof(x)]],
+      shape = as.list(dim(x)),
+      logical = is.logical(x)
     )
     attributes(x) <- NULL
     writeBin(x, file)

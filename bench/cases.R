@@ -13,19 +13,33 @@ cases <- list(
     batch <- random_batch(32, 128, 128, 3)
     against_fit(pooled, \() batch, steps = 30, our_steps = 300)
   }),
-  generator = case("A generator that computes for 10 ms", "it alone", "ms/step", within = 1.15, \() {
-    batch <- random_batch(16, 100)
-    work <- computation(0.01)
-    generator <- function() {
-      work()
-      batch
+  generator = case(
+    "A generator that computes for 10 ms",
+    "it alone",
+    "ms/step",
+    within = 1.15,
+    \() {
+      batch <- random_batch(16, 100)
+      work <- computation(0.01)
+      generator <- function() {
+        work()
+        batch
+      }
+      alternating(
+        \() {
+          1000 *
+            seconds_of(
+              for (i in 1:200) {
+                generator()
+              }
+            ) /
+            200
+        },
+        \() steady(fit_distributed, two_layers, generator, steps = 200),
+        runs = 5
+      )
     }
-    alternating(
-      \() 1000 * seconds_of(for (i in 1:200) generator()) / 200,
-      \() steady(fit_distributed, two_layers, generator, steps = 200),
-      runs = 5
-    )
-  }),
+  ),
   computing = case("40 ms of computing, 2 workers", "0 workers", "ms/step", faster = 1.7, \() {
     with_workers(computation(0.04), workers = 2, steps = c(50, 100))
   }),
@@ -84,15 +98,21 @@ cases <- list(
   steps = case("Memory after 50,000 steps", "after 5,000", "MB", within = 1.1, \() {
     footprints_at(c(1, 10), two_layers, random_batch(16, 100), steps = 5000)
   }),
-  backlog = case("Memory after 500 slow steps, fast generator", "after 50", "MB", within = 1.1, \() {
-    build <- function() {
-      keras_model_sequential(c(128, 128, 3)) |>
-        layer_conv_2d(8, 3, strides = 2) |>
-        layer_global_average_pooling_2d() |>
-        layer_dense(3)
+  backlog = case(
+    "Memory after 500 slow steps, fast generator",
+    "after 50",
+    "MB",
+    within = 1.1,
+    \() {
+      build <- function() {
+        keras_model_sequential(c(128, 128, 3)) |>
+          layer_conv_2d(8, 3, strides = 2) |>
+          layer_global_average_pooling_2d() |>
+          layer_dense(3)
+      }
+      footprints_at(c(1, 10), build, random_batch(32, 128, 128, 3), steps = 50)
     }
-    footprints_at(c(1, 10), build, random_batch(32, 128, 128, 3), steps = 50)
-  }),
+  ),
   fits = case("Memory after 20 fits", "after 2", "MB", within = 1.1, \() {
     after_fits(\() footprint()[["session"]])
   }),

@@ -40,8 +40,11 @@ steady <- function(fitter, build, ..., steps, given = TRUE) {
     on_epoch_end = function(epoch, logs) times$taken <- now() - times$began
   )
   suppressMessages(fitter(
-    compiled(build), ...,
-    epochs = 2, steps_per_epoch = if (given) steps, callbacks = list(clock)
+    compiled(build),
+    ...,
+    epochs = 2,
+    steps_per_epoch = if (given) steps,
+    callbacks = list(clock)
   ))
   1000 * times$taken / steps
 }
@@ -70,7 +73,11 @@ pooled <- function() {
 
 # A fixed amount of arithmetic that takes this long on a core of its own.
 computation <- function(seconds) {
-  work <- function(n) for (i in seq_len(n)) sqrt(i)
+  work <- function(n) {
+    for (i in seq_len(n)) {
+      sqrt(i)
+    }
+  }
   work(1e5)
   n <- 2e6 * seconds / stats::median(replicate(5, seconds_of(work(2e6))))
   function() work(n)
@@ -90,8 +97,11 @@ footprints_at <- function(epochs, build, batch, steps) {
     found[[epoch]] <<- if (epoch %in% epochs) footprint() else NA
   })
   suppressMessages(fit_distributed(
-    compiled(build), function() batch,
-    steps_per_epoch = steps, epochs = max(epochs), callbacks = note
+    compiled(build),
+    function() batch,
+    steps_per_epoch = steps,
+    epochs = max(epochs),
+    callbacks = note
   ))
   # Of the two processes, the one that has grown more.
   worse <- which.max(found[[epochs[[2]]]] / found[[epochs[[1]]]])

@@ -15,8 +15,13 @@ measure <- function(name) {
   met <- if (is_speedup) ratio >= case$faster else ratio <= case$within
   cat(sprintf(
     "%-44s %8.3g against %8.3g %-7s %5.2f times %s %s\n",
-    case$work, figures[[2]], figures[[1]], case$unit, ratio,
-    if (is_speedup) "as fast" else "as much", if (isFALSE(met)) "MISSED" else ""
+    case$work,
+    figures[[2]],
+    figures[[1]],
+    case$unit,
+    ratio,
+    if (is_speedup) "as fast" else "as much",
+    if (isFALSE(met)) "MISSED" else ""
   ))
   data.frame(case[names(case) != "run"], theirs = figures[[1]], ours = figures[[2]], ratio, met)
 }

@@ -6,7 +6,7 @@
 \usage{
 fleet_control(
   isolation = "auto",
-  on_interrupt = if (interactive()) "return" else "signal",
+  on_interrupt = NULL,
   allow_na = FALSE,
   prefetch = NULL,
   step_timeout = NULL,
@@ -28,7 +28,7 @@ could not use the GPUs, or the system is Windows.}
 
 \item{on_interrupt}{What follows Ctrl-C, once the work is safe. \code{"return"}
 returns the history so far; \code{"signal"} passes the interrupt on, so that a
-script stops.}
+script stops. \code{NULL} is \code{"return"} in an interactive session or a notebook.}
 
 \item{allow_na}{Whether missing numbers reach the model, as NaN. Otherwise
 they are an error that gives their position.}

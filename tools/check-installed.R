@@ -7,12 +7,20 @@ tarball <- pkgbuild::build(root, folder, manual = FALSE, quiet = TRUE)
 setwd(folder)
 
 run <- function(what, command, arguments, library_dir = NULL) {
-  env <- c("current", NOT_CRAN = "true", R_LIBS = paste(c(library_dir, .libPaths()), collapse = ":"))
+  env <- c(
+    "current",
+    NOT_CRAN = "true",
+    R_LIBS = paste(c(library_dir, .libPaths()), collapse = ":")
+  )
   # Users do not have this set, and the package must not depend on it.
   env[["PYTHONDONTWRITEBYTECODE"]] <- ""
   result <- processx::run(
-    command, arguments,
-    env = env, timeout = 600, error_on_status = FALSE, stderr_to_stdout = TRUE
+    command,
+    arguments,
+    env = env,
+    timeout = 600,
+    error_on_status = FALSE,
+    stderr_to_stdout = TRUE
   )
   if (!identical(result$status, 0L)) {
     stop(what, " failed:\n", result$stdout, call. = FALSE)
@@ -42,7 +50,10 @@ try_library <- function(name, install) {
 
 from_git <- 'remotes::install_git("file://%s", git = "external", dependencies = FALSE)'
 try_library("git library", sprintf(from_git, root))
-library_dir <- try_library("tarball library", sprintf('install.packages("%s", repos = NULL)', tarball))
+library_dir <- try_library(
+  "tarball library",
+  sprintf('install.packages("%s", repos = NULL)', tarball)
+)
 
 for (page in dir(file.path(root, "man"), full.names = TRUE)) {
   tools::Rd2ex(page, paste0("example-", basename(page)))
@@ -51,5 +62,10 @@ examples <- 'library(kerasfleet); for (file in dir(pattern = "^example-")) sourc
 run("the help pages' examples", "Rscript", c("-e", examples), library_dir)
 
 run("building a package that imports it", "R", c("CMD", "build", file.path(root, "tools/importer")))
-run("that package's check", "R", c("CMD", "check", "--no-manual", "importer_1.0.tar.gz"), library_dir)
+run(
+  "that package's check",
+  "R",
+  c("CMD", "check", "--no-manual", "importer_1.0.tar.gz"),
+  library_dir
+)
 stopifnot("Status: OK" %in% readLines("importer.Rcheck/00check.log"))

@@ -15,13 +15,21 @@ expected_notes <- "CRAN incoming feasibility|future file timestamps"
 passes <- function(name, python) {
   result <- rcmdcheck::rcmdcheck(
     tarball,
-    args = c("--as-cran", "--no-manual"), quiet = TRUE, timeout = 600,
+    args = c("--as-cran", "--no-manual"),
+    quiet = TRUE,
+    timeout = 600,
     env = c(NOT_CRAN = "", RETICULATE_PYTHON = python, `_R_CHECK_CRAN_INCOMING_REMOTE_` = "false")
   )
   notes <- grep(expected_notes, result$notes, value = TRUE, invert = TRUE)
   problems <- c(result$errors, result$warnings, notes, if (result$timeout) "It timed out.")
   cat(sprintf("R CMD check %s: %d problem(s)", name, length(problems)), problems, sep = "\n")
-  cat(utils::tail(grep("FAIL.*PASS", unlist(strsplit(result$test_output[[1]], "\n")), value = TRUE), 1), "\n")
+  cat(
+    utils::tail(
+      grep("FAIL.*PASS", unlist(strsplit(result$test_output[[1]], "\n")), value = TRUE),
+      1
+    ),
+    "\n"
+  )
   !length(problems)
 }
 

@@ -9,9 +9,31 @@ if (!length(repos) || any(repos == "@CRAN@")) {
 }
 
 wanted <- c(
-  "keras3", "reticulate", "rlang", "cli", "tfdatasets", "tensorflow", "keras",
-  "mirai", "coro", "tfruns", "testthat", "processx", "callr", "ps", "withr",
-  "tibble", "ggplot2", "knitr", "rmarkdown", "lintr", "roxygen2", "rcmdcheck", "globals", "remotes", "IRkernel"
+  "keras3",
+  "reticulate",
+  "rlang",
+  "cli",
+  "tfdatasets",
+  "tensorflow",
+  "keras",
+  "mirai",
+  "coro",
+  "tfruns",
+  "testthat",
+  "processx",
+  "callr",
+  "ps",
+  "withr",
+  "tibble",
+  "ggplot2",
+  "knitr",
+  "rmarkdown",
+  "lintr",
+  "roxygen2",
+  "rcmdcheck",
+  "globals",
+  "remotes",
+  "IRkernel"
 )
 absent <- function() setdiff(wanted, rownames(utils::installed.packages()))
 

@@ -3,8 +3,16 @@
 bin <- commandArgs(trailingOnly = TRUE)[[1]]
 loadNamespace("keras3")
 reticulate::py_require(c(
-  "keras>=3.10", "tf-keras", "tensorboard", "pytest", "pytest-timeout", "hypothesis", "ruff",
-  "mypy", "jupyter_client", "psutil"
+  "keras>=3.10",
+  "tf-keras",
+  "tensorboard",
+  "pytest",
+  "pytest-timeout",
+  "hypothesis",
+  "ruff",
+  "mypy",
+  "jupyter_client",
+  "psutil"
 ))
 python <- reticulate::py_config()$python
 

@@ -36,12 +36,16 @@ model <- keras_model_sequential(lookback) |>
   layer_dense(1)
 model |> compile(optimizer = optimizer_adam(5e-4), loss = smooth_absolute_error)
 
-model |> fit_distributed(
-  window_generator(training, 64),
-  steps_per_epoch = 200, epochs = 8,
-  validation_data = window_generator(validation, 128), validation_steps = 5,
-  devices = 2, seed = 1
-)
+model |>
+  fit_distributed(
+    window_generator(training, 64),
+    steps_per_epoch = 200,
+    epochs = 8,
+    validation_data = window_generator(validation, 128),
+    validation_steps = 5,
+    devices = 2,
+    seed = 1
+  )
 
 as_count <- function(scaled) (10 * pmax(scaled, 0))^2
 observed <- as_count(spots[held_out])
@@ -50,16 +54,23 @@ last_value <- as_count(spots[held_out - horizon])
 errors <- c(model = mean(abs(forecast - observed)), baseline = mean(abs(last_value - observed)))
 cat(sprintf(
   "Mean absolute error from 1960 on: model %.1f, last-value baseline %.1f sunspots\n",
-  errors[["model"]], errors[["baseline"]]
+  errors[["model"]],
+  errors[["baseline"]]
 ))
 
 path <- c(commandArgs(trailingOnly = TRUE), "sunspots.png")[[1]]
 colours <- c("grey65", "darkorange", "navy")
 png(path, width = 1000, height = 450)
 matplot(
-  years[held_out], cbind(observed, last_value, forecast),
-  type = "l", lty = 1, lwd = c(1, 1, 2), col = colours,
-  xlab = "Year", ylab = "Sunspots", main = "Twelve months ahead, on held-out years"
+  years[held_out],
+  cbind(observed, last_value, forecast),
+  type = "l",
+  lty = 1,
+  lwd = c(1, 1, 2),
+  col = colours,
+  xlab = "Year",
+  ylab = "Sunspots",
+  main = "Twelve months ahead, on held-out years"
 )
 legend("topright", c("observed", "last value", "model"), col = colours, lwd = 2, bty = "n")
 invisible(dev.off())

@@ -1,7 +1,13 @@
 # Runs a block of code as each of several workers. `result` in it is saved, by rank.
-start_cluster <- function(code, size = 2, hosts = rep("localhost", size), ranks = seq_len(size),
-                          folder = withr::local_tempdir(.local_envir = frame), prefixes = NULL,
-                          frame = parent.frame()) {
+start_cluster <- function(
+  code,
+  size = 2,
+  hosts = rep("localhost", size),
+  ranks = seq_len(size),
+  folder = withr::local_tempdir(.local_envir = frame),
+  prefixes = NULL,
+  frame = parent.frame()
+) {
   code <- rlang::enexpr(code)
   addresses <- toString(sprintf('"%s:%d"', hosts, free_ports(size)))
   lapply(ranks, function(rank) {
@@ -14,7 +20,10 @@ start_cluster <- function(code, size = 2, hosts = rep("localhost", size), ranks 
         !!code
         saveRDS(result, paste0("result", rank))
       },
-      folder = folder, log = paste0("log", rank), frame = frame, prefix = prefixes[[rank]],
+      folder = folder,
+      log = paste0("log", rank),
+      frame = frame,
+      prefix = prefixes[[rank]],
       env = c(TF_CONFIG = config, R_USER_CONFIG_DIR = folder)
     )
   })
@@ -36,7 +45,9 @@ outcome_of <- function(model, ...) {
   )
   failed <- inherits(error, "error")
   list(
-    state = result_of(model), report = fit_report(), class = if (failed) class(error)[[1]],
+    state = result_of(model),
+    report = fit_report(),
+    class = if (failed) class(error)[[1]],
     said = paste(c(said, if (failed) conditionMessage(error)), collapse = "\n")
   )
 }

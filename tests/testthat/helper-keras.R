@@ -39,7 +39,11 @@ numbers <- function(..., from = 0) {
 }
 
 some_batches <- function(rows = c(7, 8, 1, 5)) {
-  Map(function(n, i) list(numbers(n, 4, from = 50 * i), numbers(n, 1, from = i)), rows, seq_along(rows))
+  Map(
+    function(n, i) list(numbers(n, 4, from = 50 * i), numbers(n, 1, from = i)),
+    rows,
+    seq_along(rows)
+  )
 }
 
 # A generator that yields `batches` and then NULL, over and over.

@@ -43,21 +43,36 @@ child_env <- function(...) {
 }
 
 # Runs a block of code under Rscript, in a process group and a folder of its own.
-start_script <- function(code, ..., folder = withr::local_tempdir(.local_envir = frame),
-                         env = character(), log = "log", prefix = NULL, frame = parent.frame()) {
+start_script <- function(
+  code,
+  ...,
+  folder = withr::local_tempdir(.local_envir = frame),
+  env = character(),
+  log = "log",
+  prefix = NULL,
+  frame = parent.frame()
+) {
   testthat::skip_on_cran()
   testthat::skip_on_os("windows")
   log <- file.path(folder, log)
   script <- write_script(rlang::enexpr(code), paste0(log, ".R"), ...)
   command <- c(prefix, file.path(R.home("bin"), "Rscript"), script)
   process <- processx::process$new(
-    command[[1]], command[-1],
-    wd = folder, env = child_env(env), stdout = log, stderr = "2>&1", cleanup_tree = TRUE
+    command[[1]],
+    command[-1],
+    wd = folder,
+    env = child_env(env),
+    stdout = log,
+    stderr = "2>&1",
+    cleanup_tree = TRUE
   )
   withr::defer(process$kill_tree(), frame)
   output <- function() paste(readLines(log, warn = FALSE), collapse = "\n")
   list(
-    process = process, pid = process$get_pid(), folder = folder, output = output,
+    process = process,
+    pid = process$get_pid(),
+    folder = folder,
+    output = output,
     await = function(text) {
       wait_until(function() grepl(text, output(), fixed = TRUE) || !process$is_alive())
       if (!grepl(text, output(), fixed = TRUE)) stop("No `", text, "` in:\n", output())
@@ -84,7 +99,8 @@ traces_of_fits <- function() {
   threads <- reticulate::import("threading")$active_count()
   files <- ps::ps_open_files(ps::ps_handle())$path
   list(
-    children = length(children_of()), threads = threads,
+    children = length(children_of()),
+    threads = threads,
     unnamed_files = sum(grepl("(deleted)", files, fixed = TRUE)),
     files = setdiff(dir(tempdir(), recursive = TRUE, all.files = TRUE), "")
   )

@@ -13,7 +13,13 @@ local_slurm <- function(frame = parent.frame()) {
   env <- child_env(SLURM_CONF = at("slurm.conf"), R_USER_CONFIG_DIR = folder)
 
   daemon <- function(program, ...) {
-    process <- processx::process$new(program, c(...), env = env, stdout = at(program), stderr = "2>&1")
+    process <- processx::process$new(
+      program,
+      c(...),
+      env = env,
+      stdout = at(program),
+      stderr = "2>&1"
+    )
     withr::defer(process$kill_tree(), frame)
   }
   files <- c(socket = "munge", `key-file` = "key", `pid-file` = "pid", `seed-file` = "seed")
@@ -23,7 +29,14 @@ local_slurm <- function(frame = parent.frame()) {
   daemon("slurmd", "-D", "-N", "localhost")
 
   slurm <- function(command, ..., wd = folder) {
-    run <- processx::run(command, c(...), env = env, wd = wd, timeout = 180, error_on_status = FALSE)
+    run <- processx::run(
+      command,
+      c(...),
+      env = env,
+      wd = wd,
+      timeout = 180,
+      error_on_status = FALSE
+    )
     if (identical(run$status, 0L)) trimws(run$stdout) else stop(run$stdout, run$stderr)
   }
   wait_until(function() identical(try(slurm("sinfo", "-ho", "%t"), silent = TRUE), "idle"))
@@ -35,15 +48,26 @@ slurm_settings <- function(folder) {
   user <- Sys.info()[["effective_user"]]
   ports <- free_ports(2)
   settings <- c(
-    ClusterName = "test", SlurmctldHost = paste0(sub("[.].*", "", Sys.info()[["nodename"]]), "(127.0.0.1)"),
-    SlurmctldPort = ports[[1]], SlurmdPort = ports[[2]], SlurmUser = user, SlurmdUser = user,
+    ClusterName = "test",
+    SlurmctldHost = paste0(sub("[.].*", "", Sys.info()[["nodename"]]), "(127.0.0.1)"),
+    SlurmctldPort = ports[[1]],
+    SlurmdPort = ports[[2]],
+    SlurmUser = user,
+    SlurmdUser = user,
     AuthInfo = paste0("socket=", folder, "/munge"),
     CommunicationParameters = "NoCtldInAddrAny,NoInAddrAny",
-    ProctrackType = "proctrack/linuxproc", TaskPlugin = "task/none", MpiDefault = "none",
-    SelectType = "select/cons_tres", SlurmdParameters = "config_overrides", MailProg = "/bin/true",
-    SchedulerParameters = "batch_sched_delay=0", ReturnToService = 2,
-    StateSaveLocation = folder, SlurmdSpoolDir = folder,
-    SlurmctldPidFile = file.path(folder, "slurmctld.pid"), SlurmdPidFile = file.path(folder, "slurmd.pid"),
+    ProctrackType = "proctrack/linuxproc",
+    TaskPlugin = "task/none",
+    MpiDefault = "none",
+    SelectType = "select/cons_tres",
+    SlurmdParameters = "config_overrides",
+    MailProg = "/bin/true",
+    SchedulerParameters = "batch_sched_delay=0",
+    ReturnToService = 2,
+    StateSaveLocation = folder,
+    SlurmdSpoolDir = folder,
+    SlurmctldPidFile = file.path(folder, "slurmctld.pid"),
+    SlurmdPidFile = file.path(folder, "slurmd.pid"),
     NodeName = "localhost NodeAddr=127.0.0.1 CPUs=2",
     PartitionName = "main Nodes=localhost Default=YES State=UP"
   )

@@ -39,7 +39,11 @@ test_that("every way of writing a batch trains like the clean float matrix", {
     list(op_convert_to_tensor(x), reticulate::np_array(y)),
     reticulate::tuple(x, y)
   )
-  expect_equal(trained_on(batches), trained_on(rep(list(list(x, y)), length(batches))), tolerance = 1e-6)
+  expect_equal(
+    trained_on(batches),
+    trained_on(rep(list(list(x, y)), length(batches))),
+    tolerance = 1e-6
+  )
 })
 
 test_that("batches may have any number of rows, and R may drop the dimension of one", {
@@ -90,7 +94,10 @@ two_way_model <- function() {
   set_random_seed(1)
   inputs <- list(keras_input(1, name = "age"), keras_input(1, name = "dose"))
   joined <- layer_concatenate(inputs)
-  model <- keras_model(inputs, list(layer_dense(joined, 1, name = "up"), layer_dense(joined, 1, name = "down")))
+  model <- keras_model(
+    inputs,
+    list(layer_dense(joined, 1, name = "up"), layer_dense(joined, 1, name = "down"))
+  )
   compile(model, loss = list("mse", "mae"), optimizer = "sgd")
   model
 }
@@ -108,7 +115,10 @@ test_that("several inputs and outputs are matched by name, else by position", {
   fit(reference, clean[[1]], clean[[2]], epochs = 3, shuffle = FALSE)
   expect_equal(trained_on(batches, two_way_model), flat_weights(reference), tolerance = 1e-6)
   expect_batch_error(
-    list(list(age = v[[1]], doze = v[[2]]), v[3:4]), "`doze`.*age, dose", two_way_model, list(clean)
+    list(list(age = v[[1]], doze = v[[2]]), v[3:4]),
+    "`doze`.*age, dose",
+    two_way_model,
+    list(clean)
   )
 })
 
@@ -166,7 +176,11 @@ test_that("a bad batch is an error that says what came and keeps the steps befor
   expect_batch_error(list(x), "no `y`")
   expect_batch_error(list(x, factor(1:3)), "as.integer\\(y\\) - 1L")
   expect_batch_error(list(data.frame(x[, 1:3], site = "a"), y), "`site`.* text", good = list())
-  expect_batch_error(list(data.frame(x[, 1:3], site = factor(1)), y), "`site`.* factor", good = list())
+  expect_batch_error(
+    list(data.frame(x[, 1:3], site = factor(1)), y),
+    "`site`.* factor",
+    good = list()
+  )
   expect_batch_error(list(replace(x, 6, NA), y), "`x\\[3, 2\\]` is NA", good = list())
   expect_batch_error(list(x, c(1, NaN, 1)), "`y\\[2\\]` is NaN", good = list())
   expect_batch_error(list(x, c(1L, 1L, NA)), "`y\\[3\\]` is NA", good = list())
@@ -186,8 +200,15 @@ test_that("NULL or coro's end closes an epoch, and an early one stops the fit", 
   history <- fit_here(model, replaying(some_batches()), epochs = 2)
   expect_equal(c(steps_taken(model), length(history$metrics$loss)), c(8, 2))
 
-  once <- coro::generator(function() for (batch in some_batches()) coro::yield(batch))
-  expect_warning(history <- fit_here(model, once(), epochs = 3), class = "kerasfleet_warning_exhausted")
+  once <- coro::generator(function() {
+    for (batch in some_batches()) {
+      coro::yield(batch)
+    }
+  })
+  expect_warning(
+    history <- fit_here(model, once(), epochs = 3),
+    class = "kerasfleet_warning_exhausted"
+  )
   expect_equal(c(steps_taken(model), length(history$metrics$loss)), c(12, 1))
 
   expect_warning(
@@ -211,12 +232,21 @@ test_that("one generator can serve both ways, and do what R functions do", {
     on.exit(unlink(path))
     set.seed(1)
     predict(model, numbers(2, 4), verbose = 0)
-    if (basename(path) == "2") warning("odd file")
+    if (basename(path) == "2") {
+      warning("odd file")
+    }
     cat("read")
     readRDS(path)
   }
   expect_output(expect_warning(
-    fit_here(model, consuming, steps_per_epoch = 2, epochs = 2, validation_data = consuming, validation_steps = 1),
+    fit_here(
+      model,
+      consuming,
+      steps_per_epoch = 2,
+      epochs = 2,
+      validation_data = consuming,
+      validation_steps = 1
+    ),
     "odd file"
   ))
   expect_same_weights(model, train_on_each(small_model(), batches[c(1, 2, 4, 5)]))
@@ -237,7 +267,10 @@ test_that("any nesting, type and shape reaches the step with the values and axes
   leaf <- function(rows) {
     shape <- c(rows, sample(c(1:3, 40), sample(0:3, 1), replace = TRUE))
     values <- sample(c(0:200, NA), prod(shape), replace = TRUE)
-    array(switch(sample(4, 1), values / 4, values, values > 99, as.raw(pmax(values, 0, na.rm = TRUE))), shape)
+    array(
+      switch(sample(4, 1), values / 4, values, values > 99, as.raw(pmax(values, 0, na.rm = TRUE))),
+      shape
+    )
   }
   nest <- function(rows, depth) {
     if (depth == 0 || runif(1) < 0.3) {
@@ -246,11 +279,19 @@ test_that("any nesting, type and shape reaches the step with the values and axes
     parts <- replicate(sample(3, 1), nest(rows, depth - 1), simplify = FALSE)
     if (runif(1) < 0.5) rlang::set_names(parts, letters[seq_along(parts)]) else parts
   }
-  as_doubles <- function(x) rapply(list(x), \(v) array(replace(as.double(v), is.na(v), NaN), dim(v)), how = "list")
+  as_doubles <- function(x) {
+    rapply(list(x), \(v) array(replace(as.double(v), is.na(v), NaN), dim(v)), how = "list")
+  }
   echo <- Model("Echo", predict_step = function(data) data[[1]])
   for (seed in 1:12) {
     x <- withr::with_seed(seed, nest(sample(c(1, 5, 70), 1), 2))
-    came <- predict_distributed(echo(), \() list(x), steps = 1, devices = 2, control = on_thread(allow_na = TRUE))
+    came <- predict_distributed(
+      echo(),
+      \() list(x),
+      steps = 1,
+      devices = 2,
+      control = on_thread(allow_na = TRUE)
+    )
     expect_identical(as_doubles(came), as_doubles(x))
   }
 })

@@ -24,7 +24,11 @@ test_that("the weights are the same for any number of workers, and nothing is le
     stream <- .Random.seed
     result <- trained_from(
       source,
-      epochs = 3, steps_per_epoch = 4, validation_data = source, validation_steps = 2, model = model,
+      epochs = 3,
+      steps_per_epoch = 4,
+      validation_data = source,
+      validation_steps = 2,
+      model = model,
       callbacks = callback_lambda(on_epoch_end = function(epoch, logs) scale <<- scale + 1)
     )
     expect_identical(.Random.seed, stream)
@@ -51,7 +55,9 @@ test_that("a worker has the script's variables, methods and packages, and the us
       function(i, epoch) {
         x <- x[rows_of(i), ]
         stopifnot(tibble::is_tibble(x), file_ext("a.b") == "b", !missing(i) || unused)
-        if (i == 2) warning("odd file")
+        if (i == 2) {
+          warning("odd file")
+        }
         list(x, rep(as.double(target) + sum(...), 8))
       }
     }
@@ -83,7 +89,14 @@ test_that("a variable is sent to a worker once, and a large batch stays out of t
   drawer <- new_drawer(source, fleet_control(), NULL)
   withr::defer(drawer$close())
   drawer$open()
-  batch <- drawer$draw(list(name = "training", seed = 1, epoch = 1, index = 1, stride = 1, last = 1))
+  batch <- drawer$draw(list(
+    name = "training",
+    seed = 1,
+    epoch = 1,
+    index = 1,
+    stride = 1,
+    last = 1
+  ))
   expect_lt(object.size(batch[[1]]), 2000)
 })
 
@@ -93,7 +106,11 @@ test_that("a Python object or a connection is refused by name", {
   files <- list(log = withr::local_connection(file(withr::local_tempfile(), "w")))
   indirectly <- function() writeLines("", files$log)
   refused <- function(fn, message) {
-    expect_error(fit_here(helper, batch_source(fn, 2, 1)), message, class = "kerasfleet_error_argument")
+    expect_error(
+      fit_here(helper, batch_source(fn, 2, 1)),
+      message,
+      class = "kerasfleet_error_argument"
+    )
   }
   refused(\(i, epoch) predict(helper, i), "`helper`, which holds a Python object")
   refused(\(i, epoch) indirectly(), "`files`, which holds a connection")
@@ -125,7 +142,8 @@ test_that("a worker that dies is replaced, but not for ever", {
   expect_identical(result, trained_from(noisy_source()))
   expect_error(
     suppressMessages(trained_from(dying(TRUE))),
-    "batch 3.*3 workers died", class = "kerasfleet_error_generator"
+    "batch 3.*3 workers died",
+    class = "kerasfleet_error_generator"
   )
   expect_length(children_of(), 0)
 })
@@ -135,7 +153,9 @@ for (signal in c("SIGKILL", "SIGINT")) {
     script <- start_script({
       source <- noisy_source(workers = 2, before = function(i, epoch) {
         file.create(paste0("busy", i))
-        repeat sqrt(2)
+        repeat {
+          sqrt(2)
+        }
       })
       fit_here(small_model(), source, devices = 1)
     })

@@ -2,14 +2,27 @@ x <- numbers(21, 4)
 y <- numbers(21, 1, from = 7)
 
 # Fits with the callbacks that `make(folder)` returns, through fit() and on two replicas.
-both_ways <- function(make, epochs = 3, targets = y, control = on_thread(), frame = parent.frame()) {
+both_ways <- function(
+  make,
+  epochs = 3,
+  targets = y,
+  control = on_thread(),
+  frame = parent.frame()
+) {
   run <- function(fitter, ...) {
     folder <- withr::local_tempdir(.local_envir = frame)
     model <- small_model(optimizer = optimizer_sgd(0.05, 0.9), metrics = "mae")
     history <- fitter(
-      model, x, targets,
-      batch_size = 5, epochs = epochs, shuffle = FALSE, validation_data = list(x, -y),
-      validation_batch_size = 11, callbacks = make(folder), ...
+      model,
+      x,
+      targets,
+      batch_size = 5,
+      epochs = epochs,
+      shuffle = FALSE,
+      validation_data = list(x, -y),
+      validation_batch_size = 11,
+      callbacks = make(folder),
+      ...
     )
     list(model = model, metrics = history$metrics, folder = folder)
   }
@@ -72,9 +85,13 @@ test_that("callbacks may save, predict and change the model on every batch", {
   runs <- both_ways(epochs = 2, function(folder) {
     meddler <- Callback(
       "Meddler",
-      on_train_batch_begin = function(batch, logs) self$model$optimizer$learning_rate <- 0.1 / batch,
+      on_train_batch_begin = function(batch, logs) {
+        self$model$optimizer$learning_rate <- 0.1 / batch
+      },
       on_train_batch_end = function(batch, logs) {
-        if (batch == 2) set_weights(self$model, lapply(get_weights(self$model), `*`, 0.5))
+        if (batch == 2) {
+          set_weights(self$model, lapply(get_weights(self$model), `*`, 0.5))
+        }
         if (steps_taken(self$model) == 8) self$model$stop_training <- TRUE
       },
       on_epoch_end = function(epoch, logs) {
@@ -86,7 +103,9 @@ test_that("callbacks may save, predict and change the model on every batch", {
     list(meddler(), callback_model_checkpoint(path, save_weights_only = TRUE, save_freq = 3L))
   })
   expect_equal(predictions[[1]], predictions[[2]], tolerance = 1e-5)
-  saved <- lapply(runs, \(run) load_model_weights(run$model, file.path(run$folder, "latest.weights.h5")))
+  saved <- lapply(runs, \(run) {
+    load_model_weights(run$model, file.path(run$folder, "latest.weights.h5"))
+  })
   expect_same_weights(saved$ours, saved$theirs)
 })
 
@@ -102,7 +121,9 @@ test_that("callback_terminate_on_nan() stops at the very step", {
 test_that("an error in a callback keeps the work", {
   use_keras()
   model <- small_model()
-  failing <- callback_lambda(on_epoch_end = \(epoch, logs) if (epoch == 2) rlang::abort("oops", class = "my_error"))
+  failing <- callback_lambda(on_epoch_end = \(epoch, logs) {
+    if (epoch == 2) rlang::abort("oops", class = "my_error")
+  })
   error <- expect_error(
     fit_here(model, replaying(some_batches()), epochs = 5, callbacks = failing),
     "on_epoch_end",

@@ -1,7 +1,12 @@
 resumable <- function(folder, data = noisy_source(), ..., epochs = 3, model = fragile_model()) {
   fit_here(
-    model, data, ...,
-    epochs = epochs, validation_data = noisy_source(2), checkpoint = folder, seed = 1
+    model,
+    data,
+    ...,
+    epochs = epochs,
+    validation_data = noisy_source(2),
+    checkpoint = folder,
+    seed = 1
   )
   result_of(model)
 }
@@ -80,14 +85,19 @@ test_that("a damaged checkpoint is passed over, and another model's is left unto
   interrupted_fit(folder)
   before <- contents(folder)
   for (other in list(small_model(), small_model(\(x) layer_dense(x, 2), optimizer = "sgd"))) {
-    expect_error(resumable(folder, model = other), "another model", class = "kerasfleet_error_checkpoint")
+    expect_error(
+      resumable(folder, model = other),
+      "another model",
+      class = "kerasfleet_error_checkpoint"
+    )
   }
   expect_equal(contents(folder), before)
 
   writeBin(raw(100), names(before)[[2]])
   expect_warning(
     expect_message(resumed <- resumable(folder), "epoch 2, after 0"),
-    "damaged", class = "kerasfleet_warning_checkpoint"
+    "damaged",
+    class = "kerasfleet_warning_checkpoint"
   )
   expect_identical(resumed, resumable(NULL))
 })
@@ -111,9 +121,14 @@ preemptible <- function(folder, pause, frame = parent.frame()) {
       if (epoch >= 2 && i >= 5) Sys.sleep(!!pause)
     })
     fit_distributed(
-      model, source,
-      epochs = 3, validation_data = noisy_source(2), devices = 2, seed = 1,
-      checkpoint = "saved", control = fleet_control(checkpoint_every = 0.1)
+      model,
+      source,
+      epochs = 3,
+      validation_data = noisy_source(2),
+      devices = 2,
+      seed = 1,
+      checkpoint = "saved",
+      control = fleet_control(checkpoint_every = 0.1)
     )
     cat("the next line\n")
   })
@@ -131,7 +146,11 @@ for (case in list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group",
     if (case[[3]] == 600) {
       expect_error(resumable(saved), "Another fit", class = "kerasfleet_error_checkpoint")
     }
-    if (case[[2]] == "R") script$process$signal(signal) else signal_group(script$pid, case[[1]])
+    if (case[[2]] == "R") {
+      script$process$signal(signal)
+    } else {
+      signal_group(script$pid, case[[1]])
+    }
 
     expect_equal(script$finish(10), 128 + signal)
     expect_no_match(script$output(), "the next line")

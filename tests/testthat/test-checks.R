@@ -1,6 +1,10 @@
 test_that("bad arguments are refused by name, without Python", {
   refused <- function(message, ...) {
-    error <- expect_error(fit_distributed("model", ...), message, class = "kerasfleet_error_argument")
+    error <- expect_error(
+      fit_distributed("model", ...),
+      message,
+      class = "kerasfleet_error_argument"
+    )
     expect_s3_class(error, "kerasfleet_error")
     expect_equal(error$call[[1]], quote(fit_distributed))
   }

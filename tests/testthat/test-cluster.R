@@ -12,10 +12,16 @@ test_that("two workers match one device, however their data is divided", {
   y <- numbers(45, 1, from = 7)
   workers <- start_cluster({
     model <- small_model(loss = function(y, pred) op_square(y - pred), metrics = "mae")
-    if (rank == 2) set_weights(model, lapply(get_weights(model), `+`, 1))
+    if (rank == 2) {
+      set_weights(model, lapply(get_weights(model), `+`, 1))
+    }
     result$generator <- outcome_of(
-      model, replaying((!!shares)[[rank]]),
-      epochs = 2, validation_data = list(!!x, !!y), validation_batch_size = 64, devices = 2,
+      model,
+      replaying((!!shares)[[rank]]),
+      epochs = 2,
+      validation_data = list(!!x, !!y),
+      validation_batch_size = 64,
+      devices = 2,
       callbacks = callback_csv_logger(paste0("history", rank))
     )
     result$arrays <- outcome_of(small_model(), !!x, !!y, batch_size = 10, epochs = 2, seed = 1)
@@ -32,7 +38,13 @@ test_that("two workers match one device, however their data is divided", {
 
   reference <- small_model(metrics = "mae")
   steps <- lapply(1:4, function(i) joined(c(shares[[1]][i], if (i <= 2) shares[[2]][i])))
-  history <- fit_here(reference, replaying(steps), epochs = 2, validation_data = list(x, y), devices = 1)
+  history <- fit_here(
+    reference,
+    replaying(steps),
+    epochs = 2,
+    validation_data = list(x, y),
+    devices = 1
+  )
   expect_same_weights(reference, train_on_each(small_model(), rep(steps, 2)))
   expect_equal(result$generator$state, result_of(reference, history), tolerance = 1e-5)
   expect_equal(result$logs, evaluate(reference, x, y), tolerance = 1e-5)
@@ -66,7 +78,9 @@ test_that("whatever stops one worker stops all at the same step", {
   workers <- start_cluster({
     stopped_by <- function(act, ..., other = function() NULL) {
       source <- noisy_source(12, function(i, epoch) {
-        if (epoch == 2 && i %in% 7:8) if (rank == 2) act() else other()
+        if (epoch == 2 && i %in% 7:8) {
+          if (rank == 2) act() else other()
+        }
       })
       control <- fleet_control(on_interrupt = "return")
       outcome_of(fragile_model(), source, epochs = 9, control = control, ...)
@@ -116,11 +130,20 @@ test_that("a crash or a stall of one trainer, and a resume, change no bit", {
   results <- results_of(start_cluster({
     run <- function(before, ...) {
       control <- fleet_control(step_timeout = 4, startup_timeout = 60)
-      outcome_of(fragile_model(), noisy_source(8, before), epochs = 5, seed = 1, control = control, ...)
+      outcome_of(
+        fragile_model(),
+        noisy_source(8, before),
+        epochs = 5,
+        seed = 1,
+        control = control,
+        ...
+      )
     }
     result$unbroken <- run(function(i, epoch) NULL)
     result$mended <- run(function(i, epoch) {
-      if (epoch == 2 && i == 4) ps::ps_kill(trainer_of())
+      if (epoch == 2 && i == 4) {
+        ps::ps_kill(trainer_of())
+      }
       if (epoch == 4 && i == 7) ps::ps_suspend(trainer_of())
     })
     run(function(i, epoch) stopifnot(epoch < 3 || i < 5), checkpoint = paste0("saved", rank))
@@ -156,25 +179,36 @@ test_that("a worker that is killed or never arrives is named, and the others kee
 test_that("across two network namespaces, a cut link ends both workers with their work", {
   skip_on_cran()
   withr::local_path(c("/usr/sbin", "/sbin"), action = "suffix")
-  skip_if_not(nzchar(Sys.which("ip")) && Sys.info()[["effective_user"]] == "root", "needs root and ip")
+  skip_if_not(
+    nzchar(Sys.which("ip")) && Sys.info()[["effective_user"]] == "root",
+    "needs root and ip"
+  )
   ip <- function(...) processx::run("ip", c(...), timeout = 20)
   spaces <- paste0("kerasfleet", Sys.getpid(), c("a", "b"))
   hosts <- c("10.77.0.1", "10.77.0.2")
   for (space in spaces) {
     ip("netns", "add", space)
   }
-  withr::defer(for (space in spaces) ip("netns", "delete", space))
+  withr::defer(
+    for (space in spaces) {
+      ip("netns", "delete", space)
+    }
+  )
   ip("-n", spaces[[1]], "link", "add", "wire", "type", "veth", "peer", "wire", "netns", spaces[[2]])
   for (i in 1:2) {
     ip("-n", spaces[[i]], "address", "add", paste0(hosts[[i]], "/24"), "dev", "wire")
     ip("-n", spaces[[i]], "link", "set", "wire", "up")
     ip("-n", spaces[[i]], "link", "set", "lo", "up")
   }
-  workers <- start_cluster(hosts = hosts, prefixes = lapply(spaces, \(space) c("ip", "netns", "exec", space)), {
-    control <- fleet_control(worker_timeout = 3)
-    result <- outcome_of(small_model(), noisy_source(200), epochs = 1e6, control = control)
-    result$children <- length(children_of())
-  })
+  workers <- start_cluster(
+    hosts = hosts,
+    prefixes = lapply(spaces, \(space) c("ip", "netns", "exec", space)),
+    {
+      control <- fleet_control(worker_timeout = 3)
+      result <- outcome_of(small_model(), noisy_source(200), epochs = 1e6, control = control)
+      result$children <- length(children_of())
+    }
+  )
   workers[[1]]$await("Epoch 2/")
   ip("-n", spaces[[1]], "link", "set", "wire", "down")
 

@@ -25,16 +25,30 @@ test_that("the arguments have fit()'s names and defaults", {
 test_that("arrays are split, weighted and validated as under fit()", {
   use_keras()
   expect_like_fit(\() list(x, y, epochs = 2, shuffle = FALSE, validation_split = 0.2))
-  expect_like_fit(\() list(
-    x, y,
-    batch_size = 11, sample_weight = abs(y[, 1]), shuffle = FALSE, initial_epoch = 2, epochs = 5,
-    validation_data = list(x, -y), validation_batch_size = 7, validation_steps = 3, validation_freq = 2
-  ))
+  expect_like_fit(\() {
+    list(
+      x,
+      y,
+      batch_size = 11,
+      sample_weight = abs(y[, 1]),
+      shuffle = FALSE,
+      initial_epoch = 2,
+      epochs = 5,
+      validation_data = list(x, -y),
+      validation_batch_size = 7,
+      validation_steps = 3,
+      validation_freq = 2
+    )
+  })
   expect_like_fit(\() list(x, y, batch_size = 5, steps_per_epoch = 3, epochs = 4, shuffle = FALSE))
-  expect_like_fit(\() list(
-    x, factor(y > 0),
-    shuffle = FALSE, class_weight = list("0" = 0.5, "1" = 3)
-  ))
+  expect_like_fit(\() {
+    list(
+      x,
+      factor(y > 0),
+      shuffle = FALSE,
+      class_weight = list("0" = 0.5, "1" = 3)
+    )
+  })
 })
 
 test_that("jit_compile and steps_per_execution do not change a fit", {
@@ -50,7 +64,15 @@ test_that("shuffling takes every row once, in a new order for each epoch", {
   compile(model)
   rows <- NULL
   note <- callback_lambda(on_train_batch_end = function(batch, logs) rows <<- c(rows, logs$row))
-  fit_here(model, data.frame(row = 1:8), 1:8, batch_size = 1, epochs = 2, callbacks = note, seed = 1)
+  fit_here(
+    model,
+    data.frame(row = 1:8),
+    1:8,
+    batch_size = 1,
+    epochs = 2,
+    callbacks = note,
+    seed = 1
+  )
   expect_setequal(rows[1:8], 1:8)
   expect_setequal(rows[9:16], 1:8)
   expect_false(identical(rows[1:8], rows[9:16]))
@@ -64,12 +86,19 @@ as_dataset <- function() {
 test_that("datasets and Python sources train as under fit(), in any mix", {
   use_keras()
   expect_like_fit(\() list(as_dataset(), epochs = 2, shuffle = FALSE, validation_data = list(x, y)))
-  expect_like_fit(\() list(
-    tfdatasets::dataset_repeat(as_dataset()),
-    steps_per_epoch = 4, epochs = 2, shuffle = FALSE, validation_data = as_dataset()
-  ))
+  expect_like_fit(\() {
+    list(
+      tfdatasets::dataset_repeat(as_dataset()),
+      steps_per_epoch = 4,
+      epochs = 2,
+      shuffle = FALSE,
+      validation_data = as_dataset()
+    )
+  })
 
-  python <- reticulate::py_run_string(local = TRUE, "
+  python <- reticulate::py_run_string(
+    local = TRUE,
+    "
 import keras
 class Slices(keras.utils.PyDataset):
     def __init__(self, x, y):
@@ -77,12 +106,18 @@ class Slices(keras.utils.PyDataset):
         self.x, self.y = x.copy(), y.copy()
     def __len__(self): return 5
     def __getitem__(self, i): return self.x[9 * i:9 * i + 9], self.y[9 * i:9 * i + 9]
-")
+"
+  )
   slices <- \() python$Slices(x, y)
   expect_like_fit(\() list(slices(), epochs = 2, shuffle = FALSE, validation_data = slices()))
 
   model <- small_model()
-  fit_here(model, reticulate::as_iterator(slices()), validation_data = reticulate::py_iterator(cycling()), validation_steps = 2)
+  fit_here(
+    model,
+    reticulate::as_iterator(slices()),
+    validation_data = reticulate::py_iterator(cycling()),
+    validation_steps = 2
+  )
   reference <- small_model()
   fit(reference, x, y, batch_size = 9, shuffle = FALSE)
   expect_same_weights(model, reference)
@@ -95,14 +130,20 @@ for (isolation in c("process", "session")) {
     dataset <- as_dataset() |>
       tfdatasets::dataset_map(num_parallel_calls = 2L, function(x, y) {
         x <- tf$py_function(function(x) tf$multiply(x, 2), list(x), tf$float32)
-        list(x, tf$numpy_function(function(y) reticulate::np_array(-y, "float32"), list(y), tf$float32))
+        list(
+          x,
+          tf$numpy_function(function(y) reticulate::np_array(-y, "float32"), list(y), tf$float32)
+        )
       }) |>
       tfdatasets::dataset_prefetch(3)
     model <- small_model()
     before <- traces_of_fits()
     fit_here(
-      model, tfdatasets::dataset_repeat(dataset),
-      steps_per_epoch = 6, epochs = 2, validation_data = dataset,
+      model,
+      tfdatasets::dataset_repeat(dataset),
+      steps_per_epoch = 6,
+      epochs = 2,
+      validation_data = dataset,
       control = fleet_control(isolation = isolation)
     )
     expect_equal(traces_of_fits(), before)
@@ -144,7 +185,11 @@ test_that("a dataset's failure is a generator error, and its limits are named", 
   failing <- tfdatasets::dataset_map(as_dataset(), function(x, y) {
     list(tf$py_function(function(x) stop("no such image"), list(x), tf$float32), y)
   })
-  expect_error(fit_here(small_model(), failing), "no such image", class = "kerasfleet_error_generator")
+  expect_error(
+    fit_here(small_model(), failing),
+    "no such image",
+    class = "kerasfleet_error_generator"
+  )
   ragged <- tf$data$Dataset$from_tensors(tf$ragged$constant(list(list(1), list(2, 3))))
   expect_error(fit_here(small_model(), ragged), "ragged", class = "kerasfleet_error_argument")
   endless <- tfdatasets::dataset_repeat(as_dataset())
@@ -155,7 +200,12 @@ test_that("tfruns records a fit's metrics and properties", {
   use_keras()
   withr::local_dir(withr::local_tempdir())
   writeLines("fit_here(small_model(), cycling(), steps_per_epoch = 2, epochs = 3)", "train.R")
-  suppressMessages(tfruns::training_run("train.R", echo = FALSE, view = FALSE, envir = environment()))
+  suppressMessages(tfruns::training_run(
+    "train.R",
+    echo = FALSE,
+    view = FALSE,
+    envir = environment()
+  ))
   run <- tfruns::ls_runs()
   expect_equal(run$metric_loss, fit_report()$history$metrics$loss[[3]], tolerance = 1e-3)
   expect_equal(c(run$epochs, run$epochs_completed), c(3, 3))
@@ -170,7 +220,8 @@ test_that("view_metrics sends the live plot to the viewer", {
     "without its live plot"
   )
   local_mocked_bindings(
-    getThemeInfo = \() list(), readRStudioPreference = \(name, default) default,
+    getThemeInfo = \() list(),
+    readRStudioPreference = \(name, default) default,
     .package = "rstudioapi"
   )
   withr::local_options(viewer = function(url, ...) page <<- url)

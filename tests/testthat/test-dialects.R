@@ -2,7 +2,8 @@ test_that("the older keras package trains from generators, in a strategy's scope
   script <- start_script(packages = c("keras", "kerasfleet"), {
     tf <- tensorflow::tf
     tf$config$set_logical_device_configuration(
-      tf$config$list_physical_devices("CPU")[[1]], rep(list(tf$config$LogicalDeviceConfiguration()), 2)
+      tf$config$list_physical_devices("CPU")[[1]],
+      rep(list(tf$config$LogicalDeviceConfiguration()), 2)
     )
     strategy <- tf$distribute$MirroredStrategy(list("CPU:0", "CPU:1"))
     batches <- lapply(1:10, function(i) list(numbers(16, 100, from = i), numbers(16, 3, from = i)))
@@ -18,12 +19,22 @@ test_that("the older keras package trains from generators, in a strategy's scope
       reference <- build(loss)
       set_weights(reference, get_weights(model))
       history <- fit_distributed(
-        model, cycling(batches),
-        steps_per_epoch = 10, epochs = 4, validation_data = cycling(batches), validation_steps = 3,
+        model,
+        cycling(batches),
+        steps_per_epoch = 10,
+        epochs = 4,
+        validation_data = cycling(batches),
+        validation_steps = 3,
         callbacks = list(callback_early_stopping(patience = 9))
       )
-      for (batch in rep(batches, 4)) train_on_batch(reference, batch[[1]], batch[[2]])
-      expected <- test_on_batch(reference, do.call(rbind, lapply(batches[c(10, 1, 2)], `[[`, 1)), do.call(rbind, lapply(batches[c(10, 1, 2)], `[[`, 2)))
+      for (batch in rep(batches, 4)) {
+        train_on_batch(reference, batch[[1]], batch[[2]])
+      }
+      expected <- test_on_batch(
+        reference,
+        do.call(rbind, lapply(batches[c(10, 1, 2)], `[[`, 1)),
+        do.call(rbind, lapply(batches[c(10, 1, 2)], `[[`, 2))
+      )
       stopifnot(
         length(fit_report()$devices) == 2,
         max(abs(unlist(get_weights(model)) - unlist(get_weights(reference)))) < 1e-5,

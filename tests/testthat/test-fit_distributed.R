@@ -5,8 +5,13 @@ test_that("a fit in a child process matches one device, and leaves nothing behin
   before <- traces_of_fits()
 
   history <- fit_distributed(
-    model, cycling(),
-    steps_per_epoch = 4, epochs = 2, validation_data = cycling(), validation_steps = 2, devices = 3
+    model,
+    cycling(),
+    steps_per_epoch = 4,
+    epochs = 2,
+    validation_data = cycling(),
+    validation_steps = 2,
+    devices = 3
   )
 
   expect_equal(traces_of_fits(), before)
@@ -17,7 +22,13 @@ test_that("a fit in a child process matches one device, and leaves nothing behin
   expect_s3_class(plot(history), "ggplot")
   expect_equal(
     fit_report(history)[c("status", "steps", "batches_drawn", "restarts", "devices")],
-    list(status = "completed", steps = 8, batches_drawn = 8, restarts = 0, devices = paste0("CPU:", 0:2))
+    list(
+      status = "completed",
+      steps = 8,
+      batches_drawn = 8,
+      restarts = 0,
+      devices = paste0("CPU:", 0:2)
+    )
   )
 })
 
@@ -49,7 +60,9 @@ r_parts_model <- function() {
     call = \(step) 0.1 / (1 + op_cast(step, "float32"))
   )
   model <- keras_model_sequential(4) |>
-    layer_dense(5, activation = \(x) op_tanh(x) * 2, kernel_constraint = \(w) op_clip(w, -0.5, 0.5)) |>
+    layer_dense(5, activation = \(x) op_tanh(x) * 2, kernel_constraint = \(w) {
+      op_clip(w, -0.5, 0.5)
+    }) |>
     layer_gain() |>
     layer_lambda(\(x) x + 1) |>
     layer_dense(1)
@@ -90,7 +103,10 @@ test_that("a subclassed model with R steps is built and trained", {
       },
       call = function(x) self$dense(x),
       train_step = function(data) {
-        with(tf_module()$GradientTape() %as% tape, loss <- op_mean(op_subtract(self(data[[1]]), data[[2]])^2))
+        with(
+          tf_module()$GradientTape() %as% tape,
+          loss <- op_mean(op_subtract(self(data[[1]]), data[[2]])^2)
+        )
         self$optimizer$apply(tape$gradient(loss, self$trainable_weights), self$trainable_weights)
         list(last = loss)
       },
@@ -101,7 +117,12 @@ test_that("a subclassed model with R steps is built and trained", {
   }
   model <- build()
   history <- expect_no_warning(
-    fit_here(model, replaying(some_batches()), validation_data = replaying(some_batches(5)), devices = 3)
+    fit_here(
+      model,
+      replaying(some_batches()),
+      validation_data = replaying(some_batches(5)),
+      devices = 3
+    )
   )
 
   reference <- train_on_each(build(), some_batches())
@@ -143,8 +164,12 @@ for (isolation in c("process", "session")) {
     model <- digit_model()
     training <- numbered()
     history <- fit_here(
-      model, training,
-      steps_per_epoch = 3, epochs = 3, validation_data = numbered(), validation_steps = 2,
+      model,
+      training,
+      steps_per_epoch = 3,
+      epochs = 3,
+      validation_data = numbered(),
+      validation_steps = 2,
       control = control()
     )
     expect_equal(flat_weights(model), 123456789)
@@ -162,7 +187,14 @@ for (isolation in c("process", "session")) {
     }
     before <- traces_of_fits()
     error <- expect_error(
-      fit_distributed(model, failing, steps_per_epoch = 3, epochs = 3, devices = 2, control = control()),
+      fit_distributed(
+        model,
+        failing,
+        steps_per_epoch = 3,
+        epochs = 3,
+        devices = 2,
+        control = control()
+      ),
       "batch 6",
       class = "kerasfleet_error_generator"
     )
@@ -194,7 +226,9 @@ test_that("a handler that jumps out of a fit still leaves whole steps and nothin
   model <- digit_model()
   batches <- numbered()
   warning_later <- function() {
-    if (environment(batches)$i == 4) warning("odd file")
+    if (environment(batches)$i == 4) {
+      warning("odd file")
+    }
     batches()
   }
   before <- traces_of_fits()
@@ -208,11 +242,19 @@ test_that("a trainer that dies gives its last words, and the model keeps the las
   model <- digit_model()
   batches <- numbered()
   killing <- function() {
-    if (environment(batches)$i == 3) ps::ps_send_signal(trainer_of(), ps::signals()$SIGABRT)
+    if (environment(batches)$i == 3) {
+      ps::ps_send_signal(trainer_of(), ps::signals()$SIGABRT)
+    }
     batches()
   }
   error <- expect_error(
-    fit_here(model, killing, steps_per_epoch = 3, epochs = 2, control = fleet_control(max_restarts = 0)),
+    fit_here(
+      model,
+      killing,
+      steps_per_epoch = 3,
+      epochs = 2,
+      control = fleet_control(max_restarts = 0)
+    ),
     class = "kerasfleet_error_trainer"
   )
   expect_match(conditionMessage(error), "SIGABRT.*Fatal Python error")
@@ -259,6 +301,11 @@ test_that("a log gets a line for each epoch, and a console gets a bar", {
     Sys.sleep(0.1)
     batches()
   }
-  shown <- capture_messages(capture_output(fit_here(small_model(), slow, steps_per_epoch = 15, verbose = 1)))
+  shown <- capture_messages(capture_output(fit_here(
+    small_model(),
+    slow,
+    steps_per_epoch = 15,
+    verbose = 1
+  )))
   expect_match(paste(shown, collapse = ""), "Epoch 1/1.*/15.*loss: ")
 })

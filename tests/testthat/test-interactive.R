@@ -13,8 +13,11 @@ test_that("in a terminal, Ctrl-C gives back the prompt and the history", {
   skip_on_cran()
   skip_on_os("windows")
   terminal <- processx::process$new(
-    file.path(R.home("bin"), "R"), c("--quiet", "--no-save"),
-    env = child_env(TERM = "xterm"), pty = TRUE, cleanup_tree = TRUE
+    file.path(R.home("bin"), "R"),
+    c("--quiet", "--no-save"),
+    env = child_env(TERM = "xterm"),
+    pty = TRUE,
+    cleanup_tree = TRUE
   )
   withr::defer(terminal$kill_tree())
   screen <- ""
@@ -37,8 +40,11 @@ test_that("in a terminal, Ctrl-C gives back the prompt and the history", {
 test_that("in Jupyter, the interrupt button gives back the kernel and the history", {
   use_keras()
   run <- processx::run(
-    reticulate::py_exe(), c(test_path("fixtures", "notebook.py"), file.path(R.home("bin"), "R"), typed),
-    env = child_env(), timeout = 120, cleanup_tree = TRUE
+    reticulate::py_exe(),
+    c(test_path("fixtures", "notebook.py"), file.path(R.home("bin"), "R"), typed),
+    env = child_env(),
+    timeout = 120,
+    cleanup_tree = TRUE
   )
   expect_match(run$stdout, "kept interrupted TRUE.*then completed")
 })

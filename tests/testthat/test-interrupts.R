@@ -7,7 +7,9 @@ interrupted_at <- function(moment, isolation = "process", frame = parent.frame()
         cat("the moment\n")
         moment <<- "past"
         until <- Sys.time() + seconds
-        while (Sys.time() < until) NULL
+        while (Sys.time() < until) {
+          NULL
+        }
       }
     }
     model <- small_model(loss = function(y, pred) {
@@ -18,9 +20,15 @@ interrupted_at <- function(moment, isolation = "process", frame = parent.frame()
     drawn <- 0
     training <- function() {
       drawn <<- drawn + 1
-      if (drawn == 2) reach("start-up")
-      if (drawn == 30) reach("generator", 600)
-      if (drawn == 330) reach("training")
+      if (drawn == 2) {
+        reach("start-up")
+      }
+      if (drawn == 30) {
+        reach("generator", 600)
+      }
+      if (drawn == 330) {
+        reach("training")
+      }
       batches()
     }
     validation <- function() {
@@ -29,17 +37,24 @@ interrupted_at <- function(moment, isolation = "process", frame = parent.frame()
     }
     callback <- callback_lambda(on_epoch_end = function(epoch, logs) reach("callback", 600))
     history <- fit_distributed(
-      model, training,
-      steps_per_epoch = if (moment == "training") 1e9 else 20, epochs = 1e6,
-      validation_data = validation, validation_steps = if (moment == "validation") 1e9 else 1,
-      callbacks = callback, verbose = 0, devices = if (!!isolation == "process") 2 else 1,
+      model,
+      training,
+      steps_per_epoch = if (moment == "training") 1e9 else 20,
+      epochs = 1e6,
+      validation_data = validation,
+      validation_steps = if (moment == "validation") 1e9 else 1,
+      callbacks = callback,
+      verbose = 0,
+      devices = if (!!isolation == "process") 2 else 1,
       control = fleet_control(isolation = !!isolation, on_interrupt = "return")
     )
     cat("returned\n")
     report <- fit_report(history)
     reference <- train_on_each(small_model(), rep_len(some_batches(), report$steps))
     result <- list(
-      report = report, children = length(children_of()), iterations = steps_taken(model),
+      report = report,
+      children = length(children_of()),
+      iterations = steps_taken(model),
       error = max(abs(flat_weights(model) - flat_weights(reference)))
     )
     fit_here(model, batches, steps_per_epoch = 2, devices = 1, verbose = 0)
@@ -54,22 +69,29 @@ cases <- data.frame(
   epochs = c(0, 0, 0, 1, 0, 1, 0)
 )
 for (case in split(cases, seq_len(nrow(cases)))) {
-  test_that(sprintf("Ctrl-C to %s in %s (%s) keeps whole steps", case$to, case$moment, case$isolation), {
-    script <- interrupted_at(case$moment, case$isolation)
-    script$await("the moment")
-    if (case$to == "R") script$process$interrupt() else signal_group(script$pid, "INT")
+  test_that(
+    sprintf("Ctrl-C to %s in %s (%s) keeps whole steps", case$to, case$moment, case$isolation),
+    {
+      script <- interrupted_at(case$moment, case$isolation)
+      script$await("the moment")
+      if (case$to == "R") {
+        script$process$interrupt()
+      } else {
+        signal_group(script$pid, "INT")
+      }
 
-    expect_script_succeeds(script)
-    result <- script$read("result.rds")
-    expect_equal(result$report$status, "interrupted")
-    expect_length(result$report$history$metrics$loss, case$epochs)
-    expect_equal(result$report$steps > 0, !case$moment %in% c("tracing", "start-up"))
-    expect_gte(result$report$batches_drawn, result$report$steps)
-    expect_equal(result$iterations, result$report$steps)
-    expect_lt(result$error, 1e-4)
-    expect_equal(result$children, 0)
-    expect_equal(result$later, result$iterations + 2)
-  })
+      expect_script_succeeds(script)
+      result <- script$read("result.rds")
+      expect_equal(result$report$status, "interrupted")
+      expect_length(result$report$history$metrics$loss, case$epochs)
+      expect_equal(result$report$steps > 0, !case$moment %in% c("tracing", "start-up"))
+      expect_gte(result$report$batches_drawn, result$report$steps)
+      expect_equal(result$iterations, result$report$steps)
+      expect_lt(result$error, 1e-4)
+      expect_equal(result$children, 0)
+      expect_equal(result$later, result$iterations + 2)
+    }
+  )
 }
 
 # Once its second epoch has begun, the trainer is frozen, as if in an endless step.
@@ -80,8 +102,12 @@ frozen_fit <- function(frame = parent.frame()) {
     drawn <- 0
     freezing <- function() {
       drawn <<- drawn + 1
-      if (drawn == 5) ps::ps_suspend(trainer_of())
-      if (drawn == 7) cat("frozen\n")
+      if (drawn == 5) {
+        ps::ps_suspend(trainer_of())
+      }
+      if (drawn == 7) {
+        cat("frozen\n")
+      }
       batches()
     }
     withCallingHandlers(

@@ -1,5 +1,10 @@
 # Small versions of what users build, each on two replicas against fit() on one device.
-expect_trains_like_fit <- function(build, ..., devices = 2, train = \(fitter, model) fitter(model, ...)) {
+expect_trains_like_fit <- function(
+  build,
+  ...,
+  devices = 2,
+  train = \(fitter, model) fitter(model, ...)
+) {
   runs <- lapply(list(\(...) fit_here(..., devices = devices), fit), function(fitter) {
     set_random_seed(1)
     model <- build()
@@ -19,7 +24,15 @@ compiled <- function(model, ...) {
 
 test_that("a transformer of R layers classifies text", {
   use_keras()
-  texts <- c("a fine film", "dull and far too long", "fine", "a dull plot", "long but fine", "too dull", "film")
+  texts <- c(
+    "a fine film",
+    "dull and far too long",
+    "fine",
+    "a dull plot",
+    "long but fine",
+    "too dull",
+    "film"
+  )
   layer_positions <- Layer(
     "Positions",
     initialize = function() {
@@ -141,7 +154,9 @@ test_that("a siamese network trains with an R loss", {
       lapply(inputs, tower),
       \(pair) op_sqrt(op_sum(op_square(pair[[1]] - pair[[2]]), axis = 2, keepdims = TRUE) + 1e-6)
     )
-    contrastive <- \(same, distance) op_mean(same * distance^2 + (1 - same) * op_relu(1 - distance)^2)
+    contrastive <- \(same, distance) {
+      op_mean(same * distance^2 + (1 - same) * op_relu(1 - distance)^2)
+    }
     compiled(keras_model(inputs, distance), loss = contrastive)
   }
   pairs <- list(numbers(21, 4), numbers(21, 4, from = 99))
@@ -159,7 +174,7 @@ test_that("layers can be unfrozen between two fits", {
     frozen <- get_weights(model)[[1]]
     fitter(model, numbers(45, 4), numbers(45, 1))
     expect_identical(get_weights(model)[[1]], frozen)
-    unfreeze_weights(model)
+    unfreeze_weights(model$layers[[1]])
     history <- fitter(compiled(model, loss = "mse"), numbers(45, 4), numbers(45, 1))
     expect_false(identical(get_weights(model)[[1]], frozen))
     history
@@ -170,7 +185,9 @@ test_that("an LSTM trains on timeseries_dataset_from_array()", {
   use_keras()
   series <- numbers(60, 2)
   windows <- timeseries_dataset_from_array(series[1:59, ], series[7:60, 1], 6, batch_size = 13)
-  build <- \() compiled(keras_model_sequential(c(6, 2)) |> layer_lstm(4) |> layer_dense(1), loss = "mse")
+  build <- \() {
+    compiled(keras_model_sequential(c(6, 2)) |> layer_lstm(4) |> layer_dense(1), loss = "mse")
+  }
   expect_trains_like_fit(build, windows, validation_data = windows)
 })
 
@@ -178,7 +195,10 @@ test_that("a stateful RNN trains on one device", {
   use_keras()
   build <- function() {
     input <- keras_input(batch_shape = c(4, 3, 2))
-    compiled(keras_model(input, layer_lstm(input, 4, stateful = TRUE) |> layer_dense(1)), loss = "mse")
+    compiled(
+      keras_model(input, layer_lstm(input, 4, stateful = TRUE) |> layer_dense(1)),
+      loss = "mse"
+    )
   }
   expect_trains_like_fit(build, numbers(20, 3, 2), numbers(20, 1), batch_size = 4, devices = 1)
 })

@@ -17,7 +17,10 @@ half_precision_unet <- function() {
   input <- keras_input(c(8, 8, 1))
   skip <- input |> layer_conv_2d(2, 3, padding = "same") |> layer_batch_normalization()
   deep <- skip |> layer_max_pooling_2d() |> layer_dropout(0.3) |> layer_conv_2d_transpose(2, 2, 2)
-  model <- keras_model(input, layer_concatenate(list(skip, deep)) |> layer_conv_2d(1, 1, dtype = "float32"))
+  model <- keras_model(
+    input,
+    layer_concatenate(list(skip, deep)) |> layer_conv_2d(1, 1, dtype = "float32")
+  )
   compile(model, optimizer = "adam", loss = "mse")
   model
 }
@@ -35,9 +38,16 @@ fit_under_fire <- function(model, at = NULL, callbacks = NULL) {
     list(x, if (length(model$outputs[[1]]$shape) == 4) abs(x) else x[, 1, 1, 1])
   }
   fit_distributed(
-    model, images,
-    steps_per_epoch = 8, epochs = 6, validation_data = images, validation_steps = 3,
-    callbacks = callbacks, devices = 2, seed = 1, control = fleet_control(step_timeout = 3, startup_timeout = 60)
+    model,
+    images,
+    steps_per_epoch = 8,
+    epochs = 6,
+    validation_data = images,
+    validation_steps = 3,
+    callbacks = callbacks,
+    devices = 2,
+    seed = 1,
+    control = fleet_control(step_timeout = 3, startup_timeout = 60)
   )
   c(result_of(model), drawn = drawn)
 }
@@ -47,10 +57,13 @@ for (name in c("strided_model", "half_precision_unet")) {
     use_keras()
     build <- get(name)
     unbroken <- fit_under_fire(build())
-    at <- withr::with_seed(nchar(name), rlang::set_names(
-      c(11 + sample(9:11, 1), 33 + sample(7, 1), 55 + 8),
-      sample(c("SIGSTOP", "SIGKILL", "SIGABRT"))
-    ))
+    at <- withr::with_seed(
+      nchar(name),
+      rlang::set_names(
+        c(11 + sample(9:11, 1), 33 + sample(7, 1), 55 + 8),
+        sample(c("SIGSTOP", "SIGKILL", "SIGABRT"))
+      )
+    )
 
     before <- traces_of_fits()
     said <- capture_messages(mended <- fit_under_fire(build(), at))
@@ -83,15 +96,20 @@ test_that("a callback sees each step once, and its changes are replayed", {
 test_that("slow code is named, and neither that nor a suspended job is a stall", {
   script <- start_script({
     source <- noisy_source(before = function(i, epoch) {
-      if (epoch == 2 && i == 3) Sys.sleep(3)
+      if (epoch == 2 && i == 3) {
+        Sys.sleep(3)
+      }
       if (epoch == 3 && i == 6) {
         ps::ps_suspend(trainer_of())
         cat("suspend me\n")
       }
     })
     fit_distributed(
-      small_model(), source,
-      epochs = 3, devices = 2, control = fleet_control(step_timeout = 2),
+      small_model(),
+      source,
+      epochs = 3,
+      devices = 2,
+      control = fleet_control(step_timeout = 2),
       callbacks = callback_lambda(on_epoch_end = \(epoch, logs) if (epoch == 1) Sys.sleep(3))
     )
     saveRDS(fit_report(), "report.rds")

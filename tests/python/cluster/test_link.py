@@ -52,7 +52,11 @@ def test_all_hear_all_in_one_order_and_then_nothing_listens(link, address):
         socket.create_connection(address, 5)
 
     links[2].close()
-    assert heard(links[0], 151)[-1] == {"type": "lost", "from": 2, "reason": "its connection closed"}
+    assert heard(links[0], 151)[-1] == {
+        "type": "lost",
+        "from": 2,
+        "reason": "its connection closed",
+    }
 
 
 def test_only_the_jobs_own_workers_get_in(link, address):

@@ -24,7 +24,8 @@ def test_a_step_matches_train_on_batch(devices, rows):
     model, reference = twins(lambda: dense(optimizer="adam", metrics=["mae"]))
     batches = regression([rows])
     (logs,) = fit(model, batches, devices)["logs"]
-    assert logs == pytest.approx(reference.train_on_batch(*batches[0], return_dict=True), abs=1e-5)
+    expected = reference.train_on_batch(*batches[0], return_dict=True)
+    assert logs == pytest.approx({name: float(x) for name, x in expected.items()}, abs=1e-5)
     assert_same_weights(model, reference)
 
 

@@ -23,7 +23,10 @@ from kerasfleet.errors import TrainerError
 _SCRIPTS = Path(__file__).parents[2]
 _LOG_TAIL = 1 << 16
 # Otherwise glibc hands each large batch's memory back, and the next one faults it in again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 26)}
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 26),
+}
 
 
 def script_command(name: str) -> list[str]:
@@ -84,7 +87,13 @@ class ProcessHost(Child):
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, Pickled())
         # The log is private, so it can have the warnings that explain a failure.
-        env = {**_KEEP_FREED_MEMORY, **env, "TF_CPP_MIN_LOG_LEVEL": "1", "TF_USE_LEGACY_KERAS": "0", "TF_CONFIG": "{}"}
+        env = {
+            **_KEEP_FREED_MEMORY,
+            **env,
+            "TF_CPP_MIN_LOG_LEVEL": "1",
+            "TF_USE_LEGACY_KERAS": "0",
+            "TF_CONFIG": "{}",
+        }
         with theirs:
             fds = [theirs.fileno(), *fds]
             super().__init__([*script_command("run_trainer.py"), *map(str, fds)], env, fds)

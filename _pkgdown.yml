@@ -1,0 +1,17 @@
+template:
+  bootstrap: 5
+
+reference:
+  - title: Train, evaluate and predict
+    contents: [fit_distributed, evaluate_distributed, fleet_control]
+  - title: Sources of batches
+    contents: [batch_source, generator_dataset]
+  - title: See what happened
+    contents: [fit_report, fleet_doctor]
+  - title: Clusters
+    contents: [fleet_rank]
+
+articles:
+  - title: Guides
+    navbar: ~
+    contents: [moving-from-fit, recovery, performance, clusters]

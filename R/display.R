@@ -48,8 +48,7 @@ short_bar <- function(done, total, width = 12) {
 }
 
 new_bar <- function() {
-  owner <- environment()
-  bar <- new.env(parent = emptyenv())
+  bar <- new.env()
   clear <- function() {
     if (!is.null(bar$id)) {
       cli::cli_progress_done(bar$id)
@@ -62,7 +61,10 @@ new_bar <- function() {
       counter <- if (is.null(notice$steps)) {
         "{cli::pb_spin} {cli::pb_current}"
       } else {
-        "{short_bar(cli::pb_current, cli::pb_total)} {cli::pb_current}/{cli::pb_total} ETA {cli::pb_eta}"
+        paste(
+          "{short_bar(cli::pb_current, cli::pb_total)}",
+          "{cli::pb_current}/{cli::pb_total} ETA {cli::pb_eta}"
+        )
       }
       bar$title <- title
       bar$id <- cli::cli_progress_bar(
@@ -72,7 +74,7 @@ new_bar <- function() {
         current = FALSE,
         auto_terminate = FALSE,
         .auto_close = FALSE,
-        .envir = owner
+        .envir = bar
       )
     }
     cli::cli_progress_update(
@@ -80,7 +82,7 @@ new_bar <- function() {
       set = notice$step,
       force = cli::is_dynamic_tty(),
       status = paste(format_logs(notice$logs), collapse = " - "),
-      .envir = owner
+      .envir = bar
     )
   }
   list(update = update, clear = clear)

@@ -12,8 +12,11 @@ start_worker <- function(folder, depth) {
   worker$started <- Sys.time()
   url <- keeping_random_stream(mirai::local_url())
   keeping_random_stream(mirai::daemons(url = url, dispatcher = FALSE, .compute = worker$profile))
+  daemon <- quote(
+    mirai::daemon(commandArgs(TRUE), dispatcher = FALSE, cleanup = FALSE, autoexit = tools::SIGKILL)
+  )
   worker$process <- start_r(
-    "mirai::daemon(commandArgs(TRUE), dispatcher = FALSE, cleanup = FALSE, autoexit = tools::SIGKILL)",
+    deparse1(daemon),
     url,
     folder,
     connections = worker$slots %||% list()

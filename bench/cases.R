@@ -26,15 +26,7 @@ cases <- list(
         batch
       }
       alternating(
-        \() {
-          1000 *
-            seconds_of(
-              for (i in 1:200) {
-                generator()
-              }
-            ) /
-            200
-        },
+        \() seconds_of(replicate(200, generator(), simplify = FALSE)) / 200 * 1000,
         \() steady(fit_distributed, two_layers, generator, steps = 200),
         runs = 5
       )
@@ -124,46 +116,3 @@ cases <- list(
     alternating(\() steady(fit_distributed, two_layers, \() batch, steps = 1000), two_workers)
   })
 )
-
-with_workers <- function(work, workers, steps) {
-  batch <- random_batch(16, 100)
-  run <- function(workers, steps) {
-    source <- batch_source(n = steps, workers = workers, function(i, epoch) {
-      work()
-      batch
-    })
-    function() steady(fit_distributed, two_layers, source, steps = steps, given = FALSE)
-  }
-  alternating(run(0, steps[[1]]), run(workers, steps[[2]]))
-}
-
-first_step <- function(fitter, build, batch) {
-  model <- compiled(build)
-  seconds_of(fitter(model, function() batch, steps_per_epoch = 1, epochs = 1))
-}
-
-after_fits <- function(measure) {
-  model <- compiled(two_layers)
-  batch <- random_batch(16, 100)
-  figures <- replicate(20, {
-    fit_distributed(model, function() batch, steps_per_epoch = 100)
-    measure()
-  })
-  figures[c(2, 20)]
-}
-
-two_workers <- function() {
-  config <- '{"cluster": {"worker": ["localhost:19731", "localhost:19732"]},
-              "task": {"type": "worker", "index": %d}}'
-  workers <- lapply(0:1, function(index) {
-    env <- c(TF_CONFIG = sprintf(config, index), KERASFLEET_SECRET = tempdir())
-    callr::r_bg(env = env, function() {
-      source("bench/measure.R")
-      batch <- random_batch(8, 100)
-      steady(fit_distributed, two_layers, function() batch, devices = 1, steps = 1000)
-    })
-  })
-  on.exit(lapply(workers, function(worker) worker$kill()))
-  lapply(workers, function(worker) worker$wait(300000))
-  workers[[1]]$get_result()
-}

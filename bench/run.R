@@ -1,6 +1,6 @@
 # Runs the cases named as arguments, each in a session of its own, and prints a table.
 # With no arguments it runs all, and also writes build/bench.csv for the vignette.
-source("bench/cases.R")
+cases <- source("bench/cases.R")$value
 chosen <- commandArgs(trailingOnly = TRUE)
 
 measure <- function(name) {

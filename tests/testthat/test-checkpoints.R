@@ -172,3 +172,43 @@ test_that("after a fit, R handles SIGUSR1 as it did before", {
   script$finish(20)
   expect_true(file.exists(file.path(script$folder, ".RData")))
 })
+
+test_that("a full disk is a warning, and the next checkpoint is written", {
+  use_keras()
+  skip_if_not(file.exists("/dev/full"))
+  folder <- withr::local_tempdir()
+  file.symlink("/dev/full", file.path(folder, "checkpoint.partial"))
+  expect_warning(
+    first <- resumable(folder),
+    "No space left",
+    class = "kerasfleet_warning_checkpoint"
+  )
+  expect_message(loaded <- resumable(folder), "finished")
+  expect_identical(loaded, first)
+})
+
+test_that("a session that is killed in mid-epoch resumes from its timed checkpoint", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  script <- start_script(folder = folder, {
+    source <- noisy_source(before = function(i, epoch) {
+      if (epoch == 2) {
+        Sys.sleep(0.5)
+      }
+      if (epoch == 2 && i == 6) tools::pskill(Sys.getpid(), tools::SIGKILL)
+    })
+    fit_distributed(
+      fragile_model(),
+      source,
+      epochs = 3,
+      validation_data = noisy_source(2),
+      devices = 2,
+      seed = 1,
+      checkpoint = "saved",
+      control = fleet_control(checkpoint_every = 0.1)
+    )
+  })
+  expect_equal(script$finish(), -9)
+  expect_message(resumed <- resumable(file.path(folder, "saved")), "epoch 2, after [1-5] of")
+  expect_identical(resumed, resumable(NULL))
+})

@@ -219,3 +219,32 @@ test_that("across two network namespaces, a cut link ends both workers with thei
     expect_equal(results[[rank]]$children, 0)
   }
 })
+
+test_that("three workers match one device on embeddings, batch statistics and a custom step", {
+  use_keras()
+  build <- quote({
+    set_random_seed(1)
+    input <- keras_input(2, dtype = "int32")
+    output <- layer_embedding(input, 9, 3) |>
+      layer_flatten() |>
+      layer_batch_normalization(synchronized = TRUE) |>
+      layer_dense(1)
+    stepper <- Model("Stepper", train_step = function(data) {
+      with(tf_module()$GradientTape() %as% tape, {
+        loss <- op_mean(op_square(op_subtract(self(data[[1]], training = TRUE), data[[2]])))
+      })
+      self$optimizer$apply(tape$gradient(loss, self$trainable_weights), self$trainable_weights)
+      list(loss = loss)
+    })
+    compile(stepper(input, output), optimizer = optimizer_sgd(0.1, 0.5))
+  })
+  x <- matrix(seq_len(46)^2 %% 9, 23)
+  y <- numbers(23, 1)
+  results <- results_of(start_cluster(size = 3, {
+    result <- outcome_of(!!build, !!x, !!y, batch_size = 5, epochs = 2, shuffle = FALSE)$state
+  }))
+  reference <- eval(build)
+  history <- fit(reference, x, y, batch_size = 15, epochs = 2, shuffle = FALSE)
+  expect_equal(results[[3]], result_of(reference, history), tolerance = 1e-5)
+  expect_identical(results[[1]], results[[3]])
+})

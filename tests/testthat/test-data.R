@@ -228,3 +228,17 @@ test_that("view_metrics sends the live plot to the viewer", {
   fit_here(small_model(), cycling(), steps_per_epoch = 2, epochs = 2, view_metrics = TRUE)
   expect_match(paste(readLines(file.path(dirname(page), "metrics.json")), collapse = ""), "loss")
 })
+
+test_that("arrays are not copied as a whole, by R or by NumPy", {
+  use_keras()
+  large <- matrix(0.5, 2e6, 4)
+  targets <- large[, 1, drop = FALSE]
+  model <- small_model()
+  tracer <- reticulate::import("tracemalloc")
+  tracer$start()
+  withr::defer(tracer$stop())
+  before <- gc(reset = TRUE)[["Vcells", "max used"]]
+  fit_here(model, large, targets, steps_per_epoch = 3, validation_split = 1e-5, shuffle = FALSE)
+  in_r <- 8 * (gc()[["Vcells", "max used"]] - before)
+  expect_lt(in_r + tracer$get_traced_memory()[[2]], object.size(large) / 2)
+})

@@ -4,9 +4,9 @@ typed <- c(
     "library(keras3); library(kerasfleet); model <- keras_model_sequential(1) |> layer_dense(1);",
     "compile(model, loss = \\(y, pred) op_square(y - pred)); batches <- \\() list(1:4, 1:4)"
   ),
-  fit = "history <- fit_distributed(model, batches, steps_per_epoch = 500, epochs = 1e6, devices = 2)",
-  look = 'cat("kept", fit_report()$status, length(history$metrics$loss) > 0, "\\n")',
-  again = 'fit_distributed(model, batches, steps_per_epoch = 2); cat("then", fit_report()$status, "\\n")'
+  fit = "h <- fit_distributed(model, batches, steps_per_epoch = 500, epochs = 1e6, devices = 2)",
+  look = 'cat("kept", fit_report()$status, length(h$metrics$loss) > 0, "\\n")',
+  again = 'fit_distributed(model, batches, steps_per_epoch = 2); cat("then", fit_report()$status)'
 )
 
 test_that("in a terminal, Ctrl-C gives back the prompt and the history", {

@@ -69,39 +69,39 @@ test_that("a transformer of R layers classifies text", {
   expect_trains_like_fit(build, tfdatasets::dataset_batch(dataset, 3))
 })
 
-vae <- function(noise) {
-  model <- Model(
-    "VAE",
-    initialize = function() {
-      super$initialize()
-      self$encoder <- keras_model_sequential(4) |> layer_dense(4)
-      self$decoder <- keras_model_sequential(2) |> layer_dense(4)
-      self$seeds <- random_seed_generator(1)
-      self$tracker <- metric_mean(name = "loss")
-      self$noise <- 0
-      self$built <- TRUE
-    },
-    train_step = function(data) {
-      with(tf_module()$GradientTape() %as% tape, {
-        code <- op_split(self$encoder(data), 2L, axis = 2)
-        mean <- code[[1]]
-        log_var <- code[[2]]
-        draw <- random_normal(op_shape(mean), seed = self$seeds) * self$noise
-        error <- op_square(data - self$decoder(mean + op_exp(log_var / 2) * draw))
-        divergence <- (op_square(mean) + op_exp(log_var) - log_var - 1) / 2
-        loss <- op_mean(op_sum(error, axis = 2) + op_sum(divergence, axis = 2))
-      })
-      self$optimizer$apply(tape$gradient(loss, self$trainable_weights), self$trainable_weights)
-      self$tracker$update_state(loss)
-      list(loss = self$tracker$result())
-    }
-  )()
-  model$noise <- noise
-  compiled(model)
-}
-
 test_that("a VAE trains by its R train_step", {
   use_keras()
+  vae <- function(noise) {
+    model <- Model(
+      "VAE",
+      initialize = function() {
+        super$initialize()
+        self$encoder <- keras_model_sequential(4) |> layer_dense(4)
+        self$decoder <- keras_model_sequential(2) |> layer_dense(4)
+        self$seeds <- random_seed_generator(1)
+        self$tracker <- metric_mean(name = "loss")
+        self$noise <- 0
+        self$built <- TRUE
+      },
+      train_step = function(data) {
+        with(tf_module()$GradientTape() %as% tape, {
+          code <- op_split(self$encoder(data), 2L, axis = 2)
+          mean <- code[[1]]
+          log_var <- code[[2]]
+          draw <- random_normal(op_shape(mean), seed = self$seeds) * self$noise
+          error <- op_square(data - self$decoder(mean + op_exp(log_var / 2) * draw))
+          divergence <- (op_square(mean) + op_exp(log_var) - log_var - 1) / 2
+          loss <- op_mean(op_sum(error, axis = 2) + op_sum(divergence, axis = 2))
+        })
+        self$optimizer$apply(tape$gradient(loss, self$trainable_weights), self$trainable_weights)
+        self$tracker$update_state(loss)
+        list(loss = self$tracker$result())
+      }
+    )()
+    model$noise <- noise
+    compiled(model)
+  }
+
   expect_trains_like_fit(\() vae(noise = 0), numbers(45, 4), batch_size = 7)
   history <- expect_no_warning(fit_here(vae(noise = 1), numbers(200, 4), epochs = 5))
   expect_lt(history$metrics$loss[[5]], history$metrics$loss[[1]])

@@ -124,3 +124,23 @@ test_that("slow code is named, and neither that nor a suspended job is a stall",
   expect_match(script$output(), "waiting for the training generator")
   expect_match(script$output(), "waiting for `on_epoch_end` of callback")
 })
+
+test_that("a stall on a thread is reported, and the script can still end", {
+  script <- start_script({
+    tf <- tf_module()
+    endless <- function(x) {
+      tf$while_loop(function(x) tf$reduce_max(x) > 9e9, function(x) list(x + 1), list(x))[[1]]
+    }
+    model <- small_model(loss = function(y, pred) op_square(endless(y) - pred))
+    good <- some_batches(4)[[1]]
+    batches <- cycling(list(good, good, good, list(good[[1]], good[[2]] + 1e10)))
+    control <- on_thread(step_timeout = 1)
+    result <- outcome_of(model, batches, steps_per_epoch = 3, epochs = 2, control = control)
+    saveRDS(result, "result.rds")
+  })
+  expect_script_succeeds(script)
+  result <- script$read("result.rds")
+  expect_equal(result$class, "kerasfleet_error_trainer")
+  expect_match(result$said, "no progress.*stall")
+  expect_equal(result$report$steps, 3)
+})

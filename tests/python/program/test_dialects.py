@@ -1,4 +1,5 @@
 import keras
+
 from driving import dense, drive, regression
 
 

@@ -20,6 +20,11 @@ as_count <- function(x, call, min = 1, null_ok = TRUE, arg = rlang::caller_arg(x
   as.integer(x)
 }
 
+# Data of less than one full batch still makes a step.
+as_steps <- function(x, call, arg = rlang::caller_arg(x)) {
+  as_count(if (is_number(x) && x > 0) max(x, 1) else x, call, arg = arg)
+}
+
 as_seconds <- function(x, call, null_ok = FALSE, arg = rlang::caller_arg(x)) {
   if (is.null(x) && null_ok) {
     return(NULL)

@@ -1,13 +1,13 @@
 # Shows a run's progress: a bar if `verbose` is 1, and a line for each epoch
 # unless it is 0. Returns a function of the core's notices.
 new_display <- function(verbose, epochs = NULL, on_epoch = do_nothing) {
-  bar <- new_bar()
+  bar <- new.env()
   function(notice) {
     if (notice$what == "progress") {
       title <- if (is.null(epochs)) notice$phase else epoch_title(notice, epochs)
-      return(bar$update(title, notice))
+      return(update_bar(bar, title, notice))
     }
-    bar$clear()
+    clear_bar(bar)
     if (notice$what != "done" && verbose > 0) {
       cat(summary_line(notice, epochs), "\n", sep = "")
       utils::flush.console()
@@ -47,43 +47,41 @@ short_bar <- function(done, total, width = 12) {
   )
 }
 
-new_bar <- function() {
-  bar <- new.env()
-  clear <- function() {
-    if (!is.null(bar$id)) {
-      cli::cli_progress_done(bar$id)
-    }
-    bar$id <- bar$title <- NULL
-  }
-  update <- function(title, notice) {
-    if (!identical(title, bar$title)) {
-      clear()
-      counter <- if (is.null(notice$steps)) {
-        "{cli::pb_spin} {cli::pb_current}"
-      } else {
-        paste(
-          "{short_bar(cli::pb_current, cli::pb_total)}",
-          "{cli::pb_current}/{cli::pb_total} ETA {cli::pb_eta}"
-        )
-      }
-      bar$title <- title
-      bar$id <- cli::cli_progress_bar(
-        title,
-        total = notice$steps %||% NA,
-        format = paste("{cli::pb_name}", counter, "{cli::pb_status}"),
-        current = FALSE,
-        auto_terminate = FALSE,
-        .auto_close = FALSE,
-        .envir = bar
+# `bar` is an environment. cli looks up the format's functions from it.
+update_bar <- function(bar, title, notice) {
+  if (!identical(title, bar$title)) {
+    clear_bar(bar)
+    counter <- if (is.null(notice$steps)) {
+      "{cli::pb_spin} {cli::pb_current}"
+    } else {
+      c(
+        "{short_bar(cli::pb_current, cli::pb_total)}",
+        "{cli::pb_current}/{cli::pb_total} ETA {cli::pb_eta}"
       )
     }
-    cli::cli_progress_update(
-      id = bar$id,
-      set = notice$step,
-      force = cli::is_dynamic_tty(),
-      status = paste(format_logs(notice$logs), collapse = " - "),
+    bar$title <- title
+    bar$id <- cli::cli_progress_bar(
+      title,
+      total = notice$steps %||% NA,
+      format = paste(c("{cli::pb_name}", counter, "{cli::pb_status}"), collapse = " "),
+      current = FALSE,
+      auto_terminate = FALSE,
+      .auto_close = FALSE,
       .envir = bar
     )
   }
-  list(update = update, clear = clear)
+  cli::cli_progress_update(
+    id = bar$id,
+    set = notice$step,
+    force = cli::is_dynamic_tty(),
+    status = paste(format_logs(notice$logs), collapse = " - "),
+    .envir = bar
+  )
+}
+
+clear_bar <- function(bar) {
+  if (!is.null(bar$id)) {
+    cli::cli_progress_done(bar$id)
+  }
+  bar$id <- bar$title <- NULL
 }

@@ -52,7 +52,7 @@ evaluate_distributed <- function(
     y,
     sample_weight,
     as_count(batch_size, call),
-    as_count(steps, call),
+    as_steps(steps, call),
     call
   )
   logs <- drive_once("evaluate", object, arguments, data, control, call)
@@ -92,7 +92,7 @@ predict_distributed <- function(
     NULL,
     NULL,
     as_count(batch_size, call),
-    as_count(steps, call),
+    as_steps(steps, call),
     call
   )
   drive_once("predict", object, arguments, data, control, call)

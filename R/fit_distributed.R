@@ -105,9 +105,9 @@ fit_distributed <- function(
     checkpoint = as_folder(checkpoint, call)
   )
   batch_size <- as_count(batch_size, call)
-  steps <- as_count(steps_per_epoch, call)
+  steps <- as_steps(steps_per_epoch, call)
   validation_size <- as_count(validation_batch_size, call) %||% batch_size
-  validation_steps <- as_count(validation_steps, call)
+  validation_steps <- as_steps(validation_steps, call)
   mixing <- list(
     shuffle = identical(shuffle, "batch") || as_flag(shuffle, call),
     class_weight = as_class_weight(class_weight, call)

@@ -6,7 +6,9 @@ the <- new.env(parent = emptyenv())
 the$generators <- list()
 
 .onLoad <- function(libname, pkgname) {
-  reticulate::py_require("keras>=3.10")
+  if (!reticulate::py_available()) {
+    reticulate::py_require("keras>=3.10")
+  }
   # Otherwise the session reserves all GPU memory, and none is left for a trainer.
   if (!nzchar(Sys.getenv("TF_FORCE_GPU_ALLOW_GROWTH"))) {
     Sys.setenv(TF_FORCE_GPU_ALLOW_GROWTH = "true")

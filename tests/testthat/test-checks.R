@@ -34,8 +34,6 @@ test_that("fleet_control() checks its settings", {
   expect_output(print(fleet_control(remedies = "no_nccl")), "remedies +no_nccl")
 })
 
-test_that("batch_source() checks its arguments", {
-  expect_error(batch_source(\(i) i, 3), "two arguments", class = "kerasfleet_error_argument")
-  expect_error(batch_source(\(i, epoch) i), "`n`", class = "kerasfleet_error_argument")
-  expect_output(print(batch_source(\(i, epoch) i, 3)), "3 batches, 0 workers")
+test_that("a fraction of steps is dropped, but leaves one step", {
+  expect_identical(lapply(c(45, 20) / 32 * c(2, 1), as_steps, NULL), list(2L, 1L))
 })

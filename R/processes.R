@@ -1,7 +1,8 @@
-# Starts R code in a process that has this session's libraries, and is out of
-# reach of a terminal's Ctrl-C. Its log and its temporary files go into `folder`.
+# Starts R code in a process that has this session's libraries, dies with it, and is
+# out of reach of a terminal's Ctrl-C. Its log and its temporary files go into `folder`.
 start_r <- function(code, arguments, folder, env = character(), ...) {
   libraries <- paste(.libPaths(), collapse = .Platform$path.sep)
+  on_linux <- Sys.info()[["sysname"]] == "Linux"
   processx::process$new(
     file.path(R.home("bin"), "Rscript"),
     c("--vanilla", "-e", code, arguments),
@@ -9,6 +10,8 @@ start_r <- function(code, arguments, folder, env = character(), ...) {
     stdout = tempfile("log", folder),
     stderr = "2>&1",
     poll_connection = FALSE,
+    linux_pdeathsig = if (on_linux) tools::SIGKILL else FALSE,
+    supervise = !on_linux,
     ...
   )
 }

@@ -1,6 +1,6 @@
 # One R process that makes the batches of a batch_source(). It is a mirai daemon
 # with a compute profile to itself, so the user's own daemons are untouched, and
-# its death is known to be its own. It exits when its connection closes.
+# its death is known to be its own.
 #
 # Each of its `slots` is a file with no name that holds one batch's large arrays.
 start_worker <- function(folder, depth) {
@@ -12,11 +12,8 @@ start_worker <- function(folder, depth) {
   worker$started <- Sys.time()
   url <- keeping_random_stream(mirai::local_url())
   keeping_random_stream(mirai::daemons(url = url, dispatcher = FALSE, .compute = worker$profile))
-  daemon <- quote(
-    mirai::daemon(commandArgs(TRUE), dispatcher = FALSE, cleanup = FALSE, autoexit = tools::SIGKILL)
-  )
   worker$process <- start_r(
-    deparse1(daemon),
+    "mirai::daemon(commandArgs(TRUE), dispatcher = FALSE, cleanup = FALSE)",
     url,
     folder,
     connections = worker$slots %||% list()

@@ -49,7 +49,7 @@ try_library <- function(name, install) {
 }
 
 from_git <- 'remotes::install_git("file://%s", git = "external", dependencies = FALSE)'
-try_library("git library", sprintf(from_git, root))
+invisible(try_library("git library", sprintf(from_git, root)))
 library_dir <- try_library(
   "tarball library",
   sprintf('install.packages("%s", repos = NULL)', tarball)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasfleet.feed.reorder import in_row_order
 from kerasfleet.feed.store import Blocks
 from kerasfleet.protocol import Run, TensorType
 from kerasfleet.values import Array
@@ -26,19 +27,6 @@ def split_rows(rows: int, replicas: int) -> list[tuple[int, int, int]]:
         parts.append((start, start + own, own) if own else (0, 1, 0))
         start += own
     return parts
-
-
-def _in_row_order(array: Any, rank: int, transposed: Any) -> Any:
-    """Reverses the axes if `transposed`, in two moves that are together faster than one."""
-    if rank < 2:
-        return array
-
-    def reverse() -> Any:
-        rows_last = tf.transpose(array, [*reversed(range(rank - 1)), rank - 1])
-        matrix = tf.transpose(tf.reshape(rows_last, [-1, tf.shape(array)[-1]]))
-        return tf.reshape(matrix, tf.shape(array)[::-1])
-
-    return tf.cond(transposed, reverse, lambda: array)
 
 
 class Lane:
@@ -77,13 +65,12 @@ class Lane:
         return tf.data.Dataset.range(2**62).map(fetch).prefetch(1).with_options(options)
 
     def _fetch(self) -> tuple[Any, ...]:
-        dtypes = [tf.int32, tf.bool, *(tf.as_dtype(t.dtype) for t in self._types)]
-        schedule, transposed, *arrays = tf.numpy_function(self._next_chunk, [], dtypes)
-        tensors = [tf.ensure_shape(schedule, (None, self._replicas, 4))]
-        for i, (array, type_) in enumerate(zip(arrays, self._types, strict=True)):
-            tensors.append(_in_row_order(array, len(type_.shape), transposed[i]))
-            tensors[-1].set_shape((None, *type_.shape[1:]))  # A chunk has more rows than a batch.
-        return tuple(tensors)
+        dtypes = [tf.int32, *(tf.as_dtype(t.dtype) for t in self._types)]
+        schedule, *arrays = tf.numpy_function(self._next_chunk, [], dtypes)
+        schedule.set_shape((None, self._replicas, 4))
+        for array, type_ in zip(arrays, self._types, strict=True):
+            array.set_shape((None, *type_.shape[1:]))  # A chunk has more rows than a batch.
+        return (schedule, *arrays)
 
     def _next_chunk(self) -> list[Array]:
         runs = self._take()
@@ -92,14 +79,13 @@ class Lane:
             parts = split_rows(run.rows, self._replicas)
             schedule.append([(offset + a, offset + b, n, run.total) for a, b, n in parts])
             offset += run.rows
-        cells = runs[0].ticket.cells
         arrays = []
-        for i, cell in enumerate(cells):
+        for i, cell in enumerate(runs[0].ticket.cells):
             views = [self._blocks.view(run.ticket.block, run.ticket.cells[i]) for run in runs]
             # TensorFlow may write into what it is given, and the feed is the replay log.
-            # Either way here makes a copy: the transposition or the joining.
-            arrays.append(views[0].T if cell.transposed else np.concatenate(views))
-        return [np.array(schedule, np.int32), np.array([c.transposed for c in cells]), *arrays]
+            # Either way here makes a copy: the reordering or the joining.
+            arrays.append(in_row_order(views[0]) if cell.transposed else np.concatenate(views))
+        return [np.array(schedule, np.int32), *arrays]
 
     def _take(self) -> list[Run]:
         with self._changed:

@@ -20,7 +20,7 @@ _SMALLEST_BLOCK = 1 << 22
 _BLOCK_UNIT = 1 << 16  # a multiple of every platform's mapping granularity
 _ALIGNMENT = 64
 
-# NumPy is slow to reorder a large array, so that one stays in R's order for tf.data.
+# Reordering a large array is slow, so the session leaves that to the trainer's prefetch.
 _REORDER_BELOW = 1 << 17
 
 

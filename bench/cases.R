@@ -33,7 +33,7 @@ cases <- list(
     }
   ),
   computing = case("40 ms of computing, 2 workers", "0 workers", "ms/step", faster = 1.7, \() {
-    with_workers(computation(0.04), workers = 2, steps = c(50, 100))
+    with_workers(computation(0.04), workers = 2, steps = c(100, 300))
   }),
   waiting = case("40 ms of waiting, 8 workers", "0 workers", "ms/step", faster = 6, \() {
     with_workers(\() Sys.sleep(0.04), workers = 8, steps = c(50, 400))

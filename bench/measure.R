@@ -117,7 +117,7 @@ with_workers <- function(work, workers, steps) {
     })
     function() steady(fit_distributed, two_layers, source, steps = steps, given = FALSE)
   }
-  alternating(run(0, steps[[1]]), run(workers, steps[[2]]))
+  alternating(run(0, steps[[1]]), run(workers, steps[[2]]), runs = 5)
 }
 
 first_step <- function(fitter, build, batch) {

@@ -5,7 +5,9 @@ RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
 .PHONY: test lint test-python test-r check test-oldest-keras demo bench install format document vignettes
 
-test: lint test-python test-r check
+# testthat takes longest, so the rest runs beside it.
+test: lint
+	$(MAKE) --jobs=2 --assume-old=install test-r test-python check
 
 install:
 	@mkdir -p "$(LIB)"

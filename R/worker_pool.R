@@ -29,11 +29,8 @@ jobs_per_worker <- 2
 tries_per_batch <- 3
 
 draw_from_pool <- function(pool, request, n) {
-  suspendInterrupts({
-    # The core has copied the last batch by now, so its slot can be used again.
-    release_job(pool$last)
-    pool$last <- NULL
-  })
+  # The core has copied the last batch by now, so its slot can be used again.
+  suspendInterrupts(release_last(pool))
   wanted <- batch_order(request, n)
   if (!length(pool$jobs) || !identical(pool$jobs[[1]]$order, wanted)) {
     begin_pass(pool, request)
@@ -52,8 +49,7 @@ draw_from_pool <- function(pool, request, n) {
 begin_pass <- function(pool, request) {
   while (length(pool$jobs)) {
     take_job(pool) # left over from a pass that a callback has cut short
-    release_job(pool$last)
-    pool$last <- NULL
+    release_last(pool)
   }
   is_new <- is_outdated(pool$parcel)
   if (is_new) {
@@ -84,9 +80,11 @@ order_ahead <- function(pool, request, n) {
   }
 }
 
-release_job <- function(job) {
+release_last <- function(pool) {
+  job <- pool$last
   if (!is.null(job)) {
     job$worker$free <- c(job$worker$free, job$slot)
+    pool$last <- NULL
   }
 }
 

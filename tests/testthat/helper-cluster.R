@@ -51,7 +51,3 @@ outcome_of <- function(model, ...) {
     said = paste(c(said, if (failed) conditionMessage(error)), collapse = "\n")
   )
 }
-
-joined <- function(batches) {
-  lapply(1:2, function(part) do.call(rbind, lapply(batches, `[[`, part)))
-}

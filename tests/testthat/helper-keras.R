@@ -46,6 +46,10 @@ some_batches <- function(rows = c(7, 8, 1, 5)) {
   )
 }
 
+joined <- function(batches) {
+  lapply(1:2, function(part) do.call(rbind, lapply(batches, `[[`, part)))
+}
+
 # A generator that yields `batches` and then NULL, over and over.
 replaying <- function(batches, end = TRUE) {
   i <- 0

@@ -110,19 +110,12 @@ test_that("the first format's checkpoint opens whole", {
   expect_equal(resumed, resumable(NULL), tolerance = 1e-4)
 })
 
-preemptible <- function(folder, pause, frame = parent.frame()) {
+# A script with the fit of resumable(), which calls the quoted function `before` for each batch.
+start_resumable <- function(folder, before, frame = parent.frame()) {
   start_script(folder = folder, frame = frame, {
-    model <- fragile_model()
-    source <- noisy_source(before = function(i, epoch) {
-      if (epoch == 2 && i == 5) {
-        Sys.sleep(0.3)
-        cat("the moment\n")
-      }
-      if (epoch >= 2 && i >= 5) Sys.sleep(!!pause)
-    })
     fit_distributed(
-      model,
-      source,
+      fragile_model(),
+      noisy_source(before = !!before),
       epochs = 3,
       validation_data = noisy_source(2),
       devices = 2,
@@ -132,6 +125,17 @@ preemptible <- function(folder, pause, frame = parent.frame()) {
     )
     cat("the next line\n")
   })
+}
+
+preemptible <- function(folder, pause, frame = parent.frame()) {
+  before <- bquote(function(i, epoch) {
+    if (epoch == 2 && i == 5) {
+      Sys.sleep(0.3)
+      cat("the moment\n")
+    }
+    if (epoch >= 2 && i >= 5) Sys.sleep(.(pause))
+  })
+  start_resumable(folder, before, frame)
 }
 
 for (case in list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group", 600))) {
@@ -190,24 +194,13 @@ test_that("a full disk is a warning, and the next checkpoint is written", {
 test_that("a session that is killed in mid-epoch resumes from its timed checkpoint", {
   use_keras()
   folder <- withr::local_tempdir()
-  script <- start_script(folder = folder, {
-    source <- noisy_source(before = function(i, epoch) {
-      if (epoch == 2) {
-        Sys.sleep(0.5)
-      }
-      if (epoch == 2 && i == 6) tools::pskill(Sys.getpid(), tools::SIGKILL)
-    })
-    fit_distributed(
-      fragile_model(),
-      source,
-      epochs = 3,
-      validation_data = noisy_source(2),
-      devices = 2,
-      seed = 1,
-      checkpoint = "saved",
-      control = fleet_control(checkpoint_every = 0.1)
-    )
+  before <- quote(function(i, epoch) {
+    if (epoch == 2) {
+      Sys.sleep(0.5)
+    }
+    if (epoch == 2 && i == 6) tools::pskill(Sys.getpid(), tools::SIGKILL)
   })
+  script <- start_resumable(folder, before)
   expect_equal(script$finish(), -9)
   expect_message(resumed <- resumable(file.path(folder, "saved")), "epoch 2, after [1-5] of")
   expect_identical(resumed, resumable(NULL))

@@ -30,11 +30,8 @@ test_that("the older keras package trains from generators, in a strategy's scope
       for (batch in rep(batches, 4)) {
         train_on_batch(reference, batch[[1]], batch[[2]])
       }
-      expected <- test_on_batch(
-        reference,
-        do.call(rbind, lapply(batches[c(10, 1, 2)], `[[`, 1)),
-        do.call(rbind, lapply(batches[c(10, 1, 2)], `[[`, 2))
-      )
+      validated <- joined(batches[c(10, 1, 2)])
+      expected <- test_on_batch(reference, validated[[1]], validated[[2]])
       stopifnot(
         length(fit_report()$devices) == 2,
         max(abs(unlist(get_weights(model)) - unlist(get_weights(reference)))) < 1e-5,

@@ -26,8 +26,9 @@ test_that("it composes with tfdatasets, for every kind of run", {
   fit_here(model, dataset, epochs = 2)
   expect_same_weights(model, train_on_each(small_model(), rep(doubled, 2)))
 
-  x <- do.call(rbind, lapply(doubled, `[[`, 1))
-  y <- do.call(rbind, lapply(doubled, `[[`, 2))
+  whole <- joined(doubled)
+  x <- whole[[1]]
+  y <- whole[[2]]
   expect_equal(
     predict_distributed(model, dataset, control = on_thread()),
     predict(model, x),

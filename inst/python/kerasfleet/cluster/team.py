@@ -27,6 +27,7 @@ from kerasfleet.supervisor.diagnosis import Diagnosis, Fault
 
 Then = Callable[[list[Any]], None]
 
+OPT_OUT_HINT = "Tasks that are independent need `fleet_control(cluster = FALSE)`."
 _SECRET_HINT = (
     "If the workers do not share a home folder, set the environment variable "
     "KERASFLEET_SECRET to the same text on all of them."
@@ -120,7 +121,7 @@ class Team:
             raise TrainerError(
                 f"Worker {names} of {self.size} did not arrive within {timeout:g} seconds.",
                 f"All must make the same calls, and reach port {port} of {host}. {_SECRET_HINT}",
-                "Tasks that are independent need `fleet_control(cluster = FALSE)`.",
+                OPT_OUT_HINT,
             )
 
     def trainer_address(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from kerasfleet.cluster.team import OPT_OUT_HINT
 from kerasfleet.errors import FleetError
 from kerasfleet.session.settings import Settings
 from kerasfleet.sources.stream import Stream
@@ -40,5 +41,5 @@ def insist_on_same(facts: Sequence[Mapping[str, str]], error: type[FleetError], 
                 raise error(
                     f"The workers have different {what}: {name} is {first} on worker 1, "
                     f"but {other} on worker {rank + 1}.",
-                    "Tasks that are independent need `fleet_control(cluster = FALSE)`.",
+                    OPT_OUT_HINT,
                 )

@@ -29,6 +29,12 @@ def check_callbacks(callbacks: Sequence[Any], builtin: Any) -> None:
             )
 
 
+def _overrides(callback: Any, hook: str, classes: Sequence[Any]) -> bool:
+    """Whether the callback has a `hook` other than that of one of `classes`."""
+    own = getattr(getattr(callback, hook), "__func__", None)
+    return all(own is not getattr(cls, hook) for cls in classes)
+
+
 class Callbacks:
     """`builtin` is the module keras.callbacks."""
 
@@ -72,9 +78,8 @@ class Callbacks:
                 self.seconds += time.monotonic() - began
 
     def _overridden(self, hook: str) -> bool:
-        base = getattr(self.builtin.Callback, hook, None)
-        owns = (getattr(getattr(callback, hook), "__func__", None) for callback in self.all)
-        return hook.startswith("on_") and any(own is not base for own in owns)
+        base = [self.builtin.Callback]
+        return hook.startswith("on_") and any(_overrides(c, hook, base) for c in self.all)
 
     def _has_batch_hooks(self, kind: Kind) -> bool:
         """Whether any must see every step, and so puts the trainer in lock-step."""
@@ -100,5 +105,4 @@ class Callbacks:
         profiles = getattr(callback, "_should_trace", False)
         if getattr(callback, "update_freq", None) == "epoch" and not profiles:
             harmless.append(builtin.TensorBoard)
-        own = getattr(getattr(callback, hook), "__func__", None)
-        return all(own is not getattr(cls, hook) for cls in harmless)
+        return _overrides(callback, hook, harmless)

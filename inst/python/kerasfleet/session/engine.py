@@ -65,8 +65,7 @@ class Engine:
             then(offers)
 
         self.team.offer(value, complete)
-        if not values:
-            yield from self.until(lambda: bool(values))
+        yield from self.until(lambda: bool(values))
         return values
 
     def load(self, traced: Traced) -> Routine[None]:

@@ -168,10 +168,11 @@ class Trainer:
 
     def _read(self, snapshot: bool) -> Reading:
         variables = self._replicas.variables
-        keys = {key for key in variables if variables[key].role is Role.SUMMED}
         if snapshot:
             keys = {key for key in variables if variables[key].role is not Role.SHARED}
             keys, self._changed = keys | self._changed, set()
+        else:
+            keys = {key for key in variables if variables[key].role is Role.SUMMED}
         values = self._replicas.read(keys)
         if self._latest is None:
             return Reading(values, None, ())

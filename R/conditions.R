@@ -51,6 +51,12 @@ generator_error <- function(name, number, parent, call) {
 }
 
 signal_notice <- function(notice) {
+  if (isTRUE(notice$once)) {
+    if (notice$kind %in% the$said_once) {
+      return(invisible())
+    }
+    the$said_once <- c(the$said_once, notice$kind)
+  }
   class <- paste0("kerasfleet_", notice$what, c(paste0("_", notice$kind), ""))
   signal <- if (notice$what == "warning") rlang::warn else rlang::inform
   signal(trimws(notice$text), class = class)

@@ -59,6 +59,7 @@ serve <- function(state, display) {
       call = interruptibly(state, state$run$call()),
       open = interruptibly(state, suspendInterrupts(open_drawers(state))),
       wait = interruptibly(state, NULL),
+      print = cat(request$text, file = if (request$stream == "stdout") stdout() else stderr()),
       message = ,
       warning = signal_notice(request),
       display(request)

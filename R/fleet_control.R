@@ -21,9 +21,11 @@
 #' @param max_restarts How often the trainer is restarted with no step gained
 #'   in between.
 #' @param checkpoint_every The time between checkpoints within an epoch.
-#' @param step_reduction What a `train_step`, `test_step` or `compute_loss` of
-#'   your own does over the rows of a batch: `"mean"` or `"sum"`. `"auto"` takes
-#'   it to be a mean, tries that on the first batch, and warns if it is not.
+#' @param step_reduction What a loss that you compute in a `train_step`,
+#'   `test_step`, `compute_loss` or `add_loss()` does over the rows of a batch,
+#'   where its trace does not show that: `"mean"`, which `"auto"` stands for, or
+#'   `"sum"`. This is checked on the first batch, with a warning if it is wrong.
+#'   Compiled losses and metrics need no setting.
 #' @param remedies Remedies to use from the start, as an earlier fit's
 #'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"` and
 #'   `"one_device"`. See `vignette("recovery")`.
@@ -32,6 +34,10 @@
 #'   for a grid search. See `vignette("clusters")`.
 #' @param worker_timeout How long a worker of a cluster may be unreachable before
 #'   it counts as lost. To arrive, it has `startup_timeout`.
+#' @param sync_batch_norm Whether every batch normalisation layer uses the
+#'   statistics of the whole batch, as on one device, and not those of each
+#'   replica's rows. It holds for this call, and leaves the layers as they are.
+#'   Each such layer then makes the replicas wait for each other.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
@@ -48,7 +54,8 @@ fleet_control <- function(
   step_reduction = "auto",
   remedies = character(),
   cluster = TRUE,
-  worker_timeout = 60
+  worker_timeout = 60,
+  sync_batch_norm = FALSE
 ) {
   call <- sys.call()
   has_user <- interactive() || isTRUE(getOption("jupyter.in_kernel"))
@@ -66,7 +73,8 @@ fleet_control <- function(
     step_reduction = as_choice(step_reduction, c("auto", "mean", "sum"), call),
     remedies = lapply(unname(remedies), as_choice, known, call, arg = "remedies"),
     cluster = as_flag(cluster, call),
-    worker_timeout = as_seconds(worker_timeout, call)
+    worker_timeout = as_seconds(worker_timeout, call),
+    sync_batch_norm = as_flag(sync_batch_norm, call)
   )
   structure(control, class = "kerasfleet_control")
 }

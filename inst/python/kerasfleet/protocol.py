@@ -5,6 +5,7 @@ The trainer carries out commands in the order sent, and answers each with `Done`
     command  meaning                                  Done.result
     Start    take these devices                       -
     Load     add a step, and the variables it brings  -
+    Clear    drop all steps and variables             -
     Assign   set variables                            -
     Run      run a step on a batch from the feed      predictions, or a Reading
     Read     send what changed                        Reading
@@ -120,6 +121,11 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Clear:
+    pass
+
+
+@dataclass(frozen=True)
 class Assign:
     values: dict[str, Copies]
 
@@ -151,7 +157,10 @@ class Halt:
     pass
 
 
-Command = Start | Load | Assign | Run | Read
+Command = Start | Load | Clear | Assign | Run | Read
+
+Printed = tuple[tuple[str, str], ...]
+"""What steps have printed: "stdout" or "stderr", and the text."""
 
 
 @dataclass(frozen=True)
@@ -173,8 +182,10 @@ class Done:
     skipped: bool = False
     halted: bool = False
     idle: float = 0.0
+    printed: Printed = ()
 
 
 @dataclass(frozen=True)
 class Failed:
     text: str
+    printed: Printed = ()

@@ -41,7 +41,7 @@ def merge(copies: Copies, role: Role) -> Array:
 
 def spread(copies: Copies, role: Role, replicas: int) -> Copies:
     """One array for each of `replicas`, exact if `copies` came from as many."""
-    if len(copies) == replicas:
+    if len(copies) == replicas and role is not Role.SHARED:
         return copies
     value = merge(copies, role)
     rest = np.zeros_like(value) if role is Role.SUMMED else value

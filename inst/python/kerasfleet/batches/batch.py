@@ -24,6 +24,13 @@ def pack(structure: Structure, arrays: Sequence[Any]) -> Any:
     return None if structure is None else arrays[structure]
 
 
+def _indices(structure: Structure) -> list[int]:
+    if isinstance(structure, list | dict):
+        parts = structure.values() if isinstance(structure, dict) else structure
+        return [index for part in parts for index in _indices(part)]
+    return [] if structure is None else [structure]
+
+
 @dataclass(frozen=True)
 class Batch:
     """`types` has the dtype that each array is to get, and None for axes that may vary.
@@ -60,6 +67,11 @@ class Signature:
     @property
     def dtypes(self) -> list[str]:
         return [type_.dtype for type_ in self.types]
+
+    @property
+    def targets(self) -> list[int]:
+        """The indices of the arrays in `y`."""
+        return _indices(self.structure[1:2]) if isinstance(self.structure, list) else []
 
     def resembles(self, batch: Batch) -> bool:
         """Whether the batch differs from this at most in the sizes of its axes."""

@@ -10,16 +10,17 @@ import io
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from kerasfleet.checkpoint.record import Position, Record, Stage
+from kerasfleet.checkpoint.record import Position, Rebuild, Record, Stage
 from kerasfleet.errors import CheckpointError
 from kerasfleet.values import Array
 
-VERSION = 1
+VERSION = 2
 
 
 class DamagedError(Exception):
@@ -54,6 +55,7 @@ def write(file: IO[bytes], record: Record) -> None:
             "latest": record.latest,
             "logs": record.logs,
             "counters": record.counters,
+            "rebuilds": list(map(asdict, record.rebuilds)),
             "variables": store("variables", record.variables),
             "best_weights": store("best_weights", record.best_weights),
         }
@@ -124,4 +126,5 @@ def _read(archive: zipfile.ZipFile, path: object) -> Record:
         logs=[(epoch, logs) for epoch, logs in manifest["logs"]],
         counters=manifest["counters"],
         best_weights=load("best_weights"),
+        rebuilds=[Rebuild(**fields) for fields in manifest.get("rebuilds", ())],
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kerasfleet.values import Array, Copies
@@ -26,6 +26,17 @@ class Position:
 
 
 @dataclass(frozen=True)
+class Rebuild:
+    """The call of a callback that changed how the model trains, and what it left."""
+
+    callback: str
+    hook: str
+    arguments: str  # as JSON
+    trainable: list[bool]  # for each layer, and then each weight
+    compiled: str | None  # the settings of compile(), as JSON, if it called that
+
+
+@dataclass(frozen=True)
 class Record:
     position: Position
     epochs: int
@@ -38,3 +49,4 @@ class Record:
     logs: list[tuple[int, dict[str, Any]]]
     counters: dict[str, dict[str, Any]]
     best_weights: dict[str, list[Array]]
+    rebuilds: list[Rebuild] = field(default_factory=list)

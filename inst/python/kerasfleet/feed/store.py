@@ -90,6 +90,9 @@ class Feed:
             offset += _round_up(cell.size, _ALIGNMENT)
         return Ticket(block, tuple(cells), total)
 
+    def view(self, ticket: Ticket, index: int) -> Array:
+        return self._blocks.view(ticket.block, ticket.cells[index])
+
     def release(self, ticket: Ticket) -> None:
         self._tickets[ticket.block] -= 1
         self.held_bytes -= ticket.size

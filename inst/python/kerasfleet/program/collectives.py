@@ -63,15 +63,25 @@ class Collectives:
                 sums[i] = tf.reshape(part, tensors[i].shape)
         return [sums[i] for i in range(len(tensors))]
 
+    def sum_of_any_size(self, tensor: Any) -> Any:
+        """As `sum`, for a tensor whose shape changes from step to step, alike on all replicas."""
+        flat = tf.reshape(tensor, [-1])
+        size = tf.size(flat)
+        power, padded_size = _round_up(tf.cast(size, tf.float64))
+        total = self._reduce(tf.pad(flat, [[0, padded_size - size]]), "Add", power)
+        return tf.ensure_shape(tf.reshape(total[:size], tf.shape(tensor)), tensor.shape)
+
+    def each(self, vector: Any) -> Any:
+        """Every replica's value of a short vector of whole numbers, one row for each."""
+        place = tf.one_hot(self._group.replica, self._group.size, dtype=tf.float64)
+        return tf.cast(self.sum(place[:, None] * tf.cast(vector, tf.float64)), tf.int32)
+
     def gather(self, slices: Any, shape: Any) -> Any:
         """The sparse gradients of all replicas, one after another, as one device has them."""
         count = tf.size(slices.indices) * tf.minimum(self._group.rows, 1)
-        # All must send as many entries, and a key serves one shape only. So
-        # they are padded to a power of two, and each power has its own key.
         longest = self._reduce(tf.cast(tf.reshape(count, [1]), tf.float64), "Max")[0]
-        powers = tf.constant([2**n for n in range(31)], tf.float64)
-        power = tf.reduce_sum(tf.cast(powers < longest, tf.int32))
-        padding = [[0, tf.cast(powers[power], tf.int32) - count]]
+        power, padded_size = _round_up(longest)  # All must send as many entries.
+        padding = [[0, padded_size - count]]
         indices = tf.pad(tf.cast(slices.indices[:count], tf.int64), padding, constant_values=-1)
         values = tf.pad(slices.values[:count], padding + [[0, 0]] * (len(shape) - 1))
         indices, values = (
@@ -87,10 +97,10 @@ class Collectives:
             tf.constant(list(shape), slices.indices.dtype),
         )
 
-    def _reduce(self, tensor: Any, merge: str) -> Any:
+    def _reduce(self, tensor: Any, merge: str, variant: Any = 0) -> Any:
         site = f"{merge} {tensor.shape}"
         op = tf.raw_ops.CollectiveReduceV2
-        return self._issue(op, tensor, site, 0, merge_op=merge, final_op="Id")
+        return self._issue(op, tensor, site, variant, merge_op=merge, final_op="Id")
 
     def _issue(self, op: Any, tensor: Any, site: str, variant: Any, **attributes: str) -> Any:
         self._sites.append(f"{site} {tensor.dtype.name}")
@@ -108,3 +118,14 @@ class Collectives:
             )
         self._previous = [result]
         return result
+
+
+def _round_up(size: Any) -> tuple[Any, Any]:
+    """The least power of two that reaches `size`: its exponent, and its value.
+
+    A collective's key serves one shape only. So a tensor whose size varies is padded
+    to a power of two, and each power has its own key.
+    """
+    powers = tf.constant([2**n for n in range(31)], tf.float64)
+    power = tf.reduce_sum(tf.cast(powers < size, tf.int32))
+    return power, tf.cast(powers[power], tf.int32)

@@ -1,9 +1,8 @@
 """The arithmetic by which replicas make the update that one device would.
 
-One convention carries it all. The loss of the whole batch is the sum, over the
-replicas, of `weight` times the replica's own loss. The weight is the replica's
-share of the rows, or 1 in a step that sums over rows. Gradients are weighted so
-and summed, and any loss that is reduced in another way is rescaled to comply.
+A backward pass starts from the loss's *weight*, and the gradients are then summed. The
+weight is the replica's share of the rows for a loss that averages over them, and 1 for
+a loss that sums. Where the graph does not show which, `step_reduction` decides.
 """
 
 from __future__ import annotations
@@ -16,6 +15,8 @@ import tensorflow as tf
 from kerasfleet.program.collectives import Collectives, Group
 from kerasfleet.program.graphs import Locality, source_of
 from kerasfleet.program.patching import Depth
+from kerasfleet.program.rows.analysis import Analysis
+from kerasfleet.program.rows.joins import COUNT, MEAN, ROWS, SAME, SUM, UNKNOWN, Join, Sizes
 
 
 def scaled(tensor: Any, factor: Any) -> Any:
@@ -24,25 +25,49 @@ def scaled(tensor: Any, factor: Any) -> Any:
     return tensor * tf.cast(factor, tensor.dtype)
 
 
-def _same_rank(left: Any, right: Any) -> tuple[Any, Any]:
-    if len(left.shape) == len(right.shape) + 1:
-        return left, right[..., None]
-    return (left[..., None], right) if len(right.shape) == len(left.shape) + 1 else (left, right)
-
-
 class Combiner:
+    """`sums` says that the step is taken to sum over rows, and not to average."""
+
     def __init__(self, group: Group, batch: Sequence[Any], sums: bool) -> None:
+        self.group = group
         self.sums = sums
         self.active = tf.cast(group.rows > 0, tf.float64)
         self.share = tf.cast(group.rows, tf.float64) / tf.cast(group.total, tf.float64)
-        self.weight = self.active if sums else self.share
+        self.usual_join: Join = SUM if sums else MEAN
         self.collectives = Collectives(group)
         self.locality = Locality([group.rows, group.replica, *batch])
+        self.known: list[tuple[Any, Join]] = [(self.active, SAME), (self.share, COUNT)]
+        self.known += [(array, ROWS) for array in batch]
+        self.guesses = Analysis(self.known, guesses=True)
+        self.has_guessed = False  # whether `usual_join` has had to stand in for an unknown one
         self._weighted = Depth()
 
-    def backward(self, target: Any, differentiate: Callable[[Any], Any]) -> Any:
+    def join_of(self, tensor: Any) -> Join:
+        """The join that a tensor is taken to have."""
+        join = self.guesses.join(tensor)
+        if join is UNKNOWN or isinstance(join, Sizes):
+            self.has_guessed = True
+            return self.usual_join
+        return join
+
+    def weight_for(self, join: Join) -> Any:
+        """The factor with which the replicas' values add up to one device's."""
+        return self.share if join in (SAME, MEAN) else self.active
+
+    def as_mean(self, value: Any, join: Join) -> Any:
+        """The value whose weighted average over the replicas is one device's."""
+        if join in (SAME, MEAN):
+            return value
+        return tf.math.divide_no_nan(scaled(value, self.active), tf.cast(self.share, value.dtype))
+
+    def is_local(self, value: Any) -> bool:
+        """Whether this is a tensor that may differ between replicas."""
+        value = value.values if _is_sparse(value) else value
+        return bool(tf.is_symbolic_tensor(value)) and self.locality.is_local(source_of(value))
+
+    def backward(self, targets: Sequence[Any], differentiate: Callable[[Any], Any]) -> Any:
         """Runs a backward pass that starts from the weight, before float16 can overflow."""
-        weights = [scaled(tf.ones_like(t), self.weight) for t in tf.nest.flatten(target)]
+        weights = [scaled(tf.ones_like(t), self.weight_for(self.join_of(t))) for t in targets]
         with self._weighted:
             return differentiate(weights)
 
@@ -51,7 +76,7 @@ class Combiner:
         result = list(grads)
         dense = [i for i, g in enumerate(grads) if g is not None and not _is_sparse(g)]
         shaped = [tf.ensure_shape(grads[i], variables[i].shape) for i in dense]
-        for i, total in zip(dense, self._sum(shaped) if dense else [], strict=True):
+        for i, total in zip(dense, self.sum(shaped) if dense else [], strict=True):
             # One device would have added in float16. It must overflow here too, or
             # loss scaling would skip other steps than it does there.
             halved = _made_in_float16(grads[i])
@@ -63,69 +88,35 @@ class Combiner:
 
     def complete_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
         """Weights and sums those gradients that may still differ between replicas."""
-        local = [scaled(grad, self.weight) if self._is_local(grad) else None for grad in grads]
+        weight = self.weight_for(self.usual_join)
+        local = [scaled(grad, weight) if self.is_local(grad) else None for grad in grads]
         summed = self.sum_gradients(local, variables)
         return [old if new is None else new for old, new in zip(grads, summed, strict=True)]
 
-    def rescale_loss(self, value: Any, part: Any) -> Any:
-        """Makes a replica's loss comply, given the `part` of it that is in the whole loss."""
-        return value if part is self.weight else scaled(value, self._over_weight(part))
-
-    def rescale_gradient(self, value: Any) -> Any:
-        """For a loss that is not reduced: it keeps its values, and its gradient sums them."""
-        factor = self._over_weight(self.active)
-        return tf.custom_gradient(lambda v: (tf.identity(v), lambda g: scaled(g, factor)))(value)
-
-    def part_by_weights(self, mask: Any, sample_weight: Any) -> Any:
-        """The part of a loss that is divided by the sum of its mask times its weights."""
-        factors = [tf.cast(f, tf.float64) for f in (mask, sample_weight) if f is not None]
-        divisor = tf.multiply(*_same_rank(*factors)) if len(factors) == 2 else factors[0]
-        own = tf.stop_gradient(tf.reduce_sum(divisor)) * self.active
-        return tf.math.divide_no_nan(own, self.collectives.sum(own[None])[0])
-
-    def moments(self, inputs: Any, axes: Sequence[int], keepdims: bool, mask: Any) -> Any:
-        """The mean and variance over the rows of all replicas."""
-        counted = tf.ones_like(inputs)
-        if mask is not None:
-            counted *= tf.cast(mask[..., None], inputs.dtype)
-        counted = tf.stop_gradient(scaled(counted, self.active))
-        shape = [1 if axis in axes else size for axis, size in enumerate(inputs.shape)]
-
-        def local_sum(values: Any) -> Any:
-            return tf.reshape(tf.reduce_sum(values, axes), shape)
-
-        total, count = self._sum([local_sum(inputs * counted), local_sum(counted)])
-        mean = tf.math.divide_no_nan(total, count)
-        (spread,) = self._sum([local_sum(tf.square(inputs - tf.stop_gradient(mean)) * counted)])
-        variance = tf.math.divide_no_nan(spread, count)
-        return (
-            (mean, variance) if keepdims else (tf.squeeze(mean, axes), tf.squeeze(variance, axes))
-        )
-
-    def _sum(self, tensors: Sequence[Any]) -> list[Any]:
+    def sum(self, tensors: Sequence[Any]) -> list[Any]:
         """Sums over the replicas, differentiably."""
+        weight = self.weight_for(self.usual_join)
+
+        def add(parts: Sequence[Any]) -> list[Any]:
+            if all(tensor.shape.is_fully_defined() for tensor in tensors):
+                return self.collectives.sum_all(parts)
+            return [self.collectives.sum_of_any_size(part) for part in parts]
 
         def backward(*grads: Any) -> list[Any]:
             grads = tuple(
-                tf.zeros_like(t) if g is None else tf.reshape(g, t.shape)
+                tf.zeros_like(t) if g is None else tf.reshape(g, tf.shape(t))
                 for g, t in zip(grads, tensors, strict=True)
             )
             if self._weighted:
-                return self.collectives.sum_all(grads)
-            totals = self.collectives.sum_all([scaled(grad, self.weight) for grad in grads])
-            return [scaled(total, self._over_weight(self.active)) for total in totals]
+                return add(grads)
+            totals = add([scaled(grad, weight) for grad in grads])
+            return [scaled(total, tf.math.divide_no_nan(self.active, weight)) for total in totals]
 
-        forward = tf.custom_gradient(lambda *xs: (self.collectives.sum_all(xs), backward))
-        return list(forward(*tensors))
-
-    def _over_weight(self, value: Any) -> Any:
-        return tf.math.divide_no_nan(value, self.weight)
-
-    def _is_local(self, grad: Any) -> bool:
-        if grad is None:
-            return False
-        values = grad.values if _is_sparse(grad) else tf.convert_to_tensor(grad)
-        return self.locality.is_local(source_of(values))
+        forward = tf.custom_gradient(lambda *parts: (add(parts), backward))
+        totals = list(forward(*tensors))
+        for total in totals:
+            self.guesses.assume(total, SAME)
+        return totals
 
 
 def _made_in_float16(grad: Any) -> bool:

@@ -6,10 +6,16 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import tensorflow as tf
+
 from kerasfleet.errors import ModelError
 from kerasfleet.program.patching import definers
 
 OLDEST_KERAS_3 = (3, 10)
+
+MASK_TAG = "_keras_mask"
+TENSOR_TAGS = (MASK_TAG, "_keras_logits")
+"""The attributes in which Keras hangs one tensor on another."""
 
 Method = tuple[Any, str]
 Gradients = Callable[[Any, list[Any], list[Any]], list[Any]]
@@ -25,6 +31,8 @@ def private(owner: Any, name: str) -> Any:
 
 
 class Keras3:
+    sums_added_losses = True  # whether what add_loss() is given is summed to one value
+
     def __init__(self, keras: Any) -> None:
         self.keras = keras
 
@@ -37,6 +45,10 @@ class Keras3:
 
     def is_compiled(self, model: Any) -> bool:
         return bool(model.compiled)
+
+    def compilation(self, model: Any) -> Any:
+        """An object that each call of compile() replaces."""
+        return private(model, "_compile_config") if self.is_compiled(model) else None
 
     def layers(self, model: Any) -> list[Any]:
         return list(private(model, "_flatten_layers")())
@@ -77,20 +89,17 @@ class Keras3:
 
     def compiled_methods(self, model: Any) -> list[Method]:
         """The methods inside which a loss is one given to compile()."""
-        return [(self.keras.Model, "compute_loss"), (self.keras.Model, "compute_metrics")]
+        return [(self.keras.Model, "compute_loss")]
 
-    def mean_methods(self, model: Any) -> list[Method]:
-        return [(self.keras.metrics.Mean, "update_state")]
+    def is_container(self, loss_or_metric: Any) -> bool:
+        """Whether this is Keras's own holder of the compiled losses or metrics."""
+        return type(loss_or_metric).__name__ in ("CompileLoss", "CompileMetrics", "MetricsList")
 
-    def result_methods(self, model: Any) -> list[Method]:
-        return [(cls, "result") for cls in definers(self.keras.metrics.Metric, "result")]
+    def fused_normalisations(self) -> list[Method]:
+        return []
 
     def seed_methods(self) -> list[Method]:
         return [(self.keras.random.SeedGenerator, "next")]
-
-    def logs_by_name(self, model: Any) -> dict[str, Any]:
-        """The metrics that a log is taken to come from, if it has their name."""
-        return {}
 
     def moments_arguments(self, layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool, Any]:
         """The axes, `keepdims` and mask of a call of a normalisation layer's `_moments`."""
@@ -108,6 +117,8 @@ class Keras3:
 
 class Keras2(Keras3):
     """tf-keras, which the older R package `keras` uses."""
+
+    sums_added_losses = False
 
     def check(self) -> None:
         pass
@@ -150,19 +161,11 @@ class Keras2(Keras3):
     def compiled_methods(self, model: Any) -> list[Method]:
         return [(type(model.compiled_loss), "__call__")]
 
-    def mean_methods(self, model: Any) -> list[Method]:
-        # Each metric wraps its own `update_state` when it is made.
-        trackers = [m for m in model.metrics if type(m) is self.keras.metrics.Mean]
-        return [(owner, "update_state") for owner in (self.keras.metrics.Mean, *trackers)]
-
-    def result_methods(self, model: Any) -> list[Method]:
-        return []
+    def fused_normalisations(self) -> list[Method]:
+        return [(tf.compat.v1.nn, "fused_batch_norm")]
 
     def seed_methods(self) -> list[Method]:
         return []
-
-    def logs_by_name(self, model: Any) -> dict[str, Any]:
-        return {metric.name: metric for metric in model.metrics}
 
     def moments_arguments(self, layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool, Any]:
         named = dict(zip(("reduction_axes", "keep_dims", "mask"), args, strict=False)) | kwargs

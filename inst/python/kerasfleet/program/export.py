@@ -51,6 +51,8 @@ def export(
     read_only = graphs.read_only_inputs(call)
     captures: list[Variable | Table | Constant] = []
     writes, local_state, odd_metrics = set(), [], []
+    splitting = trace.replicas.splitting if trace.replicas else None
+    gathered = splitting.plan.gathered_variables() if splitting else set()
     for index, (outside, inside) in enumerate(
         graph.captures, len(graph.inputs) - len(graph.captures)
     ):
@@ -64,15 +66,17 @@ def export(
             writes.add(key)
         summed = state.roles[key] is Role.SUMMED
         # Keras's own step writes no local value into weights, and looking is slow.
-        if key in writes and trace.combiner and (trace.custom or not _is_trained(key, variable)):
-            local = trace.combiner.locality.local_writes(inside)
-            if summed and not all(map(graphs.accumulates, local)):
+        if key in writes and splitting and (trace.custom or not _is_trained(key, variable)):
+            local = splitting.combiner.locality.local_writes(inside)
+            pooled = id(variable) in gathered | splitting.plan.pooled_variables()
+            if summed and not pooled and not all(map(graphs.accumulates, local)):
                 odd_metrics.append(_name(variable))
             elif local and not summed and key not in statistics:
                 state.roles[key] = Role.AVERAGED
                 local_state.append(_name(variable))
         type_ = TensorType(variable.dtype.name, tuple(variable.shape))
-        captures.append(Variable(key, type_, state.roles[key], summed or key in statistics))
+        per_row = (summed and id(variable) not in gathered) or key in statistics
+        captures.append(Variable(key, type_, state.roles[key], per_row))
     op_types = frozenset(node.op for node in graphs.nodes(graph_def))
     if any(op.startswith(("LookupTableInsert", "LookupTableRemove")) for op in op_types):
         raise ModelError(
@@ -87,7 +91,7 @@ def export(
         signature.types,
         tuple(captures),
         frozenset(writes),
-        trace.combiner.collectives.plan if trace.combiner else "",
+        splitting.combiner.collectives.plan if splitting else "",
         bool(graphs.raw_random_ops(op_types)),
     )
     return Export(step, op_types, tuple(local_state), tuple(odd_metrics))

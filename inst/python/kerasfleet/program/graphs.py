@@ -47,6 +47,17 @@ def source_of(tensor: Any) -> Any:
     return tensor.op
 
 
+def ancestors(tensors: Iterable[Any]) -> set[Any]:
+    """The operations from whose results these tensors are computed, with their own."""
+    found = {tensor.op for tensor in tensors}
+    unseen = list(found)
+    while unseen:
+        new = {tensor.op for tensor in unseen.pop().inputs} - found
+        found |= new
+        unseen += new
+    return found
+
+
 class Locality:
     """Which values of a graph can differ between replicas, given the inputs that do."""
 
@@ -73,10 +84,10 @@ class Locality:
 
     def local_writes(self, handle: Any) -> list[Any]:
         """The operations that write such values into a variable."""
-        return [op for op in handle.consumers() if _writes(op, handle) and self.is_local(op)]
+        return [op for op in handle.consumers() if writes(op, handle) and self.is_local(op)]
 
 
-def _writes(op: Any, handle: Any) -> bool:
+def writes(op: Any, handle: Any) -> bool:
     if op.type in _CALLS:
         index = next(i for i, tensor in enumerate(op.inputs) if tensor is handle)
         return index not in read_only_inputs(op)

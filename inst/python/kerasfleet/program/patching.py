@@ -34,7 +34,7 @@ def hooked(
     """Sends this thread's calls of a method to `hook(original, self, ...)`."""
     original = getattr(owner, name)
     thread = threading.get_ident()
-    unbound = original if isinstance(owner, type) else lambda _, *a, **k: original(*a, **k)
+    unbound = original if isinstance(owner, type) else _taking_self(original)
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -43,6 +43,40 @@ def hooked(
         return hook(unbound, *(args if isinstance(owner, type) else (owner, *args)), **kwargs)
 
     return replaced(owner, name, tf.autograph.experimental.do_not_convert(method))
+
+
+@contextlib.contextmanager
+def hooked_on_instances(base: type, hooks: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    """As `hooked`, for methods that are called on any instance of `base`, whoever defines them.
+
+    That covers objects that are made meanwhile, and those that wrap their own methods, as
+    Keras 2's metrics do. Calls through `super()` are left alone.
+    """
+    lookup, thread = base.__getattribute__, threading.get_ident()
+    in_force = dict(hooks)
+
+    def attribute(self: Any, name: str) -> Any:
+        original = lookup(self, name)  # type: ignore[call-arg]
+        if name not in in_force or threading.get_ident() != thread:
+            return original
+
+        @tf.autograph.experimental.do_not_convert
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if name not in in_force:  # It has been kept beyond the trace.
+                return original(*args, **kwargs)
+            return in_force[name](_taking_self(original), self, *args, **kwargs)
+
+        return method
+
+    try:
+        with replaced(base, "__getattribute__", attribute):
+            yield
+    finally:
+        in_force.clear()
+
+
+def _taking_self(bound: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *args, **kwargs: bound(*args, **kwargs)
 
 
 def definers(base: type, name: str) -> set[type]:

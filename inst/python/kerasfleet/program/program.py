@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,14 +10,17 @@ import numpy as np
 import tensorflow as tf
 
 from kerasfleet.batches.batch import Batch, Layout, Signature
-from kerasfleet.batches.leaves import show_shape
-from kerasfleet.errors import BatchError, FleetError, ModelError
+from kerasfleet.errors import FleetError, ModelError
 from kerasfleet.program import graphs
+from kerasfleet.program.blame import blame
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.export import Export, export
 from kerasfleet.program.layout import layout_of
+from kerasfleet.program.logs import LogSources, MetricLog, as_numbers
+from kerasfleet.program.rows.check import FIXED_ROWS_HINT, Check, needs_check
+from kerasfleet.program.rows.normalisation import Statistics
 from kerasfleet.program.state import State
-from kerasfleet.program.trace import MetricLog, Target, Trace, Tracer
+from kerasfleet.program.trace import Target, Trace, Tracer
 from kerasfleet.protocol import Kind, Reading, Step, Variable
 from kerasfleet.values import Array, Role
 
@@ -29,10 +31,10 @@ class Traced:
 
     step: Step
     signature: Signature
-    logs: dict[str, MetricLog | int]
+    logs: LogSources
     prediction: Any
-    has_norms: bool
-    random: bool
+    classes: frozenset[int]  # the number of them, for each output whose targets are labels
+    normalises_by_replica: bool
 
     @property
     def keys(self) -> list[str]:
@@ -51,11 +53,6 @@ def check_model(model: Any, kind: Kind) -> None:
         )
 
 
-def _reason(error: Exception) -> str:
-    text = re.sub(r"\x1b\[\d+m", "", str(error)).split("Arguments received by")[0]
-    return " ".join(text.split())[:600]
-
-
 class Program:
     def __init__(
         self, model: Any, target: Target, seed: int | None, warn: Callable[[str, str], None]
@@ -67,7 +64,9 @@ class Program:
         self._target = target
         self._tracer = Tracer(model, self.dialect, target)
         self._seed = seed
-        self.seed_keys: set[str] = set()
+        self._seeded: dict[int, Any] = {}  # seed generators, by id()
+        self._unchecked: dict[int, Trace] = {}  # by the step's number
+        self._held: Batch | None = None  # a single row, which cannot be split by itself
         self._warn = warn
         stateful = [x for x in self.dialect.layers(model) if getattr(x, "stateful", False) is True]
         self._fixed_rows = bool(stateful)
@@ -89,8 +88,9 @@ class Program:
     def trace_for(self, kind: Kind, batch: Batch) -> Traced:
         """Traces a step for a batch that no step takes yet."""
         types = batch.types
+        fixed = tuple(replace(t, shape=(batch.rows, *t.shape[1:])) for t in types)
         if self._fixed_rows:
-            types = tuple(replace(t, shape=(batch.rows, *t.shape[1:])) for t in types)
+            types = fixed
         exact = Signature(batch.structure, types)
         floated = exact.floated(self.dialect.keras.backend.floatx())
         # Code that was written for doubles may reject R's integers.
@@ -99,7 +99,8 @@ class Program:
             retry = self._try(kind, floated)
             attempt = attempt if isinstance(retry, Exception) else retry
         if isinstance(attempt, Exception):
-            raise self._blame(attempt, kind, batch) from attempt
+            with_rows = Signature(batch.structure, fixed)
+            return self._add(kind, *self._with_fixed_rows(kind, with_rows, batch, attempt))
         # The model takes two sizes on an axis: one more trace may serve for all.
         for earlier in reversed(self.steps):
             if earlier.step.kind is kind and earlier.signature.resembles(batch):
@@ -114,32 +115,60 @@ class Program:
             raise ModelError(f"The model's {kind.value} step could not be traced.") from attempt
         return self._add(kind, *attempt)
 
+    def forget_steps(self) -> list[tuple[Kind, Signature]]:
+        """Starts afresh from the model as it now is. Returns what the steps were traced for."""
+        signatures = [(traced.step.kind, traced.signature) for traced in self.steps]
+        self.steps.clear()
+        self.state.clear()
+        self._unchecked.clear()
+        return signatures
+
+    def awaits_check(self, traced: Traced) -> bool:
+        return traced.step.number in self._unchecked
+
+    def check(self, traced: Traced, batch: Batch) -> None:
+        """Warns if the replicas' step does not agree with an unsplit one on these rows."""
+        pairs = zip(batch.arrays, traced.signature.dtypes, strict=True)
+        if batch.rows == 1:
+            held, self._held = self._held, replace(batch, arrays=tuple(a.copy() for a, _ in pairs))
+            if held is None or [a.shape for a in held.arrays] != [a.shape for a in batch.arrays]:
+                return
+            joined = map(np.concatenate, zip(held.arrays, batch.arrays, strict=True))
+            pairs = zip(joined, traced.signature.dtypes, strict=True)
+        arrays = [a if dtype == "string" else a.astype(dtype, copy=False) for a, dtype in pairs]
+        trace, step, self._held = self._unchecked.pop(traced.step.number), traced.step, None
+        if traced.normalises_by_replica or self._target.gpu:
+            # The check runs on the CPU, and must not take a replica's own statistics for a fault.
+            moving = Statistics.MOVING if traced.normalises_by_replica else self._target.statistics
+            target = replace(self._target, gpu=False, statistics=moving)
+            trace = Tracer(self.model, self.dialect, target).trace(step.kind, traced.signature)
+            step = export(
+                trace, 0, step.kind, traced.signature, self.state, self._statistics()
+            ).step
+        assert trace.replicas is not None
+        splitting = trace.replicas.splitting
+        graph, values, sums = trace.function.graph, self.state.known, splitting.combiner.sums
+        if finding := Check(graph, step.captures, values, splitting.claims, sums).run(arrays):
+            self._warn(finding.kind, finding.text)
+
     def logs(self, reading: Reading, at_end: bool = False) -> dict[str, Any]:
         """A step's logs, from the metrics' state in the session and the step's outputs."""
         if reading.step is None:
             return {}
-        logs = {}
-        for name, source in self.steps[reading.step].logs.items():
-            if isinstance(source, int):
-                logs[name] = reading.outputs[source]
-            else:
-                result = source.metric.result()
-                logs[name] = result if source.key is None else result[source.key]
+        sources = self.steps[reading.step].logs
         # Like Keras, prefer the metrics of the whole pass to a last batch's values.
-        if at_end and any(isinstance(s, int) for s in self.steps[reading.step].logs.values()):
+        if at_end and any(isinstance(source, int) for source in sources.by_name.values()):
             metrics = self.model.get_metrics_result()
-            logs = metrics if metrics.keys() == logs.keys() else logs
-        arrays = {name: np.asarray(value) for name, value in logs.items()}
-        return self.dialect.order_logs(
-            {name: float(a.item()) if a.size == 1 else a for name, a in arrays.items()}
-        )
+            if metrics.keys() == sources.returned:
+                return self.dialect.order_logs(as_numbers(metrics))
+        return self.dialect.order_logs(as_numbers(sources.values(reading.outputs)))
 
     def predictions(self, arrays: list[Array]) -> Any:
         return tf.nest.pack_sequence_as(self.steps[0].prediction, arrays)
 
     def loss_key(self) -> str | None:
         """The variable in which the loss of an epoch is summed, if there is one."""
-        source = self.steps[0].logs.get("loss")
+        source = self.steps[0].logs.by_name.get("loss")
         total = getattr(source.metric, "total", None) if isinstance(source, MetricLog) else None
         return None if total is None else self.state.key_of(total)
 
@@ -151,32 +180,43 @@ class Program:
         except Exception as error:
             return error
 
-    def _blame(self, error: Exception, kind: Kind, batch: Batch) -> FleetError:
-        """Whether a trace failed because of the batch or of the model."""
-        reason = _reason(error)
-        shapes = ", ".join(show_shape(array.shape) for array in batch.arrays)
-        about_shapes = re.search(r"[Ss]hape|[Dd]imension|[Rr]ank|structure", reason)
-        if batch.doubt and about_shapes:
-            return BatchError(batch.doubt)
-        if "None values not supported" in reason and len(batch.arrays) == 1:
-            return BatchError("It has no `y`, which the model's loss needs.")
-        if self.steps and not any(traced.signature.accepts(batch) for traced in self.steps):
-            before = ", ".join(show_shape(t.shape) for t in self.steps[0].signature.types)
-            return BatchError(f"Its arrays have shapes {shapes}, but the model expects {before}.")
-        if "is incompatible with the layer" in reason:
-            return BatchError(f"Its arrays have shapes {shapes}, which the model rejects.")
-        return ModelError(f"The model's {kind.value} step could not be traced.")
+    def _with_fixed_rows(
+        self, kind: Kind, fixed: Signature, batch: Batch, error: Exception
+    ) -> tuple[Signature, Trace]:
+        """The last try after an `error`: the model's code may need to know the number of rows."""
+        attempt = self._try(kind, fixed)
+        if isinstance(attempt, Exception):
+            raise blame(
+                self.model,
+                self.layout(kind),
+                kind,
+                batch,
+                [traced.signature for traced in self.steps],
+                lambda signature: not isinstance(self._try(kind, signature), Exception),
+            ) from error
+        if self._target.several_replicas:
+            raise ModelError(
+                "The model needs a fixed number of rows, so its batches cannot be split over "
+                "replicas.",
+                FIXED_ROWS_HINT,
+            ) from error
+        return attempt
 
     def _add(self, kind: Kind, signature: Signature, trace: Trace) -> Traced:
         for key, variable in self.state.declared_variables().items():
             self.state.add(variable, key)
         exported = export(trace, len(self.steps), kind, signature, self.state, self._statistics())
         self._seed_generators(trace.notes.seed_generators)
-        raw_random = graphs.raw_random_ops(exported.op_types)
-        self._warn_of(exported, raw_random)
-        random = bool(raw_random or trace.notes.seed_generators)
+        replicas = trace.replicas
+        self._warn_of(exported, replicas.metrics.inexact if replicas else [])
+        is_first = all(traced.step.kind is not kind for traced in self.steps)
+        waiting = any(self.steps[number].step.kind is kind for number in self._unchecked)
+        if replicas and (is_first or waiting) and needs_check(replicas.splitting.claims):
+            self._unchecked[exported.step.number] = trace
+        by_replica = replicas is not None and replicas.normalisation.uses_own_rows
+        classes = frozenset(trace.notes.classes)
         self.steps.append(
-            Traced(exported.step, signature, trace.logs, trace.prediction, trace.has_norms, random)
+            Traced(exported.step, signature, trace.logs, trace.prediction, classes, by_replica)
         )
         return self.steps[-1]
 
@@ -186,6 +226,7 @@ class Program:
             for layer in self.dialect.layers(self.model)
             if isinstance(layer, self.dialect.keras.layers.BatchNormalization)
             and not getattr(layer, "synchronized", False)
+            and self._target.statistics is not Statistics.WHOLE
             for variable in layer.non_trainable_weights
             if layer.trainable
         }
@@ -196,15 +237,16 @@ class Program:
         """Applies `seed` to the generators that were given none of their own."""
         optimizer = getattr(self.model, "optimizer", None)
         for generator in generators:
-            if (key := self.state.key_of(generator.state)) in self.seed_keys:
+            if id(generator) in self._seeded:
                 continue
-            self.seed_keys.add(key)
+            self._seeded[id(generator)] = generator
             if self._seed is not None and generator.get_config()["seed"] is None:
-                first = np.random.default_rng([self._seed, len(self.seed_keys)]).integers(10**9)
+                first = np.random.default_rng([self._seed, len(self._seeded)]).integers(10**9)
                 # Counting on from the steps so far, a second fit draws new masks.
                 generator.state.assign([first, int(optimizer.iterations) if optimizer else 0])
 
-    def _warn_of(self, exported: Export, raw_random: list[str]) -> None:
+    def _warn_of(self, exported: Export, inexact_metrics: list[str]) -> None:
+        raw_random = graphs.raw_random_ops(exported.op_types)
         if raw_random and (self._target.several_replicas or self._seed is not None):
             self._warn(
                 "random",
@@ -218,7 +260,14 @@ class Program:
                 f"Each replica updates `{exported.local_state[0]}` from its own rows, so it will "
                 "differ from one device's. The model gets the replicas' average.",
             )
-        if exported.odd_metrics:
+        if inexact_metrics:
+            self._warn(
+                "state",
+                f"The metric `{inexact_metrics[0]}` will differ from one device's. It is no plain "
+                "sum over rows, and cannot be given the whole batch: it is updated inside control "
+                "flow, from text, or from values other than its arguments.",
+            )
+        elif exported.odd_metrics:
             self._warn(
                 "state",
                 f"The metric variable `{exported.odd_metrics[0]}` is not a running sum, but the "

@@ -23,6 +23,24 @@ def first_copy(variable: Any) -> Any:
     return variable.values[0] if mirrored else variable
 
 
+def is_summed(variable: Any) -> bool:
+    """Whether this is the state of a metric, of which each replica holds a part."""
+    return bool(variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable)
+
+
+def captured_variables(graph: Any) -> dict[Any, Any]:
+    """The variables that a graph uses, by the `ref()` of its input for each."""
+    by_handle = {id(first_copy(v).handle): v for v in map(whole, graph.variables)}
+    outer = graph.outer_graph
+    inherited = captured_variables(outer) if outer.building_function else {}
+    found = {
+        inside.ref(): by_handle.get(id(outside), inherited.get(outside.ref()))
+        for outside, inside in graph.captures
+        if outside.dtype == tf.resource
+    }
+    return {handle: variable for handle, variable in found.items() if variable is not None}
+
+
 class State:
     """Keys go by position, since Keras numbers its names anew in each session."""
 
@@ -33,6 +51,10 @@ class State:
         self._keys: dict[int, str] = {}
         self.roles: dict[str, Role] = {}
         self.known: dict[str, Array] = {}  # each variable's value when last read or written
+
+    def clear(self) -> None:
+        for table in (self._variables, self._keys, self.roles, self.known):
+            table.clear()
 
     def declared_variables(self) -> dict[str, Any]:
         model, optimizer = self._model, getattr(self._model, "optimizer", None)
@@ -54,8 +76,7 @@ class State:
                 key = f"other/{sum(k.startswith('other/') for k in self._variables)}"
             self._keys[id(variable)] = key
             self._variables[key] = variable
-            summed = variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable
-            self.roles[key] = Role.SUMMED if summed else Role.SHARED
+            self.roles[key] = Role.SUMMED if is_summed(variable) else Role.SHARED
         return self._keys[id(variable)]
 
     def key_of(self, keras_variable: Any) -> str:

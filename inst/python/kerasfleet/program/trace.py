@@ -1,4 +1,4 @@
-"""Runs a model's own step once, symbolically, with the hooks in place."""
+"""Runs a model's own step symbolically, with the hooks in place."""
 
 from __future__ import annotations
 
@@ -12,11 +12,15 @@ import tensorflow as tf
 from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.errors import ModelError
 from kerasfleet.program.collectives import Group
-from kerasfleet.program.combining import Combiner, scaled
+from kerasfleet.program.combining import Combiner
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.program.hooks import Hooks, Notes
+from kerasfleet.program.hooks import Hooks, Notes, ReplicaHooks
 from kerasfleet.program.layout import overrides
+from kerasfleet.program.logs import LogSources, log_outputs
 from kerasfleet.program.patching import hooked, replaced
+from kerasfleet.program.rows.joins import ROWS
+from kerasfleet.program.rows.normalisation import Statistics
+from kerasfleet.program.rows.splitting import Plan, Splitting
 from kerasfleet.program.scopes import ModelScope, outside_any_scope
 from kerasfleet.protocol import Kind
 
@@ -35,27 +39,17 @@ class Target:
     several_replicas: bool
     gpu: bool
     step_reduction: str = "auto"
-
-
-@dataclass(frozen=True)
-class MetricLog:
-    """A log that is a metric's result. The session works it out from the summed state."""
-
-    metric: Any
-    key: str | None = None
+    statistics: Statistics = Statistics.OWN
 
 
 @dataclass
 class Trace:
-    """A step's logs are metrics or outputs, by index. A last output may hold gradient norms."""
-
     function: Any = None
-    combiner: Combiner | None = None
+    replicas: ReplicaHooks | None = None  # if there are several
     notes: Notes = field(default_factory=Notes)
-    logs: dict[str, MetricLog | int] = field(default_factory=dict)
+    logs: LogSources = field(default_factory=LogSources)
     prediction: Any = None  # the structure of what predict_step returns
     custom: bool = False
-    has_norms: bool = False
 
 
 class Tracer:
@@ -69,17 +63,27 @@ class Tracer:
         # A tf.function inside the step is inlined, or its cached graph would
         # bypass the hooks. One that relies on autograph cannot be.
         try:
-            return self._trace(kind, signature, inline=self._target.several_replicas)
+            return self._until_settled(kind, signature, inline=self._target.several_replicas)
         except tf.errors.OperatorNotAllowedInGraphError:
-            trace = self._trace(kind, signature, inline=False)
-        if kind is Kind.TRAIN and trace.combiner and not trace.combiner.collectives.used:
+            trace = self._until_settled(kind, signature, inline=False)
+        replicas = trace.replicas
+        if kind is Kind.TRAIN and replicas and not replicas.splitting.combiner.collectives.used:
             raise ModelError(
                 "The step updates the weights inside a tf_function(), out of the replicas' reach.",
                 "Take tf_function() off that code: the whole step is compiled anyway.",
             )
         return trace
 
-    def _trace(self, kind: Kind, signature: Signature, inline: bool) -> Trace:
+    def _until_settled(self, kind: Kind, signature: Signature, inline: bool) -> Trace:
+        """Traces again for as long as a trace finds something that it should have known."""
+        plan = Plan()
+        while True:
+            known = plan.size
+            trace = self._trace(kind, signature, inline, plan)
+            if plan.size == known and not trace.notes.stale:
+                return trace
+
+    def _trace(self, kind: Kind, signature: Signature, inline: bool, plan: Plan) -> Trace:
         trace = Trace()
         trace.custom = overrides(self._model, self._dialect, f"{kind.value}_step") or (
             kind is not Kind.PREDICT and overrides(self._model, self._dialect, "compute_loss")
@@ -91,16 +95,24 @@ class Tracer:
         def replica_step(*inputs: Any) -> list[Any]:
             group, batch = Group(*inputs[:_GROUP_FIELDS]), inputs[_GROUP_FIELDS:]
             if self._target.several_replicas:
-                sums = trace.custom and self._target.step_reduction == "sum"
-                trace.combiner = Combiner(group, batch, sums)
-            hooks = Hooks(self._model, self._dialect, self._scope, group, trace.combiner)
+                trace.replicas = self._replica_hooks(group, batch, trace.custom, plan)
+            hooks = trace.replicas or Hooks(self._model, self._dialect, self._scope)
             trace.notes = hooks.notes
             with self._scope.tracing(), hooks.installed(), self._settings(inline):
                 step = getattr(self._model, f"{kind.value}_step")
                 result = step(pack(signature.structure, batch))
             if kind is Kind.PREDICT:
                 return self._predictions(trace, result)
-            return self._logs(trace, result) + self._norms(trace)
+            if trace.replicas is None:
+                return log_outputs(result, trace.logs, trace.notes.results, None)
+            splitting = trace.replicas.splitting
+            trace.replicas.metrics.note_used_results()
+            outputs = log_outputs(result, trace.logs, trace.notes.results, splitting)
+            combiner = splitting.combiner
+            plan.exact_losses |= (
+                trace.replicas.losses.seen and combiner.has_guessed and not combiner.sums
+            )
+            return outputs
 
         specs = [tf.TensorSpec((), tf.int32)] * _GROUP_FIELDS
         specs += [tf.TensorSpec(type_.shape, type_.dtype) for type_ in signature.types]
@@ -112,7 +124,13 @@ class Tracer:
             if trace.notes.refusal is not None:
                 raise trace.notes.refusal from None
             raise
-        return self._trace(kind, signature, inline) if trace.notes.stale else trace
+        return trace
+
+    def _replica_hooks(self, group: Group, batch: Any, custom: bool, plan: Plan) -> ReplicaHooks:
+        reduction, statistics = self._target.step_reduction, self._target.statistics
+        splitting = Splitting(Combiner(group, batch, custom and reduction == "sum"), plan)
+        model, dialect = self._model, self._dialect
+        return ReplicaHooks(model, dialect, self._scope, splitting, reduction, statistics)
 
     @contextlib.contextmanager
     def _settings(self, inline: bool) -> Iterator[None]:
@@ -125,39 +143,6 @@ class Tracer:
                     stack.enter_context(replaced(layer, "use_cudnn", False))
             yield
 
-    def _logs(self, trace: Trace, result: Any) -> list[Any]:
-        outputs: list[Any] = []
-        by_name = self._dialect.logs_by_name(self._model)
-        for name, value in result.items() if isinstance(result, dict) else ():
-            sources = (MetricLog(m, key) for t, m, key in trace.notes.results if t is value)
-            if source := next(sources, None):
-                trace.logs[name] = source
-            elif name in by_name:
-                trace.logs[name] = MetricLog(by_name[name])
-            else:
-                value = tf.cast(value, tf.float32)
-                value = value if value.shape.is_fully_defined() else tf.reduce_mean(value)
-                trace.logs[name] = len(outputs)
-                outputs.append(scaled(value, trace.combiner.weight) if trace.combiner else value)
-        return outputs
-
-    def _norms(self, trace: Trace) -> list[Any]:
-        """What shows whether a step averages over rows, where that is in doubt."""
-        notes = trace.notes
-        trace.has_norms = (
-            bool(notes.applied)
-            and (trace.custom or notes.adds_losses)
-            and not notes.has_summed_loss
-            and self._target.step_reduction == "auto"
-        )
-        if not trace.has_norms:
-            return []
-        dense = (
-            [tf.cast(tf.convert_to_tensor(g), tf.float32) for g in grads if g is not None]
-            for grads in notes.applied
-        )
-        return [tf.stack([tf.linalg.global_norm(grads) for grads in dense])]
-
     @staticmethod
     def _predictions(trace: Trace, result: Any) -> list[Any]:
         trace.prediction = tf.nest.map_structure(lambda _: 0, result)
@@ -169,4 +154,8 @@ class Tracer:
                     "rows.",
                     "Make it a dense array with one row for each row of the input.",
                 )
-        return list(map(tf.convert_to_tensor, outputs))
+        outputs = list(map(tf.convert_to_tensor, outputs))
+        for output in outputs if trace.replicas else ():
+            assert trace.replicas is not None
+            trace.replicas.splitting.claim("What `predict_step` returns", output, ROWS)
+        return outputs

@@ -22,6 +22,7 @@ def settings_facts(
         "`shuffle`": settings.data.shuffle,
         "`class_weight`": settings.data.class_weight,
         "`step_reduction`": settings.control.step_reduction,
+        "`sync_batch_norm`": settings.control.sync_batch_norm,
         "`remedies`": sorted(settings.control.remedies),
         "`devices`": f"{len(devices)} {devices[0][:3]}(s)",
     }

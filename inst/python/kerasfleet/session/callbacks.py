@@ -63,19 +63,25 @@ class Callbacks:
 
     def attach(self, model: Any, params: dict[str, Any]) -> Routine[None]:
         self._begun = True
-        yield from self.each("set_model", model)
-        yield from self.each("set_params", params)
+        for hook, value in (("set_model", model), ("set_params", params)):
+            for callback in self.all:
+                yield from self.call(callback, hook, value)
 
-    def each(self, hook: str, *args: Any) -> Routine[None]:
-        for callback in self.all:
-            name = f"`{hook}` of callback {type(callback).__name__}"
-            began = time.monotonic()
-            try:
-                yield Call(partial(getattr(callback, hook), *args), name)
-            except Exception as error:
-                raise CallbackError(f"{name} failed.") from error
-            finally:
-                self.seconds += time.monotonic() - began
+    def call(self, callback: Any, hook: str, *args: Any) -> Routine[None]:
+        name = f"`{hook}` of callback {type(callback).__name__}"
+        began = time.monotonic()
+        try:
+            yield Call(partial(getattr(callback, hook), *args), name)
+        except Exception as error:
+            raise CallbackError(f"{name} failed.") from error
+        finally:
+            self.seconds += time.monotonic() - began
+
+    def key_of(self, callback: Any) -> str:
+        """What finds the same callback in another run of the script."""
+        name = type(callback).__name__
+        alike = [id(other) for other in self.all if type(other).__name__ == name]
+        return f"{name}-{alike.index(id(callback)) + 1}"
 
     def _overridden(self, hook: str) -> bool:
         base = [self.builtin.Callback]

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from kerasfleet.batches.batch import Batch
+from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.cluster.team import Team, Then
 from kerasfleet.errors import ModelError
 from kerasfleet.feed.store import Feed
 from kerasfleet.program.program import Program, Traced
-from kerasfleet.protocol import Assign, Load, Run
+from kerasfleet.protocol import Assign, Clear, Kind, Load, Run
 from kerasfleet.routines import SLICE, Routine, Wait
 from kerasfleet.session.agreement import insist_on_same
 from kerasfleet.session.notices import Notices
 from kerasfleet.session.restarts import Restarts
 from kerasfleet.session.settings import Settings
 from kerasfleet.session.snapshots import Snapshots
+from kerasfleet.sources.pending import without_pending_calls
+from kerasfleet.supervisor.diagnosis import Diagnosis, Fault
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Copies, Role
@@ -80,6 +84,19 @@ class Engine:
         self.supervisor.submit(Load(traced.step))
         self.assign({key: values[key] for key in new})
 
+    def trace_again(
+        self, signatures: Sequence[tuple[Kind, Signature]] | None = None
+    ) -> Routine[None]:
+        """Replaces the steps by those of the model as it now is. None may be in flight."""
+        before = self.program.forget_steps()
+        if before:
+            self.supervisor.submit(Clear())
+            self.supervisor.watchdog.state_bytes = 0
+            self._loaded.clear()
+        for kind, signature in before if signatures is None else signatures:
+            trace = partial(self.program.trace_signature, kind, signature)
+            yield from self.load(without_pending_calls(trace))
+
     def assign(self, values: Mapping[str, Copies]) -> None:
         if values := {key: copies for key, copies in values.items() if key in self._loaded}:
             self.supervisor.submit(Assign(values))
@@ -91,9 +108,8 @@ class Engine:
         rows: int,
         counted: bool = False,
         guard: str | None = None,
-        undo: Callable[[], None] | None = None,
     ) -> Routine[Entry | None]:
-        """Has all workers take a step, unless none has `rows`. `undo` follows a trial step."""
+        """Has all workers take a step, unless none has `rows`."""
         entries: list[Entry] = []
 
         def take_step(offers: list[Any]) -> None:
@@ -109,9 +125,7 @@ class Engine:
             self._batch_bytes = ticket.size
             run = Run(traced.step.number, ticket, rows, sum(counts), guard)
             entries.append(self.supervisor.submit(run, counted))
-            if undo is not None:
-                undo()
-            elif any(snapshots):
+            if any(snapshots):
                 self.snapshots.request()
 
         yield from self.gather((rows, traced.step.plan, self.snapshots.due()), take_step)
@@ -147,19 +161,21 @@ class Engine:
             }
         )
 
-    def push_changes(self) -> Routine[None]:
+    def push_changes(self, rebuilt: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. Among workers, the first prevails."""
         model, state = self.program.model, self.program.state
         flags = [flag for flag in _STOP_FLAGS if getattr(model, flag, False)]
 
         def push(offers: list[Any]) -> None:
-            changes = {k: tuple(v) for theirs, _ in reversed(offers) for k, v in theirs.items()}
+            changes = {k: tuple(v) for theirs, *_ in reversed(offers) for k, v in theirs.items()}
             self.assign(changes)
             if self.team.size > 1:
                 state.write(changes)
-                self._heed_flags([theirs for _, theirs in offers])
+                self._heed_flags([theirs for _, theirs, _ in offers])
 
-        yield from self.gather((state.changes(), flags), push)
+        offers = yield from self.gather((state.changes(), flags, rebuilt), push)
+        if any(theirs for *_, theirs in offers):
+            yield from self.trace_again()
 
     def reset_metrics(self) -> None:
         self.program.model.reset_metrics()
@@ -170,14 +186,38 @@ class Engine:
             yield from self.poll(self.slice)
 
     def poll(self, timeout: float) -> Routine[None]:
-        if (diagnosis := self._restarts.watch(timeout)) is not None:
+        diagnosis = self._restarts.watch(timeout)
+        while self.supervisor.printed:
+            stream, text = self.supervisor.printed.pop(0)
+            self._notices.tell("print", stream=stream, text=text)
+        if diagnosis is not None:
             self.snapshots.retake()
-            yield from self._restarts.recover(diagnosis)
+            yield from self._restarts.recover(self._with_advice_on_labels(diagnosis))
         self.snapshots.collect()
         self.on_poll()
         if time.monotonic() > self._yielded_at + SLICE:
             self._yielded_at = time.monotonic()
             yield Wait()
+
+    def _with_advice_on_labels(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Looks for labels that count from 1 in the batches that the trainer has failed on."""
+        lowest, highest = [], set()
+        for entry in self.supervisor.log.entries if diagnosis.fault is Fault.ERROR else ():
+            if isinstance(run := entry.command, Run):
+                traced = self.program.steps[run.step]
+                for index in traced.signature.targets:
+                    labels = self._feed.view(run.ticket, index)
+                    if labels.dtype.kind in "fiu" and labels.max() in traced.classes:
+                        lowest.append(labels.min())
+                        highest.add(int(labels.max()))
+        if not highest or min(lowest) < 1:
+            return diagnosis
+        count = min(highest)
+        advice = (
+            f"The labels seem to count from 1: they reach {count}, but Keras numbers {count} "
+            f"classes from 0 to {count - 1}. Subtract 1, as in `as.integer(y) - 1L`."
+        )
+        return replace(diagnosis, advice=advice)
 
     def _prefetch(self) -> int:
         if self._settings.control.prefetch is not None:

@@ -36,7 +36,7 @@ class Fit(Job):
         # NumPy's stream, like Keras's own shuffling, follows set_random_seed() and is not R's.
         seed = int(np.random.randint(2**31 - 1)) if settings.seed is None else settings.seed
         self._progress = Progress(Position(settings.initial_epoch), seed, settings.epochs)
-        self._keeper = Keeper(settings, engine, self.callbacks, notices)
+        self._keeper = Keeper(settings, engine, self.callbacks, self.rebuilds, notices)
         self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
         self._ran_out = False
         engine.snapshots.on_commit = self._on_snapshot
@@ -60,7 +60,7 @@ class Fit(Job):
         model.history = self.callbacks.builtin.History()
         yield from self.callbacks.attach(model, self.params())
         yield from self.passes.call("on_train_begin", {})
-        self._keeper.restore_callbacks()
+        yield from self._keeper.restore_callbacks()
         while self._work_left():
             yield from self._epoch()
         self._keeper.write()  # What follows is done again whenever the result is loaded.
@@ -107,7 +107,7 @@ class Fit(Job):
         yield from self.passes.call("on_epoch_begin", epoch, {})
         if progress.position.stage is not Stage.START:
             # The hooks have run for this epoch before, and the checkpoint has what they did.
-            self._keeper.restore_variables()
+            yield from self._keeper.restore_model()
         trained = yield from self._train(epoch)
         if not trained.step:
             return

@@ -16,6 +16,7 @@ from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.notices import Notices
 from kerasfleet.session.passes import Pass, Passes
+from kerasfleet.session.rebuilds import Rebuilds
 from kerasfleet.session.settings import Settings
 from kerasfleet.sources import choose
 from kerasfleet.sources.stream import Stream
@@ -41,7 +42,8 @@ class Job:
         self.notices = notices
         self.model = engine.program.model
         self.callbacks = Callbacks(settings.callbacks, engine.program.dialect.keras.callbacks)
-        self.passes = Passes(engine, self.callbacks, notices, settings.verbose)
+        self.rebuilds = Rebuilds(engine.program, self.callbacks, self.kind)
+        self.passes = Passes(engine, self.callbacks, self.rebuilds, notices, settings.verbose)
         self.history: list[tuple[int, dict[str, Any]]] = []  # each finished epoch's logs
         self.streams: list[Stream] = []
         self.open_stream(self.name, self.kind, settings.data)

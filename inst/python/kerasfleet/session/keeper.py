@@ -20,6 +20,7 @@ from kerasfleet.routines import Routine
 from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.notices import Notices
+from kerasfleet.session.rebuilds import Rebuilds
 from kerasfleet.session.settings import Settings
 from kerasfleet.sources.stream import Stream
 
@@ -37,11 +38,17 @@ class Progress:
 
 class Keeper:
     def __init__(
-        self, settings: Settings, engine: Engine, callbacks: Callbacks, notices: Notices
+        self,
+        settings: Settings,
+        engine: Engine,
+        callbacks: Callbacks,
+        rebuilds: Rebuilds,
+        notices: Notices,
     ) -> None:
         self._settings = settings
         self._engine = engine
         self._callbacks = callbacks
+        self._rebuilds = rebuilds
         self._notices = notices
         self._folder: Folder | None = None
         self._resumed: Record | None = None
@@ -60,8 +67,8 @@ class Keeper:
         self._resumed = record
         if record is None:
             return None
-        yield from self._trace_and_compare(record)
-        self.restore_variables()
+        if not record.rebuilds:  # Otherwise the callbacks have to prepare the model first.
+            yield from self.restore_model()
         step, outputs = record.latest
         self._engine.snapshots.latest = Reading(
             {}, step, tuple(np.asarray(o, "float32") for o in outputs)
@@ -70,21 +77,26 @@ class Keeper:
             self._announce(record, training)
         return Progress(record.position, record.seed, record.epochs, record.stopped, record.logs)
 
-    def restore_variables(self) -> None:
-        assert self._resumed is not None
-        self._engine.program.state.write(self._resumed.variables)
-        self._engine.assign(self._resumed.variables)
+    def restore_model(self) -> Routine[None]:
+        """Also undoes what hooks have done again that they had done before the checkpoint."""
+        record = self._resumed
+        assert record is not None
+        if not self._engine.program.steps or self._rebuilds.history != record.rebuilds:
+            yield from self._rebuilds.repeat(record.rebuilds)
+            yield from self._trace_and_compare(record)
+        self._engine.program.state.write(record.variables)
+        self._engine.assign(record.variables)
 
     def prepare_callbacks(self) -> None:
         for callback in self._callbacks.all if self._resumed else ():
             if isinstance(callback, self._callbacks.builtin.CSVLogger):
                 callback.append = True
 
-    def restore_callbacks(self) -> None:
+    def restore_callbacks(self) -> Routine[None]:
         if (record := self._resumed) is not None:
+            yield from self.restore_model()
             callbacks = self._callbacks
             write_counters(callbacks.all, callbacks.builtin, record.counters, record.best_weights)
-            self.restore_variables()  # What `on_train_begin` does, it did in the first run.
 
     def mark(self, progress: Progress) -> None:
         """Notes that the snapshot is at `progress`, for the next write."""
@@ -105,6 +117,7 @@ class Keeper:
             logs=list(progress.logs),
             counters=counters,
             best_weights=best_weights,
+            rebuilds=list(self._rebuilds.history),
         )
 
     def write_if_due(self) -> None:
@@ -141,10 +154,9 @@ class Keeper:
         foreign = f"The checkpoint in {self._settings.checkpoint} is of another model"
         hint = "Use another folder, or remove that one to start again."
         try:
-            for kind, signature in record.signatures:
-                yield from self._engine.load(
-                    program.trace_signature(Kind(kind), Signature.from_json(signature))
-                )
+            yield from self._engine.trace_again(
+                [(Kind(kind), Signature.from_json(text)) for kind, text in record.signatures]
+            )
         except ModelError as error:
             raise CheckpointError(f"{foreign}: this one rejects its batches.", hint) from error
         ours = [

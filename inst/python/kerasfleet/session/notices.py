@@ -28,6 +28,9 @@ class Notices:
             self._said.add(topic)
             self.inform(kind, text)
 
+    def inform_once_a_session(self, kind: str, text: str) -> None:
+        self.tell("message", kind=kind, text=text, once=True)
+
     def warn(self, kind: str, text: str) -> None:
         if text not in self._said:
             self._said.add(text)

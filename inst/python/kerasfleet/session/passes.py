@@ -11,11 +11,11 @@ from kerasfleet.errors import BatchError
 from kerasfleet.program.program import Traced
 from kerasfleet.protocol import Kind
 from kerasfleet.routines import Routine
-from kerasfleet.session import probe
 from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.lending import Lender
 from kerasfleet.session.notices import Notices
+from kerasfleet.session.rebuilds import Rebuilds
 from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.sources.stream import Stream
 from kerasfleet.supervisor.replay import Entry
@@ -26,6 +26,10 @@ _STOP_FLAGS = {
     Kind.PREDICT: "stop_predicting",
 }
 _PROGRESS_SECONDS = 0.2
+_ABOUT_BATCH_NORM = (
+    "Each replica's batch normalisation takes the statistics of its own rows, so the result "
+    "differs from one device's. `fleet_control(sync_batch_norm = TRUE)` uses the whole batch's."
+)
 
 
 @dataclass
@@ -45,11 +49,17 @@ class Pass:
 
 class Passes:
     def __init__(
-        self, engine: Engine, callbacks: Callbacks, notices: Notices, verbose: int
+        self,
+        engine: Engine,
+        callbacks: Callbacks,
+        rebuilds: Rebuilds,
+        notices: Notices,
+        verbose: int,
     ) -> None:
         self.tracing_seconds = 0.0
         self._engine = engine
         self._callbacks = callbacks
+        self._rebuilds = rebuilds
         self._notices = notices
         self._lender = Lender(engine)
         self._progress_at = 0.0
@@ -59,10 +69,12 @@ class Passes:
 
     def call(self, hook: str, *args: Any) -> Routine[None]:
         """Runs one hook of the callbacks, and sends what it changed to the trainer."""
-        yield from self._callbacks.each(hook, *args)
+        for callback in self._callbacks.all:
+            yield from self._callbacks.call(callback, hook, *args)
+            self._rebuilds.look(callback, hook, args)
         if hook in self._callbacks.hooks:
             began = time.monotonic()
-            yield from self._engine.push_changes()
+            yield from self._engine.push_changes(self._rebuilds.take())
             self._callbacks.seconds += time.monotonic() - began
 
     def run(self, this: Pass) -> Routine[None]:
@@ -101,6 +113,8 @@ class Passes:
         if lock_step:
             yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
         traced = program.find(this.kind, batch) or (yield from self._trace(this, batch))
+        if rows and program.awaits_check(traced):
+            self._check(traced, batch)
         guard = program.loss_key() if guarded else None
         entry = yield from engine.submit(traced, batch, rows, this.counted, guard)
         if entry is None:
@@ -132,9 +146,15 @@ class Passes:
         yield from engine.load(traced)
         if not first:
             self.tracing_seconds += time.monotonic() - began
-        if first and traced.has_norms and (yield from probe.sums_over_rows(engine, traced, batch)):
-            self._notices.warn("reduction", probe.WARNING)
+        if traced.normalises_by_replica:
+            self._notices.inform_once_a_session("batch_norm", _ABOUT_BATCH_NORM)
         return traced
+
+    def _check(self, traced: Traced, batch: Batch) -> None:
+        began = time.monotonic()
+        without_pending_calls(lambda: self._engine.program.check(traced, batch))
+        if self._engine.supervisor.watchdog.warm:
+            self.tracing_seconds += time.monotonic() - began
 
     def _show_progress(self) -> None:
         this, supervisor = self._current, self._engine.supervisor

@@ -13,6 +13,7 @@ from kerasfleet.cluster.membership import Cluster, find_cluster
 from kerasfleet.cluster.team import Alarmed, Team
 from kerasfleet.feed.store import Feed
 from kerasfleet.program.program import Program, check_model
+from kerasfleet.program.rows.normalisation import Statistics
 from kerasfleet.program.trace import Target
 from kerasfleet.routines import Call, Draw, Request, Routine, Status, Stop, Wait
 from kerasfleet.session import report
@@ -173,7 +174,8 @@ class Run:
         stack.callback(supervisor.close)
         devices = supervisor.devices
         several = len(devices) * team.size > 1
-        target = Target(several, devices[0].startswith("GPU"), control.step_reduction)
+        statistics = Statistics.WHOLE if control.sync_batch_norm else Statistics.OWN
+        target = Target(several, devices[0].startswith("GPU"), control.step_reduction, statistics)
         program = Program(model, target, settings.seed, self._notices.warn)
         engine = Engine(program, supervisor, feed, team, settings, self._notices)
         return stack.enter_context(contextlib.closing(job_class(engine, settings, self._notices)))

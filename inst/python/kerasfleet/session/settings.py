@@ -24,6 +24,7 @@ class Control:
     remedies: Sequence[str] = ()
     cluster: bool = True
     worker_timeout: float = 60
+    sync_batch_norm: bool = False
 
 
 @dataclass(frozen=True)

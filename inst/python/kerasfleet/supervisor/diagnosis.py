@@ -60,6 +60,16 @@ _HARMLESS = re.compile(
     r"|All log messages before absl::InitializeLog|^Extension modules:"
 )
 
+# What TensorFlow wraps around an operation's own message.
+_WRAPPING = re.compile(
+    r"Graph execution error:|Detected at node .*|<stack traces unavailable>|^\s+File \".*"
+    r"|\[\[.*?\]\]|\[Op:.*?\].*|\{\{(function_)?node .*?\}\}|\[_Derived_\]|\d+ root error.*"
+    r"|\d+ successful operations.*|\d+ derived errors.*|^\s*\(\d+\) [A-Z_a-z ]+:"
+    r"|Collective ops is aborted by:|The error could be from a previous operation.*"
+    r"|Additional GRPC error[\s\S]*|\[type\.googleapis\.com.*",
+    re.MULTILINE,
+)
+
 _ADVICE = {
     Fault.STALL: "If steps are really this slow, raise `step_timeout` or `startup_timeout` in "
     "fleet_control(). On several GPUs, ask an administrator whether IOMMU or ACS is on.",
@@ -80,6 +90,18 @@ def last_words(text: str, count: int = 30) -> str:
     return "\n".join(line[:500] for line in lines[-count:])
 
 
+def plain_error(text: str) -> str:
+    """An error of the trainer's, once, however many replicas have raised it."""
+    kind, colon, message = text.partition(": ")
+    if not colon or "\n" in kind:
+        return last_words(text)  # a traceback
+    lines = (line.strip() for line in _WRAPPING.sub("", message).splitlines())
+    distinct: dict[str, str] = {}
+    for line in filter(None, lines):
+        distinct.setdefault(re.split(r"\d", line)[0], line)  # Replicas differ in the numbers.
+    return last_words("\n".join(distinct.values()))
+
+
 def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
     text = f"{failure.log}\n{failure.error}"
     evidence = last_words(text)
@@ -91,4 +113,6 @@ def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
     fault = Fault.STALL if failure.stalled else Fault.ERROR if failure.error else Fault.CRASH
     if in_cluster and not failure.stalled and _PEER_IS_GONE.search(failure.error or evidence):
         fault = Fault.CONNECTION
+    if fault is Fault.ERROR:
+        evidence = plain_error(failure.error)
     return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kerasfleet.protocol import Assign, Command, Load, Read, Reading, Run, Ticket
+from kerasfleet.protocol import Assign, Clear, Command, Load, Read, Reading, Run, Ticket
 from kerasfleet.values import Array, Copies
 
 
@@ -36,6 +36,8 @@ class ReplayLog:
             match entry.command:
                 case Load():
                     self._loads.append(entry.command)
+                case Clear():
+                    self._loads, self.snapshot = [], {}
                 case Assign(values):
                     self.snapshot.update(values)
                 case Read(snapshot=True) if isinstance(entry.result, Reading):
@@ -51,6 +53,8 @@ class ReplayLog:
         for entry in self.entries:
             if isinstance(entry.command, Run):
                 break
+            if isinstance(entry.command, Clear):
+                state.clear()
             if isinstance(entry.command, Assign):
                 state.update(entry.command.values)
         return state

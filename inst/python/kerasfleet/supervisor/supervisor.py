@@ -58,6 +58,7 @@ class Supervisor:
         self.snapshot_seconds = 0.0
         self.progress: Reading | None = None
         self.halted = False  # whether the trainer has halted at a guard
+        self.printed: list[tuple[str, str]] = []  # by steps, and not yet shown
         self._recovery = recovery
         self._failures = 0  # since the last progress
         self.may_restart = True
@@ -115,6 +116,7 @@ class Supervisor:
         began, moved = time.monotonic(), channel.bytes_read + channel.bytes_sent
         for event in channel.exchange(timeout, bell):
             if isinstance(event, protocol.Failed):
+                self.printed += event.printed
                 return Failure("raised an error", self._host.log(False), error=event.text)
             self._answered(event)
         if channel.closed:
@@ -159,6 +161,8 @@ class Supervisor:
 
     def _answered(self, done: Done) -> None:
         command = self._unanswered[0].command
+        if not self._unanswered[done.count - 1].done:
+            self.printed += done.printed
         if not done.skipped:
             self._account(command, done)
         for _ in range(done.count):
@@ -196,6 +200,7 @@ class Supervisor:
         if self._failures:
             hints.insert(0, f"It had been restarted {self._failures} time(s) without progress.")
         if diagnosis.evidence:
-            hints.insert(0, f"Its last words:\n{diagnosis.evidence}")
+            is_error = diagnosis.fault is Fault.ERROR
+            hints.insert(0, ("" if is_error else "Its last words:\n") + diagnosis.evidence)
         step = self.steps_done + 1
         return TrainerError(f"The trainer {diagnosis.summary} at step {step}{kind}.", *hints)

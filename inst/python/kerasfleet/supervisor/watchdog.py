@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kerasfleet.protocol import Assign, Command, Read, Run
+from kerasfleet.protocol import Assign, Clear, Command, Read, Run
 
 _STEP_FLOOR = 30.0
 _STEP_FACTOR = 10.0
@@ -48,6 +48,8 @@ class Watchdog:
         return not self._warm or not isinstance(command, Read | Assign)
 
     def finished(self, command: Command, seconds: float) -> None:
+        if isinstance(command, Clear):
+            self._warm.clear()
         if isinstance(command, Run):
             if command.step in self._warm:
                 self._slowest = max(self._slowest, seconds)

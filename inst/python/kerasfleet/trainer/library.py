@@ -10,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from kerasfleet.protocol import Step
+from kerasfleet.trainer.printing import Printing
 
 _suffixes = itertools.count()
 
@@ -24,7 +25,7 @@ class Library:
     A `seed` goes to the random operations that have none, which op determinism would refuse.
     """
 
-    def __init__(self, step: Step, communication: str, seed: int = 0) -> None:
+    def __init__(self, step: Step, communication: str, printing: Printing, seed: int = 0) -> None:
         functions = tf.compat.v1.GraphDef.FromString(step.graph).library.function
         suffix = f"_kerasfleet{next(_suffixes)}"
         self._names = {f.signature.name: f.signature.name + suffix for f in functions}
@@ -35,6 +36,9 @@ class Library:
             function.signature.name += suffix
             for node in function.node_def:
                 self._adapt(node, communication)
+                if node.op == "PrintV2":
+                    stream = node.attr["output_stream"]
+                    stream.s = printing.redirect(stream.s.decode() or "stderr").encode()
                 if seed and _is_unseeded(node):
                     node.attr["seed"].i, node.attr["seed2"].i = seed, zlib.crc32(node.name.encode())
             context.context().add_function_def(function)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import queue
-import re
 import threading
 import time
 import traceback
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from kerasfleet.channel import Channel
 from kerasfleet.feed.dataset import Lane
 from kerasfleet.feed.store import Blocks
 from kerasfleet.protocol import Command, Done, Kind, Reading, Run
+from kerasfleet.trainer.printing import Printing
 from kerasfleet.trainer.replicas import Replicas
 from kerasfleet.trainer.step import Groups, ReplicatedStep
 from kerasfleet.values import Role
@@ -44,7 +46,8 @@ class Trainer:
         self._on_close = on_close
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._halted = threading.Event()
-        self._lanes: dict[int, Lane] = {}
+        self._lanes: deque[Lane] = deque()  # of the steps that wait to be loaded
+        self._printing = Printing()
         self._steps: dict[int, ReplicatedStep] = {}
         self._groups = Groups()
         self._latest: ReplicatedStep | None = None
@@ -58,20 +61,20 @@ class Trainer:
             free_at = time.monotonic()
             while not self._channel.closed and (command := self._commands.get()) is not None:
                 idle = time.monotonic() - free_at
-                self._send(replace(self._carry_out(command), idle=idle))
+                done = self._carry_out(command)
+                self._send(replace(done, idle=idle, printed=self._printing.take()))
                 free_at = time.monotonic()
         except tf.errors.OpError as error:
             # Its stack would be the trainer's, which says nothing about the model.
-            message = re.sub(r"(?m)^(Detected at node|\s+File \").*\n", "", error.message)
-            self._send(protocol.Failed(f"{type(error).__name__}: {message}"))
+            text = f"{type(error).__name__}: {error.message}"
+            self._send(protocol.Failed(text, self._printing.take()))
         except Exception:
             self._send(protocol.Failed(traceback.format_exc()))
         finally:
             while listener.is_alive():
                 listener.join(1)  # It ends with the session's end of the channel.
-            self._latest = None
-            while self._steps:
-                self._steps.popitem()[1].close()
+            self._drop_steps()
+            self._printing.close()
             self._blocks.close()
             self._channel.close()
 
@@ -79,6 +82,8 @@ class Trainer:
         """Runs beside the steps, so that batches are prefetched and a halt is heard."""
         positions = itertools.count()
         replicas = 0
+        lanes: dict[int, Lane] = {}
+        all_lanes: weakref.WeakSet[Lane] = weakref.WeakSet()
         while not self._channel.closed:
             for message in self._channel.receive(1):
                 position = next(positions)
@@ -89,12 +94,14 @@ class Trainer:
                     case protocol.Start(devices):
                         replicas = len(devices)
                     case protocol.Load(step):
-                        self._lanes[step.number] = Lane(step.batch, self._blocks, replicas)
+                        lanes[step.number] = Lane(step.batch, self._blocks, replicas)
+                        self._lanes.append(lanes[step.number])
+                        all_lanes.add(lanes[step.number])
                     case Run():
-                        self._lanes[message.step].push(position, message)
+                        lanes[message.step].push(position, message)
                 self._commands.put(message)
         self._on_close()
-        for lane in self._lanes.values():
+        for lane in list(all_lanes):
             lane.close()
         self._commands.put(None)
 
@@ -113,9 +120,13 @@ class Trainer:
                 self._prepare(command)
                 self._replicas = Replicas(command)
             case protocol.Load(step):
+                lane, key = self._lanes.popleft(), self._groups.key(step.plan)
                 self._steps[step.number] = ReplicatedStep(
-                    step, self._replicas, self._lanes[step.number], self._groups.key(step.plan)
+                    step, self._replicas, lane, key, self._printing
                 )
+            case protocol.Clear():
+                self._drop_steps()
+                self._replicas.clear()
             case protocol.Assign(values):
                 self._replicas.assign(values)
             case protocol.Read(snapshot, resume):
@@ -123,6 +134,11 @@ class Trainer:
                 if resume:
                     self._halted.clear()
         return Done(1, time.monotonic() - began, result)
+
+    def _drop_steps(self) -> None:
+        self._latest, self._changed = None, set()
+        while self._steps:
+            self._steps.popitem()[1].close()
 
     def _run(self, run: Run) -> Done:
         step = self._steps[run.step]
@@ -155,7 +171,7 @@ class Trainer:
 
     def _run_with_idle(self, step: ReplicatedStep, rows: int) -> int:
         """Runs a batch that is too short for every replica, and undoes the lent rows."""
-        keys = [key for key in step.step.writes if self._replicas.variables[key].per_row]
+        keys = step.per_row
         before = self._replicas.read(keys)
         count = step.run()
         after = self._replicas.read(keys)

@@ -87,10 +87,13 @@ class Replicas:
         if isinstance(captured, Table):
             # One each: TensorFlow would run replicas that share a resource in turn.
             return [self._table(captured).resource_handle for _ in self.devices]
-        if captured.key not in self.variables:
-            self.variables[captured.key] = captured
+        self.variables[captured.key] = captured
+        if captured.key not in self._copies:
             self._copies[captured.key] = [self._variable(captured, d) for d in self.devices]
         return [copy.handle for copy in self._copies[captured.key]]
+
+    def clear(self) -> None:
+        self.variables, self._copies, self._tables = {}, {}, []
 
     def assign(self, values: Mapping[str, Copies]) -> None:
         """Takes this trainer's part of values that are for all replicas."""

@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from kerasfleet.feed.dataset import Lane
-from kerasfleet.protocol import Kind, Step
+from kerasfleet.protocol import Kind, Step, Variable
 from kerasfleet.trainer.library import Library
+from kerasfleet.trainer.printing import Printing
 from kerasfleet.trainer.replicas import Replicas
 from kerasfleet.values import Array
 
@@ -32,15 +33,19 @@ class Groups:
 
 
 class ReplicatedStep:
-    def __init__(self, step: Step, replicas: Replicas, lane: Lane, group_key: int) -> None:
+    def __init__(
+        self, step: Step, replicas: Replicas, lane: Lane, group_key: int, printing: Printing
+    ) -> None:
         self.step = step
         self.lane = lane
         self._replicas = replicas
         self._group_key = group_key
         seeds = [1 + replicas.first + i for i in range(len(replicas.devices))]
         seeds = seeds if step.raw_random and replicas.deterministic else [0]
-        self._libraries = [Library(step, replicas.communication, seed) for seed in seeds]
+        self._libraries = [Library(step, replicas.communication, printing, seed) for seed in seeds]
         self._captures = [replicas.capture(captured) for captured in step.captures]
+        variables = (captured for captured in step.captures if isinstance(captured, Variable))
+        self.per_row = [v.key for v in variables if v.per_row and v.key in step.writes]
         self._chunks = iter(lane.dataset())
         # A collective in a loop is known by its turn, and workers would not chunk alike.
         self.takes_chunks = step.kind is not Kind.PREDICT and not replicas.in_cluster
@@ -49,6 +54,7 @@ class ReplicatedStep:
         self._outputs: list[list[Any]] = []
 
     def close(self) -> None:
+        self.lane.close()
         for library in self._libraries:
             library.close()
 

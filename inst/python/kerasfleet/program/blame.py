@@ -1,0 +1,73 @@
+"""Whether a step could not be traced because of the batch or of the model.
+
+This is told from the two of them, by trying other batches. The wording of Keras's
+errors changes from release to release, so nothing is read from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import tensorflow as tf
+
+from kerasfleet.batches.batch import Batch, Layout, Signature, pack
+from kerasfleet.batches.leaves import show_shape
+from kerasfleet.errors import BatchError, FleetError, ModelError
+from kerasfleet.protocol import Kind, TensorType
+
+
+def blame(
+    model: Any,
+    layout: Layout,
+    kind: Kind,
+    batch: Batch,
+    earlier: Sequence[Signature],
+    traces: Callable[[Signature], bool],
+) -> FleetError:
+    """`earlier` are the signatures of the steps so far, and `traces` tries another."""
+    parts = batch.structure if isinstance(batch.structure, list) else [batch.structure]
+    x, y = (set(tf.nest.flatten(part)) - {None} for part in (parts[0], parts[1:2]))
+    shapes = ", ".join(show_shape(array.shape) for array in batch.arrays)
+    loss = getattr(model, "loss", None)
+    if kind is not Kind.PREDICT and not y and loss and not layout.custom_step:
+        return BatchError("It has no `y`, which the model's loss needs.")
+    if batch.doubt and any(map(traces, _with_fitting_targets(layout, batch, parts[1]))):
+        return BatchError(batch.doubt)
+    if earlier and not any(signature.accepts(batch) for signature in earlier):
+        before = ", ".join(show_shape(type_.shape) for type_ in earlier[0].types)
+        return BatchError(f"Its arrays have shapes {shapes}, but the model expects {before}.")
+    if (shape := _shape_built_for(model)) and len(x) == 1:
+        (index,) = x
+        if traces(_with_shapes(batch, {index: shape})):
+            return BatchError(
+                f"`x` has shape {show_shape(batch.arrays[index].shape)}, but the model was "
+                f"built for {show_shape(shape)}."
+            )
+    return ModelError(f"The model's {kind.value} step could not be traced.")
+
+
+def _with_fitting_targets(layout: Layout, batch: Batch, y: Any) -> Iterator[Signature]:
+    """The batch with targets that are shaped like the outputs, and like labels for them."""
+    ports = layout.outputs.ports
+    places = pack(y, range(len(batch.arrays)))
+    if isinstance(places, dict):
+        places = [places.get(port.name) for port in ports]
+    pairs = [pair for pair in zip(tf.nest.flatten(places), ports, strict=False) if pair[0]]
+    yield _with_shapes(batch, {index: port.type.shape for index, port in pairs})
+    yield _with_shapes(batch, {index: port.type.shape[:-1] or (None,) for index, port in pairs})
+
+
+def _with_shapes(batch: Batch, shapes: dict[int, tuple[int | None, ...]]) -> Signature:
+    types: list[TensorType] = [
+        replace(type_, shape=shapes.get(i, type_.shape)) for i, type_ in enumerate(batch.types)
+    ]
+    return Signature(batch.structure, tuple(types))
+
+
+def _shape_built_for(model: Any) -> tuple[int | None, ...] | None:
+    shape = (model.get_build_config() or {}).get("input_shape") if model.built else None
+    if isinstance(shape, list | tuple) and all(isinstance(size, int | None) for size in shape):
+        return (None, *shape[1:])
+    return None

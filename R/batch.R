@@ -28,16 +28,18 @@ as_core <- function(x) {
 
 classed_as_core <- function(x) {
   if (inherits(x, "python.builtin.object")) {
-    x
+    if (!inherits(x, "python.builtin.NoneType")) list(.kind = "python", value = x)
   } else if (is.data.frame(x)) {
     columns <- rlang::set_names(as.list(x), make.unique(rlang::names2(x)))
     list(.kind = "frame", columns = lapply(columns, as_core))
   } else if (is.factor(x)) {
     list(.kind = "factor", labels = as_core(as.character(x)))
-  } else if (inherits(x, c("sparseMatrix", "simple_triplet_matrix"))) {
-    list(.kind = "other", what = "a sparse matrix (make each batch dense with as.matrix())")
   } else if (isS4(x)) {
-    if (inherits(x, "Matrix")) as_core(as.matrix(x)) else unusable(x)
+    s4_as_core(x)
+  } else if (inherits(x, "simple_triplet_matrix")) {
+    cells <- order(x$i)
+    starts <- c(0L, cumsum(tabulate(x$i, x$nrow)))
+    sparse_as_core(starts, x$j[cells] - 1L, x$v[cells], c(x$nrow, x$ncol))
   } else if (inherits(x, "integer64")) {
     as_core(array(as.double(x), dim(x) %||% length(x)))
   } else if (is.atomic(x) || is.list(x)) {
@@ -45,6 +47,36 @@ classed_as_core <- function(x) {
   } else {
     unusable(x)
   }
+}
+
+s4_as_core <- function(x) {
+  # A matrix that was read from a file may be here before its package.
+  if (identical(attr(class(x), "package"), "Matrix")) {
+    loadNamespace("Matrix")
+  }
+  if (inherits(x, "sparseMatrix")) {
+    # Other classes leave out values: ones, a diagonal, or half of a symmetric matrix.
+    for (class in c("CsparseMatrix", "dMatrix", "generalMatrix", "RsparseMatrix")) {
+      x <- methods::as(x, class)
+    }
+    sparse_as_core(x@p, x@j, x@x, x@Dim)
+  } else if (inherits(x, "Matrix")) {
+    as_core(as.matrix(x))
+  } else {
+    unusable(x)
+  }
+}
+
+# A matrix compressed by rows, counted from 0; see the core's batches/sparse.py.
+sparse_as_core <- function(starts, columns, values, shape) {
+  list(
+    .kind = "sparse",
+    what = "a sparse matrix",
+    starts = as_core(as.integer(starts)),
+    columns = as_core(as.integer(columns)),
+    values = as_core(as.double(values)),
+    shape = as.list(as.integer(shape))
+  )
 }
 
 list_as_core <- function(x) {

@@ -11,6 +11,8 @@ is_number <- function(x) {
 
 # Like keras3, this drops the fraction of a number such as `nrow(x) / 32`.
 as_count <- function(x, call, min = 1, null_ok = TRUE, arg = rlang::caller_arg(x)) {
+  force(arg)
+  x <- from_python(x)
   if (is.null(x) && null_ok) {
     return(NULL)
   }
@@ -20,9 +22,19 @@ as_count <- function(x, call, min = 1, null_ok = TRUE, arg = rlang::caller_arg(x
   as.integer(x)
 }
 
-# Data of less than one full batch still makes a step.
+# Data of less than one full batch still makes a step. To Keras, -1 means all.
 as_steps <- function(x, call, arg = rlang::caller_arg(x)) {
-  as_count(if (is_number(x) && x > 0) max(x, 1) else x, call, arg = arg)
+  steps <- from_python(x)
+  if (is_number(steps) && steps == -1) {
+    return(NULL)
+  }
+  as_count(if (is_number(steps) && steps > 0) max(steps, 1) else steps, call, arg = arg)
+}
+
+# To Keras, 0 means the default.
+as_batch_size <- function(x, call, arg = rlang::caller_arg(x)) {
+  size <- from_python(x)
+  if (!(is_number(size) && size == 0)) as_count(size, call, arg = arg)
 }
 
 as_seconds <- function(x, call, null_ok = FALSE, arg = rlang::caller_arg(x)) {
@@ -40,6 +52,12 @@ as_flag <- function(x, call, arg = rlang::caller_arg(x)) {
     abort_must_be(x, "TRUE or FALSE", arg, call)
   }
   x
+}
+
+# A flag that fit() leaves Python to judge, for which NULL and 0 are false.
+as_truth <- function(x, call, arg = rlang::caller_arg(x)) {
+  value <- from_python(x) %||% FALSE
+  as_flag(if (is_number(value)) value != 0 else value, call, arg)
 }
 
 as_choice <- function(x, choices, call, arg = rlang::caller_arg(x)) {
@@ -68,6 +86,7 @@ as_seed <- function(seed, call) {
 }
 
 as_verbose <- function(verbose, call) {
+  verbose <- from_python(verbose) %||% "auto"
   if (identical(verbose, "auto")) {
     if (identical(Sys.getenv("TESTTHAT"), "true")) {
       return(0L)
@@ -75,13 +94,20 @@ as_verbose <- function(verbose, call) {
     has_bar <- cli::is_dynamic_tty() && !isTRUE(getOption("knitr.in.progress"))
     return(if (has_bar) 1L else 2L)
   }
-  if (!(is_number(verbose) || rlang::is_bool(verbose)) || !verbose %in% 0:2) {
+  level <- if (is.atomic(verbose)) suppressWarnings(as.integer(verbose))
+  if (!isTRUE(level %in% 0:2)) {
     abort_must_be(verbose, '"auto", 0, 1 or 2', "verbose", call)
   }
-  as.integer(verbose)
+  level
 }
 
 as_callbacks <- function(callbacks) {
+  if (grepl("keras.*[.]CallbackList$", class(callbacks)[[1]])) {
+    callbacks <- callbacks$callbacks
+  }
+  if (is_python_sequence(callbacks)) {
+    callbacks <- python_items(callbacks)
+  }
   if (is.list(callbacks)) {
     do.call(c, c(list(list()), lapply(unname(callbacks), as_callbacks)))
   } else if (is.null(callbacks)) {

@@ -32,6 +32,18 @@ describe_data <- function(name, x, y, sample_weight, batch_size, steps, call, ar
   list(core = core, source = x)
 }
 
+# `size` is the argument `arg`, as the user gave it.
+warn_if_batched <- function(data, size, arg) {
+  if (!is.null(size) && isTRUE(data$core$kind %in% c("dataset", "keras dataset"))) {
+    text <- sprintf(
+      "`%s` has no effect on a dataset, each of whose elements is one batch. %s",
+      arg,
+      "Leave it out, and batch the dataset itself, with dataset_batch() for example."
+    )
+    signal_notice(list(what = "warning", kind = "batch_size", text = text))
+  }
+}
+
 do_nothing <- function(...) NULL
 
 data_kind <- function(x, arg, call) {
@@ -72,8 +84,8 @@ arrays_as_core <- function(x) {
 
 describe_validation <- function(data, batch_size, steps, call) {
   parts <- list(data, NULL, NULL)
-  if (rlang::is_bare_list(data) || inherits(data, "python.builtin.tuple")) {
-    data <- if (is.list(data)) data else reticulate::py_to_r(data)
+  if (rlang::is_bare_list(data) || is_python_sequence(data)) {
+    data <- if (is.list(data)) data else python_items(data)
     if (!length(data) %in% 1:3) {
       abort_argument(
         "{.arg validation_data} must be {.code list(x, y)} or {.code list(x, y, sample_weight)}.",
@@ -100,7 +112,7 @@ as_class_weight <- function(class_weight, call) {
   if (is.null(class_weight)) {
     return(NULL)
   }
-  weights <- as.list(class_weight)
+  weights <- lapply(as.list(from_python(class_weight)), from_python)
   if (!all(grepl("^[0-9]+$", rlang::names2(weights)), vapply(weights, is_number, TRUE))) {
     abort_argument(
       c(

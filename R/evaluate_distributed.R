@@ -3,11 +3,14 @@
 #' These are [keras3::evaluate()] and `predict()` with the sources and the
 #' guarantees of [fit_distributed()].
 #'
+#' @inheritSection fit_distributed What the model gets
 #' @inheritParams fit_distributed
 #' @param object A Keras model. It must be compiled to be evaluated.
 #' @param x The data, of any kind that [fit_distributed()] takes.
-#' @param batch_size The rows in a batch of arrays. The default is 32.
-#' @param steps The number of batches. `NULL` goes on to the end of the data.
+#' @param batch_size The rows in a batch of arrays. The default is 32, or
+#'   what divides the rows into `steps` batches if that is given.
+#' @param steps The number of batches. `NULL` or `-1` goes on to the end of the
+#'   data.
 #' @returns `evaluate_distributed()` returns a named list of the loss and the
 #'   metrics, or `NULL` if it is interrupted.
 #'
@@ -51,7 +54,7 @@ evaluate_distributed <- function(
     x,
     y,
     sample_weight,
-    as_count(batch_size, call),
+    as_batch_size(batch_size, call),
     as_steps(steps, call),
     call
   )
@@ -91,7 +94,7 @@ predict_distributed <- function(
     if (!missing(x)) x,
     NULL,
     NULL,
-    as_count(batch_size, call),
+    as_batch_size(batch_size, call),
     as_steps(steps, call),
     call
   )
@@ -99,7 +102,9 @@ predict_distributed <- function(
 }
 
 drive_once <- function(job, object, arguments, data, control, call) {
+  warn_if_batched(data, data$core$batch_size, "batch_size")
   arguments$data <- data$core
+  arguments <- within_limits(arguments, object)
   sources <- if (!is.null(data$source)) rlang::set_names(list(data$source), data$core$value)
   drive(job, object, arguments, sources, new_display(arguments$verbose), control, call)$value
 }

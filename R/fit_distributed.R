@@ -8,6 +8,22 @@
 #' update that one device would. `vignette("moving-from-fit")` lists the few
 #' exceptions, and `vignette("recovery")` says what each kind of ending keeps.
 #'
+#' @section What the model gets:
+#' R's arrays arrive in the type of the model's input, or else as integers or
+#' as Keras's float type. A tensor, NumPy array or dataset keeps its type
+#' wherever it does under `fit()`. A sparse matrix is made dense one batch at a
+#' time. Unnamed targets pair with outputs as in Keras, which takes named
+#' outputs in alphabetical order. A named element that the model has no use for
+#' is passed over, with a warning.
+#'
+#' If the model has a method `preprocess_samples()`, as a KerasHub task does,
+#' each batch goes through it once, in this session. Any other model's own
+#' `fit()`, `evaluate()` or `predict()` method is not called, and a warning says
+#' so.
+#'
+#' [keras3::config_set_max_epochs()] and
+#' [keras3::config_set_max_steps_per_epoch()] hold.
+#'
 #' @section Errors:
 #' Every error has the class `kerasfleet_error`, and one of
 #' `kerasfleet_error_argument`, `_generator`, `_batch`, `_model`, `_trainer` and
@@ -17,15 +33,17 @@
 #'
 #' @param object A compiled Keras model. It is updated in place, with its
 #'   optimizer.
-#' @param x The training data: an array, a data frame or a list of them; a
-#'   function that returns the next batch, as `list(x, y)` or
+#' @param x The training data: an array, a sparse matrix, a data frame or a list
+#'   of them; a function that returns the next batch, as `list(x, y)` or
 #'   `list(x, y, sample_weight)`, and `NULL` to end an epoch; a
 #'   [batch_source()]; a [generator_dataset()] or any other dataset of
 #'   tfdatasets; a Python iterator; or a Keras `PyDataset`.
 #' @param y,sample_weight Targets and weights, if `x` is arrays.
 #' @param ... Must be empty.
 #' @param batch_size,validation_batch_size The rows in a batch of arrays, before
-#'   it is split over one machine's replicas. The default is 32.
+#'   it is split over one machine's replicas. The default is 32, or what divides
+#'   the rows into `steps_per_epoch` or `validation_steps` batches if that is
+#'   given. A dataset makes its own batches.
 #' @param epochs The number of the last epoch.
 #' @param callbacks Keras callbacks. They run in this session, on `object`.
 #' @param validation_split The fraction of arrays, from their end, to validate
@@ -37,7 +55,7 @@
 #' @param class_weight Weights for the loss, named by class from `"0"`.
 #' @param initial_epoch The number of the first epoch, from 1.
 #' @param steps_per_epoch,validation_steps The batches in an epoch and in a
-#'   validation. `NULL` goes on to the end of the data.
+#'   validation. `NULL` or `-1` goes on to the end of the data.
 #' @param validation_freq Validate after every so many epochs, or after the
 #'   epochs in a vector.
 #' @param verbose `0` is silent, `1` shows a progress bar and `2` a line for
@@ -98,18 +116,19 @@ fit_distributed <- function(
   call <- sys.call()
   arguments <- list(
     epochs = as_count(epochs, call, min = 0, null_ok = FALSE),
-    initial_epoch = as_count(initial_epoch, call, null_ok = FALSE) - 1L,
+    initial_epoch = max(as_count(initial_epoch, call, min = 0) - 1L, 0L),
     validation_split = as_fraction(validation_split, call),
     validation_freq = as_frequency(validation_freq, call),
     seed = as_seed(seed, call),
     checkpoint = as_folder(checkpoint, call)
   )
-  batch_size <- as_count(batch_size, call)
+  batch_size <- as_batch_size(batch_size, call)
   steps <- as_steps(steps_per_epoch, call)
-  validation_size <- as_count(validation_batch_size, call) %||% batch_size
+  validation_batch_size <- as_batch_size(validation_batch_size, call)
+  validation_size <- validation_batch_size %||% batch_size
   validation_steps <- as_steps(validation_steps, call)
   mixing <- list(
-    shuffle = identical(shuffle, "batch") || as_flag(shuffle, call),
+    shuffle = identical(shuffle, "batch") || as_truth(shuffle, call),
     class_weight = as_class_weight(class_weight, call)
   )
   if (!is.null(class_weight) && !is.null(sample_weight)) {
@@ -133,11 +152,14 @@ fit_distributed <- function(
   training <- describe_data("training", x, y, sample_weight, batch_size, steps, call)
   validation <- if (!is.null(validation_data)) {
     describe_validation(validation_data, validation_size, validation_steps, call)
-  } else if (validation_split > 0) {
+  } else if (arguments$validation_split > 0) {
     describe_split(training, validation_size, validation_steps, call)
   }
+  warn_if_batched(training, batch_size, "batch_size")
+  warn_if_batched(validation, validation_batch_size, "validation_batch_size")
   arguments$data <- c(training$core, mixing)
   arguments$validation <- validation$core
+  arguments <- within_limits(arguments, object)
   arguments$callbacks <- with_run_logs(arguments$callbacks, object)
 
   drive(
@@ -158,6 +180,10 @@ fit_distributed <- function(
 }
 
 as_fraction <- function(validation_split, call) {
+  validation_split <- from_python(validation_split) %||% 0
+  if (isFALSE(validation_split)) {
+    return(0)
+  }
   if (!is_number(validation_split) || validation_split < 0 || validation_split >= 1) {
     abort_must_be(validation_split, "at least 0 and below 1", "validation_split", call)
   }
@@ -165,6 +191,7 @@ as_fraction <- function(validation_split, call) {
 }
 
 as_frequency <- function(validation_freq, call) {
+  validation_freq <- from_python(validation_freq) %||% 1L
   epochs <- lapply(validation_freq, as_count, call, null_ok = FALSE, arg = "validation_freq")
   if (length(epochs) == 1 && !is.list(validation_freq)) epochs[[1]] else unname(epochs)
 }

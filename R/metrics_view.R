@@ -4,7 +4,7 @@ in_tfruns <- function() {
 
 as_view_metrics <- function(view_metrics, verbose, epochs, call) {
   if (!identical(view_metrics, "auto")) {
-    return(as_flag(view_metrics, call))
+    return(as_truth(view_metrics, call))
   }
   in_rstudio <- nzchar(Sys.getenv("RSTUDIO")) && !is.null(getOption("viewer"))
   in_rstudio && verbose > 0 && epochs > 1
@@ -50,7 +50,16 @@ with_run_logs <- function(callbacks, object) {
   if (!in_tfruns() || any(vapply(callbacks, is_tensorboard, TRUE))) {
     return(callbacks)
   }
-  c(callbacks, list(core()$tensorboard(object, file.path(tfruns::run_dir(), "logs"))))
+  logger <- core()$tensorboard(object, file.path(tfruns::run_dir(), "logs"))
+  if (is.null(logger)) {
+    text <- paste(
+      "This run gets no TensorBoard logs, since Python cannot import tensorboard.",
+      'For those, call `reticulate::py_require("tensorboard")` first, or install it.'
+    )
+    signal_notice(list(what = "message", kind = "tensorboard", text = text))
+    return(callbacks)
+  }
+  c(callbacks, list(logger))
 }
 
 record_run <- function(object, arguments) {

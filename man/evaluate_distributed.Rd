@@ -40,12 +40,14 @@ predict_distributed(
 
 \item{...}{Must be empty.}
 
-\item{batch_size}{The rows in a batch of arrays. The default is 32.}
+\item{batch_size}{The rows in a batch of arrays. The default is 32, or
+what divides the rows into \code{steps} batches if that is given.}
 
 \item{verbose}{\code{0} is silent, \code{1} shows a progress bar and \code{2} a line for
 each epoch. \code{"auto"} shows a bar on a console, and lines in a log.}
 
-\item{steps}{The number of batches. \code{NULL} goes on to the end of the data.}
+\item{steps}{The number of batches. \code{NULL} or \code{-1} goes on to the end of the
+data.}
 
 \item{callbacks}{Keras callbacks. They run in this session, on \code{object}.}
 
@@ -66,6 +68,24 @@ in order. If it is interrupted, these are the rows so far.
 These are \code{\link[keras3:evaluate]{keras3::evaluate()}} and \code{predict()} with the sources and the
 guarantees of \code{\link[=fit_distributed]{fit_distributed()}}.
 }
+\section{What the model gets}{
+
+R's arrays arrive in the type of the model's input, or else as integers or
+as Keras's float type. A tensor, NumPy array or dataset keeps its type
+wherever it does under \code{fit()}. A sparse matrix is made dense one batch at a
+time. Unnamed targets pair with outputs as in Keras, which takes named
+outputs in alphabetical order. A named element that the model has no use for
+is passed over, with a warning.
+
+If the model has a method \code{preprocess_samples()}, as a KerasHub task does,
+each batch goes through it once, in this session. Any other model's own
+\code{fit()}, \code{evaluate()} or \code{predict()} method is not called, and a warning says
+so.
+
+\code{\link[keras3:config_set_max_epochs]{keras3::config_set_max_epochs()}} and
+\code{\link[keras3:config_set_max_steps_per_epoch]{keras3::config_set_max_steps_per_epoch()}} hold.
+}
+
 \examples{
 \dontshow{if (identical(Sys.getenv("NOT_CRAN"), "true")) withAutoprint(\{ # examplesIf}
 library(keras3)

@@ -34,8 +34,8 @@ fit_distributed(
 \item{object}{A compiled Keras model. It is updated in place, with its
 optimizer.}
 
-\item{x}{The training data: an array, a data frame or a list of them; a
-function that returns the next batch, as \code{list(x, y)} or
+\item{x}{The training data: an array, a sparse matrix, a data frame or a list
+of them; a function that returns the next batch, as \code{list(x, y)} or
 \code{list(x, y, sample_weight)}, and \code{NULL} to end an epoch; a
 \code{\link[=batch_source]{batch_source()}}; a \code{\link[=generator_dataset]{generator_dataset()}} or any other dataset of
 tfdatasets; a Python iterator; or a Keras \code{PyDataset}.}
@@ -45,7 +45,9 @@ tfdatasets; a Python iterator; or a Keras \code{PyDataset}.}
 \item{...}{Must be empty.}
 
 \item{batch_size, validation_batch_size}{The rows in a batch of arrays, before
-it is split over one machine's replicas. The default is 32.}
+it is split over one machine's replicas. The default is 32, or what divides
+the rows into \code{steps_per_epoch} or \code{validation_steps} batches if that is
+given. A dataset makes its own batches.}
 
 \item{epochs}{The number of the last epoch.}
 
@@ -65,7 +67,7 @@ source of batches that \code{x} takes.}
 \item{initial_epoch}{The number of the first epoch, from 1.}
 
 \item{steps_per_epoch, validation_steps}{The batches in an epoch and in a
-validation. \code{NULL} goes on to the end of the data.}
+validation. \code{NULL} or \code{-1} goes on to the end of the data.}
 
 \item{validation_freq}{Validate after every so many epochs, or after the
 epochs in a vector.}
@@ -102,6 +104,24 @@ Each batch is split by rows over the replicas, which together make the
 update that one device would. \code{vignette("moving-from-fit")} lists the few
 exceptions, and \code{vignette("recovery")} says what each kind of ending keeps.
 }
+\section{What the model gets}{
+
+R's arrays arrive in the type of the model's input, or else as integers or
+as Keras's float type. A tensor, NumPy array or dataset keeps its type
+wherever it does under \code{fit()}. A sparse matrix is made dense one batch at a
+time. Unnamed targets pair with outputs as in Keras, which takes named
+outputs in alphabetical order. A named element that the model has no use for
+is passed over, with a warning.
+
+If the model has a method \code{preprocess_samples()}, as a KerasHub task does,
+each batch goes through it once, in this session. Any other model's own
+\code{fit()}, \code{evaluate()} or \code{predict()} method is not called, and a warning says
+so.
+
+\code{\link[keras3:config_set_max_epochs]{keras3::config_set_max_epochs()}} and
+\code{\link[keras3:config_set_max_steps_per_epoch]{keras3::config_set_max_steps_per_epoch()}} hold.
+}
+
 \section{Errors}{
 
 Every error has the class \code{kerasfleet_error}, and one of

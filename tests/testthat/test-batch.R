@@ -113,7 +113,8 @@ test_that("several inputs and outputs are matched by name, else by position", {
   )
   reference <- two_way_model()
   fit(reference, clean[[1]], clean[[2]], epochs = 3, shuffle = FALSE)
-  expect_equal(trained_on(batches, two_way_model), flat_weights(reference), tolerance = 1e-6)
+  expect_warning(weights <- trained_on(batches, two_way_model), "`x\\$id`")
+  expect_equal(weights, flat_weights(reference), tolerance = 1e-6)
   expect_batch_error(
     list(list(age = v[[1]], doze = v[[2]]), v[3:4]),
     "`doze`.*age, dose",

@@ -14,7 +14,7 @@ test_that("bad arguments are refused by name, without Python", {
   refused("`epochs` must be a number", epochs = "ten")
   refused("`steps_per_epoch`", steps_per_epoch = 0)
   refused("`batch_size`", batch_size = NA)
-  refused("`initial_epoch`", initial_epoch = 0)
+  refused("`initial_epoch`", initial_epoch = -1)
   refused("`validation_split`", validation_split = 1)
   refused("`validation_freq`", validation_freq = c(1, -1))
   refused("`devices`", devices = 1.5)

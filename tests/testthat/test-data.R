@@ -238,7 +238,15 @@ test_that("arrays are not copied as a whole, by R or by NumPy", {
   tracer$start()
   withr::defer(tracer$stop())
   before <- gc(reset = TRUE)[["Vcells", "max used"]]
-  fit_here(model, large, targets, steps_per_epoch = 3, validation_split = 1e-5, shuffle = FALSE)
+  fit_here(
+    model,
+    large,
+    targets,
+    batch_size = 32,
+    steps_per_epoch = 3,
+    validation_split = 1e-5,
+    shuffle = FALSE
+  )
   in_r <- 8 * (gc()[["Vcells", "max used"]] - before)
   expect_lt(in_r + tracer$get_traced_memory()[[2]], object.size(large) / 2)
 })

@@ -1,7 +1,7 @@
 """All that R calls."""
 
 from kerasfleet.cluster.membership import place_in_cluster
-from kerasfleet.program.runs import properties, tensorboard
+from kerasfleet.program.runs import limits, properties, tensorboard
 from kerasfleet.session.run import Run
 from kerasfleet.sources.choose import kind_of_object
 from kerasfleet.sources.feeders import live_sources, make_dataset
@@ -11,6 +11,7 @@ from kerasfleet.trainer import loop as _loop  # noqa: F401  (imported while R ha
 __all__ = [
     "Run",
     "kind_of_object",
+    "limits",
     "live_sources",
     "make_dataset",
     "open_the_way",

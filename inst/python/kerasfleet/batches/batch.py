@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.protocol import TensorType
 from kerasfleet.values import Array
 
 Structure = int | list["Structure"] | dict[str, "Structure"] | None
 """How a step takes a batch: nested lists and names, with each array's index for it."""
+
+# An R matrix is integer or double by the accident of its values, so one step takes both.
+_WIDENINGS = {("int32", "float32"), ("int32", "float64")}
 
 
 def pack(structure: Structure, arrays: Sequence[Any]) -> Any:
@@ -36,12 +40,15 @@ class Batch:
     """`types` has the dtype that each array is to get, and None for axes that may vary.
 
     `doubt` says what looks wrong with the batch, should the model reject it.
+    `fallback` has the dtypes to try then: those that the model declares, or else floatx for
+    all but text and signed integers.
     """
 
     structure: Structure
     arrays: tuple[Array, ...]
     types: tuple[TensorType, ...]
     doubt: str = ""
+    fallback: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int:
@@ -51,7 +58,9 @@ class Batch:
         return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays))
 
 
-def _take(array: Array, rows: slice | Array) -> Array:
+def _take(array: Array | SparseRows, rows: slice | Array) -> Array:
+    if isinstance(array, SparseRows):
+        return array.dense(rows)
     if isinstance(rows, slice):
         return array[rows]
     if array.flags.fnc:
@@ -61,8 +70,11 @@ def _take(array: Array, rows: slice | Array) -> Array:
 
 @dataclass(frozen=True)
 class Signature:
+    """`cast_from` has the dtypes of a batch that the model only took once it was cast."""
+
     structure: Structure
     types: tuple[TensorType, ...]
+    cast_from: tuple[str, ...] = ()
 
     @property
     def dtypes(self) -> list[str]:
@@ -77,8 +89,10 @@ class Signature:
         """Whether the batch differs from this at most in the sizes of its axes."""
         return self.structure == batch.structure and all(
             len(ours.shape) == len(theirs.shape)
-            and (ours.dtype == theirs.dtype or ("float" in ours.dtype and "int" in theirs.dtype))
-            for ours, theirs in zip(self.types, batch.types, strict=True)
+            and (theirs.dtype in (ours.dtype, source) or (theirs.dtype, ours.dtype) in _WIDENINGS)
+            for ours, theirs, source in zip(
+                self.types, batch.types, self.cast_from or self.dtypes, strict=True
+            )
         )
 
     def accepts(self, batch: Batch) -> bool:
@@ -96,17 +110,29 @@ class Signature:
             types.append(replace(type_, shape=tuple(a if a == b else None for a, b in sizes)))
         return replace(self, types=tuple(types))
 
-    def floated(self, floatx: str) -> Signature:
-        types = (replace(t, dtype=floatx) if "int" in t.dtype else t for t in self.types)
-        return replace(self, types=tuple(types))
+    def recast(self, batch: Batch, floatx: str) -> list[Signature]:
+        """What to try in turn if the model rejects this, the batch's own signature."""
+        own = tuple(self.dtypes)
+        fallback = batch.fallback or own
+        floated = tuple(dtype if dtype == "string" else floatx for dtype in fallback)
+        return [
+            Signature(self.structure, tuple(map(TensorType, dtypes, self._shapes())), own)
+            for dtypes in dict.fromkeys([fallback, floated])
+            if dtypes != own
+        ]
+
+    def _shapes(self) -> list[tuple[int | None, ...]]:
+        return [type_.shape for type_ in self.types]
 
     def to_json(self) -> str:
-        return json.dumps([self.structure, [[t.dtype, t.shape] for t in self.types]])
+        types = [[t.dtype, t.shape] for t in self.types]
+        return json.dumps([self.structure, types, *self.cast_from])
 
     @classmethod
     def from_json(cls, text: str) -> Signature:
-        structure, types = json.loads(text)
-        return cls(structure, tuple(TensorType(dtype, tuple(shape)) for dtype, shape in types))
+        structure, pairs, *cast_from = json.loads(text)
+        types = tuple(TensorType(dtype, tuple(shape)) for dtype, shape in pairs)
+        return cls(structure, types, tuple(cast_from))
 
 
 @dataclass(frozen=True)
@@ -119,17 +145,42 @@ class Port:
 
 @dataclass(frozen=True)
 class Ports:
-    """A model's inputs or its outputs. It takes `named` ones as a dictionary."""
+    """A model's inputs or its outputs, in the order in which an unnamed list has them.
+
+    It takes `named` ones as a dictionary. `optional` names the outputs that have no loss.
+    With `short_lists_skip`, a list that is too short for all ports leaves out just those.
+    """
 
     ports: tuple[Port, ...] = ()
     named: bool = False
+    optional: frozenset[str] = frozenset()
+    short_lists_skip: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        return [port.name for port in self.ports]
+
+    @property
+    def needed(self) -> list[str]:
+        return [name for name in self.names if name not in self.optional]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What a model declares about its batches. A step of the user's own may take anything."""
+    """What a model declares about its batches. A step of the user's own may take anything.
+
+    `custom_loss` is whether its own compute_loss() or compute_metrics() sees the batch.
+    `floats_by_class` is Keras 2's rule: NumPy's floats become floatx, and a tensor's do not.
+    """
 
     inputs: Ports = Ports()
     outputs: Ports = Ports()
     floatx: str = "float32"
     custom_step: bool = False
+    custom_loss: bool = False
+    floats_by_class: bool = False
+
+    @property
+    def shows_batch(self) -> bool:
+        """Whether the user's code gets the batch before Keras has cast and ordered it."""
+        return self.custom_step or self.custom_loss

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 from kerasfleet.batches import shapes
 from kerasfleet.batches.batch import Batch, Layout, Structure
 from kerasfleet.batches.leaves import check_values, show_shape, target_dtype
-from kerasfleet.batches.matching import PARTS, Leaf, Matcher
+from kerasfleet.batches.matching import PARTS, Leaf, Matcher, Parts
 from kerasfleet.batches.shapes import Shape
+from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.errors import BatchError
 from kerasfleet.protocol import TensorType
 
@@ -17,31 +18,44 @@ _DROP_HINT = "If R dropped a dimension of a one-row batch, subset with `drop = F
 
 
 class Conformer:
-    """For the batches of one source. It learns from each what the next should look like."""
+    """For the batches of one source. It learns from each what the next should look like.
 
-    def __init__(self, layout: Layout, allow_na: bool) -> None:
+    `warn` takes the kind and the text of a warning.
+    """
+
+    def __init__(
+        self, layout: Layout, allow_na: bool, warn: Callable[[str, str], None] = lambda *_: None
+    ) -> None:
         self.layout = layout
         self._allow_na = allow_na
+        self._warn = warn
         self._earlier: dict[str, Shape] = {}
 
-    def names_inputs(self, value: Any) -> bool:
-        """Whether `value` is a list with the names of the model's inputs."""
-        names = {port.name for port in self.layout.inputs.ports}
-        return isinstance(value, dict) and bool(names) and set(value) == names
+    def without_model(self) -> Conformer:
+        """One for batches that the model is not to get as they are."""
+        layout = Layout(floatx=self.layout.floatx, floats_by_class=self.layout.floats_by_class)
+        return Conformer(layout, self._allow_na, self._warn)
 
-    def conform(self, parts: Sequence[Any], bare: bool = False) -> Batch:
-        """`parts` are x, y and sample_weight. A `bare` x reaches the step outside any list."""
+    def names_inputs(self, value: Any) -> bool:
+        """Whether `value` is a list with the names of the model's inputs, and so is `x`."""
+        names = set(self.layout.inputs.names)
+        if not (isinstance(value, dict) and names and names <= set(value)):
+            return False
+        return not any(name.lower() in PARTS for name in set(value) - names)
+
+    def conform(self, parts: Parts, whole: bool = False) -> Batch:
+        """With `whole`, the parts are all the data, and Batch.take() makes its batches."""
         try:
-            return self._conform(parts, bare, declared=True)
+            return self._conform(parts, whole, declared=True)
         except BatchError:
             if not self.layout.custom_step:
                 raise
-            return self._conform(parts, bare, declared=False)
+            return self._conform(parts, whole, declared=False)
 
-    def _conform(self, parts: Sequence[Any], bare: bool, declared: bool) -> Batch:
-        layout, matcher = self.layout, Matcher()
+    def _conform(self, parts: Parts, whole: bool, declared: bool) -> Batch:
+        layout, matcher = self.layout, Matcher(self.layout.shows_batch)
         structure: list[Structure] = []
-        for part, value in enumerate(parts):
+        for part, value in enumerate(parts.values):
             if declared and (part == 0 or not layout.custom_step):
                 ports = layout.outputs if part else layout.inputs
                 structure.append(matcher.declared(value, part, ports))
@@ -52,23 +66,43 @@ class Conformer:
         if not leaves:
             raise BatchError("It holds no array.")
         chosen = self._choose_shapes(leaves)
-        arrays, types, doubt = [], [], ""
+        arrays, types, fallback, doubt = [], [], [], ""
         for leaf, shape in zip(leaves, chosen, strict=True):
-            dtype = self._dtype(leaf)
+            dtype = self._target_dtype(leaf)
             check_values(leaf.array, dtype, leaf.label, self._allow_na)
-            arrays.append(leaf.array.reshape(shape))
-            types.append(TensorType(dtype, self._open_axes(leaf, shape)))
+            array = leaf.array.reshape(shape)
+            arrays.append(array.dense() if isinstance(array, SparseRows) and not whole else array)
+            types.append(TensorType(self._dtype(leaf, dtype, whole), self._open_axes(leaf, shape)))
+            fallback.append(dtype)
             doubt = doubt or self._doubt(leaf, shape)
         self._earlier.update(zip((leaf.label for leaf in leaves), chosen, strict=True))
-        bare = bare and not isinstance(structure[0], list)
-        return Batch(structure[0] if bare else structure, tuple(arrays), tuple(types), doubt)
+        self._warn_of_unused([*matcher.unused, *parts.unused])
+        top = structure[0] if parts.bare and not isinstance(structure[0], list) else structure
+        return Batch(top, tuple(arrays), tuple(types), doubt, tuple(fallback))
 
-    def _dtype(self, leaf: Leaf) -> str:
+    def _warn_of_unused(self, labels: list[str]) -> None:
+        if labels:
+            shown = ", ".join(f"`{label}`" for label in sorted(labels)[:10])
+            more = f" and {len(labels) - 10} more" if len(labels) > 10 else ""
+            self._warn("unused", f"The model has no use for {shown}{more}: passed over.")
+
+    def _target_dtype(self, leaf: Leaf) -> str:
         floatx = self.layout.floatx
         declared = leaf.port.type.dtype if leaf.port and leaf.part == 0 else None
         if leaf.part == 2 and not self.layout.custom_step:
             declared = floatx
         return target_dtype(leaf.array, declared, floatx, leaf.label)
+
+    def _dtype(self, leaf: Leaf, target: str, whole: bool) -> str:
+        """An array from Python keeps its dtype wherever fit() lets it. Others get `target`."""
+        layout, own = self.layout, leaf.array.dtype
+        if leaf.origin == "r" or not (own.kind in "biufc" or own.name == "bfloat16"):
+            return target
+        is_cast = leaf.origin == "numpy" if layout.floats_by_class else whole
+        if "float" in own.name and is_cast:
+            # Where no code can tell, skipping floatx keeps large ids exact.
+            return layout.floatx if layout.shows_batch else target
+        return own.name
 
     def _choose_shapes(self, leaves: list[Leaf]) -> list[Shape]:
         """The one reading of the arrays in which they all have as many rows."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.errors import BatchError
 from kerasfleet.values import Array
 
@@ -27,9 +28,20 @@ def show_shape(shape: Sequence[int | None]) -> str:
     return "(" + ", ".join("any" if size is None else str(size) for size in shape) + ")"
 
 
-def as_array(value: Any, label: str, text_wanted: bool = False) -> Array:
-    """A NumPy view of one array. Text comes back as UTF-8 bytes."""
+def as_array(value: Any, label: str, text_wanted: bool = False) -> Array | SparseRows:
+    """A view of one array. Text comes back as UTF-8 bytes."""
+    if kind_of(value) == "sparse":
+        starts, columns, values = (_dense(value[x], label) for x in ("starts", "columns", "values"))
+        return SparseRows(starts, columns, values, value["shape"][1], tuple(value["shape"]))
+    if kind_of(value) == "python" and hasattr(value["value"], "tocsr"):
+        return SparseRows.from_scipy(value["value"])
+    return _dense(value, label, text_wanted)
+
+
+def _dense(value: Any, label: str, text_wanted: bool = False) -> Array:
     match kind_of(value):
+        case "python":
+            value = value["value"]
         case "factor" if text_wanted:
             value = value["labels"]
         case "factor":
@@ -46,7 +58,7 @@ def as_array(value: Any, label: str, text_wanted: bool = False) -> Array:
         case str():
             raise BatchError(f"`{label}` must be an array, not {value['what']}.")
     name = type(value).__name__
-    if "Sparse" in name or "Ragged" in name or type(value).__module__.startswith("scipy.sparse"):
+    if "Sparse" in name or "Ragged" in name:
         raise BatchError(
             f"`{label}` is {'ragged' if 'Ragged' in name else 'sparse'} ({name}), "
             "and only dense arrays can be split over replicas.",
@@ -88,14 +100,14 @@ def _frame_as_matrix(columns: dict[str, Any], label: str, text_wanted: bool) -> 
                 f"but the model needs {'text' if text_wanted else 'numbers'}.",
                 "Encode that column or leave it out.",
             )
-        arrays.append(array)
+        arrays.append(array.dense() if isinstance(array, SparseRows) else array)
     if not arrays:
         raise BatchError(f"`{label}` is a data frame with no columns.")
     return np.column_stack(arrays)
 
 
-def target_dtype(array: Array, declared: str | None, floatx: str, label: str) -> str:
-    """The dtype that an array gets in the feed."""
+def target_dtype(array: Array | SparseRows, declared: str | None, floatx: str, label: str) -> str:
+    """The dtype that an array gets in the feed, unless it keeps its own."""
     is_text = array.dtype == object
     if declared is not None:
         if is_text != (declared == "string"):
@@ -107,8 +119,11 @@ def target_dtype(array: Array, declared: str | None, floatx: str, label: str) ->
     return array.dtype.name if array.dtype.kind == "i" else floatx
 
 
-def check_values(array: Array, dtype: str, label: str, allow_na: bool) -> None:
+def check_values(whole: Array | SparseRows, dtype: str, label: str, allow_na: bool) -> None:
     """Refuses missing values, and whole numbers that `dtype` would wrap around."""
+    array = whole.values if isinstance(whole, SparseRows) else whole
+    if array.dtype.kind == "V" and "float" in array.dtype.name:  # bfloat16, not one of NumPy's
+        array = array.astype(np.float32)
     if array.dtype.kind not in "fiu" or not array.size:
         return
     floating = "float" in dtype
@@ -116,8 +131,9 @@ def check_values(array: Array, dtype: str, label: str, allow_na: bool) -> None:
         return
     lowest = array.min()  # NaN if any value is, and faster than isnan()
     if lowest != lowest:
-        index = np.argwhere(np.isnan(array))[0]
-        is_na = array.dtype == np.float64 and array[tuple(index)].view(np.int64) % 2**32 == 1954
+        index = tuple(np.argwhere(np.isnan(array))[0])
+        is_na = array.dtype == np.float64 and array[index].view(np.int64) % 2**32 == 1954
+        index = whole.position(index[0]) if isinstance(whole, SparseRows) else index
         hint = "Remove or impute missing values"
         raise BatchError(
             f"`{label}[{', '.join(str(i + 1) for i in index)}]` is {'NA' if is_na else 'NaN'}.",

@@ -7,6 +7,8 @@ from typing import Any
 
 from kerasfleet.batches.batch import Port, Ports, Structure
 from kerasfleet.batches.leaves import as_array, is_nested, kind_of
+from kerasfleet.batches.origins import origin_of
+from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.errors import BatchError
 from kerasfleet.values import Array
 
@@ -17,10 +19,23 @@ PARTS = ("x", "y", "sample_weight")
 class Leaf:
     """One array: `part` indexes PARTS, and `label` is how R would refer to it."""
 
-    array: Array
+    array: Array | SparseRows
     part: int
     label: str
     port: Port | None
+    origin: str
+
+
+@dataclass(frozen=True)
+class Parts:
+    """x, y and sample_weight. A `bare` x reaches the step outside any list.
+
+    `unused` labels what else the batch had.
+    """
+
+    values: list[Any]
+    bare: bool = False
+    unused: tuple[str, ...] = ()
 
 
 def _items(value: Any) -> list[tuple[str, Any]] | None:
@@ -48,15 +63,22 @@ def _place(items: list[tuple[str, Any]], names: list[str]) -> list[Any]:
     return [placed.get(i) for i in range(max(placed, default=-1) + 1)]
 
 
-def split_parts(raw: Any, any_length: bool) -> list[Any]:
+def split_parts(raw: Any, any_length: bool) -> Parts:
     """x, y and sample_weight of a list that a generator returned."""
     items = _items(raw)
     if items is None:
-        came = raw.get("what", f"a {raw['.kind']}") if kind_of(raw) else "an array"
+        is_array = kind_of(raw) in (None, "python")
+        came = "an array" if is_array else raw.get("what", f"a {raw['.kind']}")
         raise BatchError(
             f"It must be a list, not {came.replace('a frame', 'a data frame')}.",
             "Return `list(x, y)` or `list(x, y, sample_weight)`.",
         )
+    unused: list[str] = []
+    for i in reversed(range(len(items))):
+        name, value = items[i]
+        if len(items) > len(PARTS) and not any_length and name and name.lower() not in PARTS:
+            del items[i]
+            unused[:0] = [name] if value is not None else []
     parts = _place([(name.lower(), value) for name, value in items], list(PARTS))
     while parts and parts[-1] is None:
         parts.pop()
@@ -67,14 +89,19 @@ def split_parts(raw: Any, any_length: bool) -> list[Any]:
             f"It has {len(parts)} parts, but only `x`, `y` and `sample_weight` are expected.",
             "Put several inputs in a list of their own: `list(list(x1, x2), y)`.",
         )
-    return parts
+    return Parts(parts, unused=tuple(unused))
 
 
 class Matcher:
-    """Gathers the leaves of one batch."""
+    """Gathers the leaves of one batch, and the labels of what it passes over.
 
-    def __init__(self) -> None:
+    With `keeps_names`, a fully named list stays one, for the user's code to read.
+    """
+
+    def __init__(self, keeps_names: bool = False) -> None:
         self.leaves: list[Leaf] = []
+        self.unused: list[str] = []
+        self._keeps_names = keeps_names
 
     def free(self, value: Any, part: int, label: str) -> Structure:
         """Takes a part as it comes."""
@@ -89,10 +116,10 @@ class Matcher:
 
     def declared(self, value: Any, part: int, ports: Ports) -> Structure:
         """Takes a part by name, else by position, as the model declares it."""
-        label, names = PARTS[part], [port.name for port in ports.ports]
-        items = self._columns(value, label, names) if kind_of(value) == "frame" else _items(value)
+        label, names = PARTS[part], ports.names
         if value is None or not names:
             return self.free(value, part, label)
+        items = self._columns(value, label, names) if kind_of(value) == "frame" else _items(value)
         if items is None and (len(names) == 1 or part > 0):
             if len(names) > 1:  # One target or weight for all outputs: Keras's to judge.
                 return self.free(value, part, label)
@@ -100,19 +127,63 @@ class Matcher:
             return {names[0]: leaf} if ports.named and part < 2 else leaf
 
         items = items or [("", value)]
-        noun = "output" if part else "input"
-        for name, _ in items:
-            if name and name not in names:
-                raise BatchError(
-                    f"`{label}` has an element `{name}`, but the model has no such {noun}.",
-                    f"Its {noun}s are: {', '.join(names)}.",
-                )
+        given = [name for name, _ in items if name]
+        if self._keeps_names and len(set(given)) == len(items):
+            if part > 0 or set(names) <= set(given):
+                return self._with_names(items, part, ports)
+        elif self._keeps_names and part > 0 and len(items) > len(names):
+            return self.free(value, part, label)
+        if not given and part > 0 and 1 < len(names) >= len(items):
+            items = self._paired(items, ports)
+            if part == 1:  # It stays a list, so that Keras pairs it with losses and metrics.
+                return list(self._with_names(items, part, ports).values())
+        return self._in_order(self._known(items, part, ports), part, ports)
+
+    @staticmethod
+    def _paired(items: list[tuple[str, Any]], ports: Ports) -> list[tuple[str, Any]]:
+        """Unnamed targets or weights, each with the name of the output that Keras gives it to."""
+        skips = ports.short_lists_skip and len(items) == len(ports.needed)
+        names = ports.needed if skips else ports.names
+        return [(name, item) for name, (_, item) in zip(names, items, strict=False)]
+
+    def _with_names(
+        self, items: list[tuple[str, Any]], part: int, ports: Ports
+    ) -> dict[str, Structure]:
+        by_name = {port.name: port for port in ports.ports}
+        return {
+            name: self._leaf(item, part, f"{PARTS[part]}${name}", by_name[name])
+            if name in by_name and item is not None
+            else self.free(item, part, f"{PARTS[part]}${name}")
+            for name, item in items
+        }
+
+    def _known(
+        self, items: list[tuple[str, Any]], part: int, ports: Ports
+    ) -> list[tuple[str, Any]]:
+        """The items without those of other names, which may be typos if something is missing."""
+        label, names = PARTS[part], ports.names
+        extra = [name for name, _ in items if name and name not in names]
+        known = [(name, item) for name, item in items if name not in extra]
+        if not extra:
+            return known
+        values = dict(zip(names, _place(known, names), strict=False))
+        if not known or any(values.get(name) is None for name in ports.needed):
+            noun = "output" if part else "input"
+            raise BatchError(
+                f"`{label}` has an element `{extra[0]}`, but the model has no such {noun}.",
+                f"Its {noun}s are: {', '.join(names)}.",
+            )
+        self.unused += [f"{label}${name}" for name in extra]
+        return known
+
+    def _in_order(self, items: list[tuple[str, Any]], part: int, ports: Ports) -> Structure:
+        label, names = PARTS[part], ports.names
         values = _place(items, names)
         values += [None] * (len(names) - len(values))
         if len(values) > len(names) or (part == 0 and any(v is None for v in values)):
             raise BatchError(
-                f"`{label}` has {sum(v is not None for v in values)} array(s), "
-                f"but the model has {len(names)} {noun}(s): {', '.join(names)}."
+                f"`{label}` has {sum(v is not None for v in values)} array(s), but the model "
+                f"has {len(names)} {'output' if part else 'input'}(s): {', '.join(names)}."
             )
         leaves: list[Structure] = [
             None if item is None else self._leaf(item, part, f"{label}${port.name}", port)
@@ -122,13 +193,13 @@ class Matcher:
             return dict(zip(names, leaves, strict=True))
         return leaves[0] if len(leaves) == 1 else leaves
 
-    @staticmethod
-    def _columns(frame: Any, label: str, names: list[str]) -> list[tuple[str, Any]] | None:
+    def _columns(self, frame: Any, label: str, names: list[str]) -> list[tuple[str, Any]] | None:
         """A data frame's columns for the named ports, or None if it is one matrix."""
         columns = frame["columns"]
         missing = [name for name in names if name not in columns]
         if not missing:
-            return [(name, columns[name]) for name in names]
+            self.unused += [f"{label}${name}" for name in columns if name not in names]
+            return [(name, column) for name, column in columns.items() if name in names]
         if len(names) > 1:
             raise BatchError(
                 f"`{label}` has no column `{missing[0]}`.",
@@ -140,5 +211,6 @@ class Matcher:
         if _items(value) is not None:
             raise BatchError(f"`{label}` must be an array, not a list.")
         text_wanted = part == 0 and port is not None and port.type.dtype == "string"
-        self.leaves.append(Leaf(as_array(value, label, text_wanted), part, label, port))
+        array = as_array(value, label, text_wanted)
+        self.leaves.append(Leaf(array, part, label, port, origin_of(value)))
         return len(self.leaves) - 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -32,6 +33,8 @@ def private(owner: Any, name: str) -> Any:
 
 class Keras3:
     sums_added_losses = True  # whether what add_loss() is given is summed to one value
+    floats_by_class = False  # see Layout
+    short_lists_skip = True  # see Ports
 
     def __init__(self, keras: Any) -> None:
         self.keras = keras
@@ -49,6 +52,13 @@ class Keras3:
     def compilation(self, model: Any) -> Any:
         """An object that each call of compile() replaces."""
         return private(model, "_compile_config") if self.is_compiled(model) else None
+
+    def input_order(self, inputs: dict[str, Any]) -> list[str]:
+        """The keys of named inputs, in the order in which an unnamed list has them."""
+        return list(inputs)  # fit() refuses such a list unless this order is also the sorted one.
+
+    def output_order(self, outputs: dict[str, Any]) -> list[str]:
+        return list(outputs) if isinstance(outputs, OrderedDict) else sorted(outputs)
 
     def layers(self, model: Any) -> list[Any]:
         return list(private(model, "_flatten_layers")())
@@ -119,12 +129,20 @@ class Keras2(Keras3):
     """tf-keras, which the older R package `keras` uses."""
 
     sums_added_losses = False
+    floats_by_class = True
+    short_lists_skip = False
 
     def check(self) -> None:
         pass
 
     def is_compiled(self, model: Any) -> bool:
         return bool(private(model, "_is_compiled"))
+
+    def input_order(self, inputs: dict[str, Any]) -> list[str]:
+        return sorted(inputs)
+
+    def output_order(self, outputs: dict[str, Any]) -> list[str]:
+        return sorted(outputs)
 
     def storage(self, variable: Any) -> Any:
         # Under mixed precision, a variable is wrapped in one that casts.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -26,8 +28,10 @@ def _declared(model: Any, *names: str) -> Any:
     return []
 
 
-def _ports(tensors: Any, names: list[str]) -> Ports:
+def _ports(tensors: Any, names: list[str], order: Callable[[Any], list[str]]) -> Ports:
     named = isinstance(tensors, dict)
+    if named:
+        tensors = {name: tensors[name] for name in order(tensors)}
     flat = list(tensors.values()) if named else tensors if tf.nest.is_nested(tensors) else [tensors]
     if any(tf.nest.is_nested(tensor) or getattr(tensor, "optional", False) for tensor in flat):
         return Ports()
@@ -40,10 +44,25 @@ def _ports(tensors: Any, names: list[str]) -> Ports:
     return Ports(tuple(ports), named)
 
 
+def _without_loss(names: list[str], loss: Any) -> frozenset[str]:
+    """The outputs that a list or a dictionary of losses leaves out."""
+    if isinstance(loss, list | tuple) and len(loss) == len(names):
+        loss = dict(zip(names, loss, strict=True))
+    if not isinstance(loss, dict) or not set(loss) <= set(names):
+        return frozenset()
+    return frozenset(name for name in names if loss.get(name) is None)
+
+
 def layout_of(model: Any, dialect: Keras3, kind: Kind) -> Layout:
+    names = list(_declared(model, "output_names"))
+    outputs = _ports(_declared(model, "output", "outputs"), names, dialect.output_order)
+    optional = _without_loss(outputs.names, getattr(model, "loss", None))
+    hooks = () if kind is Kind.PREDICT else ("compute_loss", "compute_metrics")
     return Layout(
-        _ports(_declared(model, "input", "inputs"), []),
-        _ports(_declared(model, "output", "outputs"), list(_declared(model, "output_names"))),
+        _ports(_declared(model, "input", "inputs"), [], dialect.input_order),
+        replace(outputs, optional=optional, short_lists_skip=dialect.short_lists_skip),
         dialect.keras.backend.floatx(),
-        overrides(model, dialect, f"{kind.value}_step"),
+        custom_step=overrides(model, dialect, f"{kind.value}_step"),
+        custom_loss=any(overrides(model, dialect, hook) for hook in hooks),
+        floats_by_class=dialect.floats_by_class,
     )

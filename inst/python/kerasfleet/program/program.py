@@ -92,12 +92,12 @@ class Program:
         if self._fixed_rows:
             types = fixed
         exact = Signature(batch.structure, types)
-        floated = exact.floated(self.dialect.keras.backend.floatx())
-        # Code that was written for doubles may reject R's integers.
         attempt = self._try(kind, exact)
-        if isinstance(attempt, Exception) and floated != exact:
-            retry = self._try(kind, floated)
-            attempt = attempt if isinstance(retry, Exception) else retry
+        # Code that was written for floatx may reject R's integers or NumPy's doubles.
+        for recast in exact.recast(batch, self.dialect.keras.backend.floatx()):
+            if isinstance(attempt, Exception):
+                retry = self._try(kind, recast)
+                attempt = attempt if isinstance(retry, Exception) else retry
         if isinstance(attempt, Exception):
             with_rows = Signature(batch.structure, fixed)
             return self._add(kind, *self._with_fixed_rows(kind, with_rows, batch, attempt))

@@ -43,7 +43,7 @@ class Callbacks:
         self.all = list(callbacks)
         self.builtin = builtin
         self.seconds = 0.0
-        self.watches_for_nan = any(type(c) is builtin.TerminateOnNaN for c in callbacks)
+        self.watches_for_nan = any(isinstance(c, builtin.TerminateOnNaN) for c in callbacks)
         self.lock_step = {kind.value for kind in Kind if self._has_batch_hooks(kind)}
         self.hooks = {hook for hook in dir(builtin.Callback) if self._overridden(hook)}
         self.hooks |= {hook.replace("on_batch", "on_train_batch") for hook in self.hooks}
@@ -94,12 +94,15 @@ class Callbacks:
         return any(self._needs(callback, hook) for callback in self.all for hook in hooks)
 
     def close_files(self) -> None:
-        """After an early ending, where Keras would call no hook and leave these open."""
+        """After an early ending, where Keras would call no hook and leave these open.
+
+        A subclass's own `on_train_end` is not called, since the training has not finished.
+        """
         writers = (self.builtin.CSVLogger, self.builtin.TensorBoard)
         for callback in self.all if self._begun else ():
-            if type(callback) in writers:
+            if writer := next((cls for cls in writers if isinstance(callback, cls)), None):
                 try:
-                    callback.on_train_end()
+                    writer.on_train_end(callback)
                 except (AttributeError, IndexError):
                     continue  # It had not opened them.
 

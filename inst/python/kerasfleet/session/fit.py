@@ -27,8 +27,9 @@ class Fit(Job):
         self._training = self.streams[0]
         self._validation = None
         if settings.validation is not None and settings.validation.kind == "split":
+            reader = self.reader("validation", Kind.TEST)
             self._validation = choose.split_off(
-                self._training, settings.validation, settings.validation_split
+                self._training, settings.validation, settings.validation_split, reader
             )
             self.streams.append(self._validation)
         elif settings.validation is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.errors import ArgumentError, BatchError, ModelError
 from kerasfleet.program.facts import model_facts
+from kerasfleet.program.layout import overrides
 from kerasfleet.protocol import Kind
 from kerasfleet.routines import Routine, Status
 from kerasfleet.session.agreement import insist_on_same, settings_facts
@@ -19,9 +20,12 @@ from kerasfleet.session.passes import Pass, Passes
 from kerasfleet.session.rebuilds import Rebuilds
 from kerasfleet.session.settings import Settings
 from kerasfleet.sources import choose
+from kerasfleet.sources.preprocessing import preprocessing_of
+from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Stream
 
 _NOTICEABLE_SECONDS = 2.0
+_METHODS = {Kind.TRAIN: "fit", Kind.TEST: "evaluate", Kind.PREDICT: "predict"}
 _ADVICE = {
     "generator": "Make batches in parallel, with `batch_source(fn, n, workers = 4)`.",
     "indexed": "Give batch_source() more `workers`.",
@@ -46,11 +50,29 @@ class Job:
         self.passes = Passes(engine, self.callbacks, self.rebuilds, notices, settings.verbose)
         self.history: list[tuple[int, dict[str, Any]]] = []  # each finished epoch's logs
         self.streams: list[Stream] = []
+        self._warn_of_own_methods()
         self.open_stream(self.name, self.kind, settings.data)
 
+    def _warn_of_own_methods(self) -> None:
+        """A model that preprocesses overrides them just for that, which is done here too."""
+        kinds = [self.kind, Kind.TEST] if self.settings.validation else [self.kind]
+        methods = (_METHODS[kind] for kind in kinds)
+        own = [f"`{m}()`" for m in methods if overrides(self.model, self.engine.program.dialect, m)]
+        if own and preprocessing_of(self.model) is None:
+            self.notices.warn(
+                "override",
+                f"The model has its own {' and '.join(own)}, which "
+                f"{_METHODS[self.kind]}_distributed() does not call. Move that code into a "
+                "callback, a step, or a `preprocess_samples()` method if it prepares the data.",
+            )
+
+    def reader(self, name: str, kind: Kind) -> Reader:
+        layout = self.engine.program.layout(kind)
+        conformer = Conformer(layout, self.settings.control.allow_na, self.notices.warn)
+        return Reader(name, conformer, kind is Kind.PREDICT, preprocessing_of(self.model))
+
     def open_stream(self, name: str, kind: Kind, data: choose.Data) -> Stream:
-        conformer = Conformer(self.engine.program.layout(kind), self.settings.control.allow_na)
-        self.streams.append(choose.open_stream(name, kind, data, conformer))
+        self.streams.append(choose.open_stream(kind, data, self.reader(name, kind)))
         if self.streams[-1].source.in_background:
             self.engine.slice = 0.001  # Each call of R from a dataset waits for a slice to end.
         return self.streams[-1]
@@ -69,7 +91,7 @@ class Job:
         self.callbacks.join(needs, first=team.rank == 0)
         for stream in self.streams:
             if stream.source.divisible:
-                stream.source.rank, stream.source.workers = team.rank, team.size
+                stream.source.divide(team.rank, team.size)
 
     def run(self) -> Routine[Status]:
         raise NotImplementedError
@@ -112,9 +134,10 @@ class Job:
             )
 
     def warn_if_short(self, done: Pass, consequence: str = "") -> bool:
-        short = done.ran_out and (not done.step or done.stream.steps_given)
+        promised = done.stream.steps_given and not done.stream.capped
+        short = done.ran_out and (not done.step or promised)
         if short:
-            of = f" of {done.stream.steps}" if done.stream.steps_given else ""
+            of = f" of {done.stream.steps}" if promised else ""
             self.notices.warn(
                 "exhausted",
                 f"The {done.stream.name} data ran out after {done.step}{of} steps. {consequence}",

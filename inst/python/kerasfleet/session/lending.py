@@ -24,9 +24,11 @@ class Lender:
             offer = None
             if batch is not None:
                 row = batch.take(np.arange(1))
-                offer = Signature(row.structure, row.types).to_json(), row.arrays
+                offer = Signature(row.structure, row.types).to_json(), row.arrays, row.fallback
             offers = yield from self._engine.gather(offer)
             if offer := offer or next(filter(None, offers), None):
                 signature = Signature.from_json(offer[0])
-                self._rows[stream] = Batch(signature.structure, tuple(offer[1]), signature.types)
+                self._rows[stream] = Batch(
+                    signature.structure, tuple(offer[1]), signature.types, fallback=tuple(offer[2])
+                )
         return batch or self._rows.get(stream)

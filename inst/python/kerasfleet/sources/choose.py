@@ -8,15 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.batches.conform import Conformer
 from kerasfleet.errors import ArgumentError, BatchError
 from kerasfleet.protocol import Kind
 from kerasfleet.sources.datasets import TfDataset
-from kerasfleet.sources.generators import PythonIterator, Reader, RGenerator
+from kerasfleet.sources.generators import PythonIterator, RGenerator
 from kerasfleet.sources.indexed import Arrays, KerasDataset, RIndexed
+from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source, Stream
-
-_BATCH_SIZE = 32
 
 
 @dataclass
@@ -27,6 +25,7 @@ class Data:
     value: Any = None
     length: int = 0
     steps: int | None = None
+    capped: bool = False  # whether `steps` is Keras's limit, where the user gave none
     batch_size: int | None = None
     shuffle: bool = False
     class_weight: Mapping[str, float] | None = None
@@ -44,12 +43,12 @@ def kind_of_object(value: Any) -> str:
     return "iterator" if isinstance(value, Iterator) else "arrays"
 
 
-def open_stream(name: str, kind: Kind, data: Data, conformer: Conformer) -> Stream:
-    source = _source(data, Reader(name, conformer, kind is Kind.PREDICT))
+def open_stream(kind: Kind, data: Data, reader: Reader) -> Stream:
+    source = _source(data, reader)
     data.value = None  # The source alone holds it now, and lets go of it on R's thread.
     source.stride = data.steps if kind is Kind.TRAIN else None
     weights = {int(label): weight for label, weight in (data.class_weight or {}).items()}
-    return Stream(name, source, data.steps, weights or None)
+    return Stream(reader.name, source, data.steps, weights or None, data.capped)
 
 
 def _source(data: Data, reader: Reader) -> Source:
@@ -67,16 +66,15 @@ def _source(data: Data, reader: Reader) -> Source:
             if feeder := getattr(data.value, "kerasfleet_feeder", None):
                 return RGenerator(feeder.source, reader, feeder.ahead)
             return TfDataset(data.value, reader, data.steps is not None)
-    parts = list(data.value)
     try:
-        whole = reader.conformer.conform(parts, bare=len(parts) == 1)
+        whole = reader.whole(data.value)
     except BatchError as error:
         message = f"The {reader.name} data cannot be used. {error.message}"
         raise BatchError(message, *error.hints) from None
-    return Arrays(whole, data.batch_size or _BATCH_SIZE, data.shuffle)
+    return Arrays(whole, range(whole.rows), data.batch_size, data.steps, data.shuffle, reader)
 
 
-def split_off(training: Stream, validation: Data, fraction: float) -> Stream:
+def split_off(training: Stream, validation: Data, fraction: float, reader: Reader) -> Stream:
     """Moves the last rows of arrays into a stream of their own."""
     arrays = training.source
     assert isinstance(arrays, Arrays)
@@ -86,6 +84,7 @@ def split_off(training: Stream, validation: Data, fraction: float) -> Stream:
         raise ArgumentError(
             f"`validation_split = {fraction}` leaves no rows on one side of {whole.rows}."
         )
-    arrays.hold(whole.take(slice(cut)))
-    rest = Arrays(whole.take(slice(cut, None)), validation.batch_size or _BATCH_SIZE, shuffle=False)
-    return Stream("validation", rest, validation.steps, None)
+    arrays.hold(range(cut))
+    rows = range(cut, whole.rows)
+    rest = Arrays(whole, rows, validation.batch_size, validation.steps, False, reader)
+    return Stream(reader.name, rest, validation.steps, None, validation.capped)

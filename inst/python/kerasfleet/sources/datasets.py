@@ -11,11 +11,12 @@ from typing import Any
 import tensorflow as tf
 
 from kerasfleet.batches.batch import Batch
+from kerasfleet.batches.origins import map_leaves, mark_tensor
 from kerasfleet.errors import ArgumentError
 from kerasfleet.routines import Routine, Wait
 from kerasfleet.sources import feeders
-from kerasfleet.sources.generators import Reader
 from kerasfleet.sources.pending import background_sources
+from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source
 
 _POLL = 0.001  # The main thread serves one call of R each time that it wakes.
@@ -33,15 +34,12 @@ def _check_dense(dataset: Any, name: str) -> None:
             )
 
 
-def _to_numpy(value: Any) -> Any:
-    return value if value is None else value.numpy()
-
-
 class TfDataset(Source):
     in_background = True
 
     def __init__(self, dataset: Any, reader: Reader, steps_given: bool) -> None:
-        _check_dense(dataset, reader.name)
+        if not reader.preprocesses:
+            _check_dense(dataset, reader.name)
         size = int(dataset.cardinality())
         if size == tf.data.INFINITE_CARDINALITY and not steps_given:
             raise ArgumentError(
@@ -73,7 +71,8 @@ class TfDataset(Source):
             self._start_over()
             return None
         self._used += 1
-        return self._reader.from_python(raw)
+        read = self._reader.from_tensors if self._reader.preprocesses else self._reader.from_python
+        return (yield from read(raw, number))
 
     def end(self) -> Routine[None]:
         if not self.stride and self._used == self.length:
@@ -115,6 +114,8 @@ class TfDataset(Source):
             try:
                 if iterator is None:
                     iterator = iter(self._dataset)
-                self._answers.put(tf.nest.map_structure(_to_numpy, next(iterator, None)))
+                raw = next(iterator, None)
+                as_is = self._reader.preprocesses
+                self._answers.put(raw if as_is else map_leaves(mark_tensor, raw))
             except Exception as error:
                 self._answers.put(RuntimeError(getattr(error, "message", str(error))))

@@ -12,6 +12,7 @@ import traceback
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from kerasfleet.batches.batch import Batch, Layout, Signature, pack
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.matching import split_parts
+from kerasfleet.batches.origins import mark_within_r
 from kerasfleet.errors import BatchError
 from kerasfleet.routines import Draw, Routine
 from kerasfleet.sources.pending import background_sources
@@ -48,7 +50,7 @@ class Feeder:
         if not batches:
             raise BatchError("The generator ended before its first batch.")
         self._signature = Signature(batches[0].structure, batches[0].types)
-        for batch in batches:
+        for batch in map(self._with_first_floats, batches):
             if self._signature.resembles(batch):
                 self._signature = self._signature.widened(batch)
         for raw in first:
@@ -69,12 +71,22 @@ class Feeder:
             self._changed.notify_all()
 
     def _conform(self, raw: Any) -> Batch:
-        return self._conformer.conform(split_parts(raw, any_length=True))
+        return self._conformer.conform(split_parts(mark_within_r(raw), any_length=True))
+
+    def _with_first_floats(self, batch: Batch) -> Batch:
+        """A dataset's types are fixed, so floats of any width get that of the first batch."""
+        if batch.structure != self._signature.structure:
+            return batch
+        types = (
+            replace(type_, dtype=first) if "float" in first and "float" in type_.dtype else type_
+            for type_, first in zip(batch.types, self._signature.dtypes, strict=True)
+        )
+        return replace(batch, types=tuple(types))
 
     def _element(self, raw: Any) -> Any:
         if raw is None:
             return None
-        batch, signature = self._conform(raw), self._signature
+        batch, signature = self._with_first_floats(self._conform(raw)), self._signature
         if not signature.accepts(batch):
             shapes = ", ".join(
                 f"{t.dtype} {show_shape(a.shape)}"

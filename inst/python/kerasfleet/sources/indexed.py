@@ -9,9 +9,11 @@ import numpy as np
 from kerasfleet.batches.batch import Batch
 from kerasfleet.errors import BatchError
 from kerasfleet.routines import Call, Draw, Routine
-from kerasfleet.sources.generators import Reader
+from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source
 from kerasfleet.values import Array
+
+_BATCH_SIZE = 32
 
 
 class Indexed(Source):
@@ -48,24 +50,47 @@ class Indexed(Source):
 
 
 class Arrays(Indexed):
-    """Views of the user's arrays. Only one batch at a time is copied."""
+    """Views of the `rows` of the user's arrays. Only one batch at a time is copied.
 
-    def __init__(self, whole: Batch, batch_size: int, shuffle: bool) -> None:
+    As under fit(), `steps` without a `batch_size` divides the rows into that many batches.
+    """
+
+    def __init__(
+        self,
+        whole: Batch,
+        rows: range,
+        batch_size: int | None,
+        steps: int | None,
+        shuffle: bool,
+        reader: Reader,
+    ) -> None:
         super().__init__(shuffle)
-        self.batch_size = batch_size
-        self.hold(whole)
+        self.whole = whole
+        self._size_given = batch_size
+        self._steps = steps
+        self._reader = reader
+        self.hold(rows)
 
     def describe(self) -> str:
-        return f"{self.whole.rows} rows in batches of {self.batch_size}"
+        return f"{len(self._rows)} rows in batches of {self._batch_size}"
 
-    def hold(self, whole: Batch) -> None:
-        self.whole = whole
-        self.length = -(-whole.rows // self.batch_size)
+    def hold(self, rows: range) -> None:
+        self._rows = rows
+        from_steps = self._steps and -(-len(rows) // (self._steps * self.workers))
+        self._batch_size = self._size_given or from_steps or _BATCH_SIZE
+        self.length = -(-len(rows) // self._batch_size)
+
+    def divide(self, rank: int, workers: int) -> None:
+        super().divide(rank, workers)
+        self.hold(self._rows)
 
     def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
-        yield from ()
-        rows = slice(index * self.batch_size, (index + 1) * self.batch_size)
-        return self.whole.take(self.order(self.whole.rows, epoch)[rows] if self._shuffle else rows)
+        places = slice(index * self._batch_size, (index + 1) * self._batch_size)
+        if self._shuffle:
+            rows = self.whole.take(self._rows.start + self.order(len(self._rows), epoch)[places])
+        else:
+            rows = self.whole.take(slice(self._rows[places].start, self._rows[places].stop))
+        return (yield from self._reader.from_rows(rows, number))
 
     def close(self) -> None:
         del self.whole  # R's memory is let go here, on R's thread.
@@ -97,7 +122,7 @@ class RIndexed(Indexed):
                 f"`fn({index + 1}, {epoch + 1})` returned NULL.",
                 "The function of a batch_source() must return a batch for every `i` up to `n`.",
             )
-        return self._reader.from_r(raw)
+        return (yield from self._reader.from_r(raw, number))
 
 
 class KerasDataset(Indexed):
@@ -122,7 +147,8 @@ class KerasDataset(Indexed):
     def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
         if self._shuffle and self.length:
             index = int(self.order(self.length, epoch)[index])
-        return self._reader.from_python((yield Call(lambda: self._dataset[index], self._name)))
+        raw = yield Call(lambda: self._dataset[index], self._name)
+        return (yield from self._reader.from_python(raw, number))
 
     def end(self) -> Routine[None]:
         yield Call(self._dataset.on_epoch_end, self._name)

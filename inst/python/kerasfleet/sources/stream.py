@@ -30,6 +30,9 @@ class Source:
         """What must be the same on every worker of a cluster."""
         return "one that starts over" if self.restarts else "a generator"
 
+    def divide(self, rank: int, workers: int) -> None:
+        self.rank, self.workers = rank, workers
+
     def taken(self, epoch: int, step: int) -> int:
         """The batches of all workers before a step. An earlier run may have had other workers."""
         start = self.resumed if self.resumed and self.resumed.epoch == epoch else Position(epoch)
@@ -50,14 +53,23 @@ class Source:
 
 
 class Stream:
+    """If it is `capped`, `steps` is only an upper limit, and the source may end before that."""
+
     def __init__(
-        self, name: str, source: Source, steps: int | None, class_weight: Mapping[int, float] | None
+        self,
+        name: str,
+        source: Source,
+        steps: int | None,
+        class_weight: Mapping[int, float] | None,
+        capped: bool = False,
     ) -> None:
         self.name = name
         self.source = source
         self.drawn = 0
         self.steps_given = steps is not None
+        self.capped = capped
         self._steps = steps
+        self._in_mid_pass = False
         self._class_weight = class_weight
 
     @property
@@ -74,6 +86,10 @@ class Stream:
     def draw(self, epoch: int, step: int) -> Routine[Batch | None]:
         try:
             batch = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
+            if batch is None and self.capped and self._in_mid_pass and not step:
+                # The cap ended the last epoch just before the source would have.
+                batch = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
+            self._in_mid_pass = batch is not None
             if batch is not None and self._class_weight is not None:
                 batch = _weighted_by_class(batch, self._class_weight)
         except BatchError as error:
@@ -112,4 +128,5 @@ def _weighted_by_class(batch: Batch, class_weight: Mapping[int, float]) -> Batch
         structure=[*parts, len(batch.arrays)],
         arrays=(*batch.arrays, weights),
         types=(*batch.types, TensorType("float32", (None,) * weights.ndim)),
+        fallback=(*batch.fallback, "float32"),
     )

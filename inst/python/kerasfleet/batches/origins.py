@@ -1,0 +1,44 @@
+"""Marks the arrays of a batch that come from Python.
+
+Their dtype was chosen, and the model gets it. That of an R array only says how R stores it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kerasfleet.batches.leaves import is_nested, kind_of
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Nested lists, with `function` applied to all in them that is no list and not None."""
+    if kind_of(value) == "list":
+        return {**value, "values": map_leaves(function, value["values"])}
+    if not is_nested(value):
+        return None if value is None else function(value)
+    if isinstance(value, dict):
+        return {name: map_leaves(function, item) for name, item in value.items()}
+    return [map_leaves(function, item) for item in value]
+
+
+def mark_tensor(tensor: Any) -> dict[str, Any]:
+    """A marked copy of a tensor's values."""
+    return {".kind": "python", "value": tensor.numpy(), "tensor": True}
+
+
+def mark_python(value: Any) -> Any:
+    """Marks each array of a batch that Python made."""
+    return map_leaves(lambda x: x if kind_of(x) else {".kind": "python", "value": x}, value)
+
+
+def mark_within_r(value: Any) -> Any:
+    """R marks a Python tuple or dictionary as a whole. This marks its arrays instead."""
+    return map_leaves(lambda x: mark_python(x["value"]) if kind_of(x) == "python" else x, value)
+
+
+def origin_of(value: Any) -> str:
+    """Whether an array is one of "r", of "numpy" or a "tensor"."""
+    if kind_of(value) != "python":
+        return "r"
+    return "tensor" if "tensor" in value or hasattr(value["value"], "numpy") else "numpy"

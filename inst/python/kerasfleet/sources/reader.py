@@ -1,0 +1,102 @@
+"""Turns what a source yielded into a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from kerasfleet.batches.batch import Batch
+from kerasfleet.batches.conform import Conformer
+from kerasfleet.batches.leaves import is_nested, kind_of
+from kerasfleet.batches.matching import Parts, split_parts
+from kerasfleet.batches.origins import mark_python, mark_within_r
+from kerasfleet.errors import BatchError
+from kerasfleet.routines import Routine
+from kerasfleet.sources.preprocessing import Preprocessor
+
+
+class Reader:
+    """`preprocess` is the model's `preprocess_samples`. A batch's `number` is for messages."""
+
+    def __init__(
+        self,
+        name: str,
+        conformer: Conformer,
+        predicting: bool,
+        preprocess: Callable[..., Any] | None = None,
+    ) -> None:
+        self.name = name
+        self._conformer = conformer
+        self._predicting = predicting
+        self._custom_step = conformer.layout.custom_step
+        self._preprocessor = (
+            Preprocessor(preprocess, name, conformer.without_model()) if preprocess else None
+        )
+
+    @property
+    def preprocesses(self) -> bool:
+        return self._preprocessor is not None
+
+    def whole(self, values: Sequence[Any]) -> Batch:
+        """All the data, from R. Batches of its rows then go through `from_rows`."""
+        parts = Parts(mark_within_r(values), bare=len(values) == 1)
+        if self._preprocessor:
+            return self._preprocessor.check(parts, whole=True)
+        return self._conformer.conform(parts, whole=True)
+
+    def from_rows(self, rows: Batch, number: int) -> Routine[Batch]:
+        if self._preprocessor is None:
+            return rows
+        return (yield from self.from_tensors(self._preprocessor.arguments(rows), number))
+
+    def from_r(self, raw: Any, number: int) -> Routine[Batch]:
+        raw = mark_within_r(raw)
+        is_array = not is_nested(raw) and kind_of(raw) != "list"
+        # A model that preprocesses may make its targets from `x`, so it too takes `x` alone.
+        if (is_array and (self._predicting or self.preprocesses)) or (
+            self._predicting and self._conformer.names_inputs(raw)
+        ):
+            return (yield from self._from_parts(Parts([raw], bare=True), number))
+        parts = split_parts(raw, self._custom_step and not self.preprocesses)
+        return (yield from self._from_parts(parts, number))
+
+    def from_python(self, raw: Any, number: int) -> Routine[Batch]:
+        raw = mark_python(raw)
+        if self.preprocesses and not isinstance(raw, list):
+            return (yield from self._from_parts(Parts([raw], bare=True), number))
+        return (yield from self._from_parts(self._python_parts(raw), number))
+
+    def from_tensors(self, raw: Any, number: int) -> Routine[Batch]:
+        """For a model that preprocesses, which gets the tensors just as they are."""
+        assert self._preprocessor is not None
+        arguments = raw if isinstance(raw, tuple) else (raw,)
+        prepared = yield from self._preprocessor.apply(arguments, number)
+        try:
+            return self._conform(self._python_parts(mark_python(prepared)))
+        except BatchError as error:
+            hint = "This is the batch as the model's `preprocess_samples` returned it."
+            raise BatchError(error.message, *error.hints, hint) from None
+
+    def _python_parts(self, raw: Any) -> Parts:
+        """As Keras reads it: anything but a tuple or list is `x` alone."""
+        named_parts = (
+            isinstance(raw, dict)
+            and {"x", "y"} <= {name.lower() for name in raw}
+            and not self._custom_step
+            and not self._conformer.names_inputs(raw)
+        )
+        if isinstance(raw, list) or named_parts:
+            return split_parts(raw, self._custom_step)
+        return Parts([raw], bare=True)
+
+    def _from_parts(self, parts: Parts, number: int) -> Routine[Batch]:
+        if self._preprocessor is None:
+            return self._conform(parts)
+        return (yield from self.from_rows(self._preprocessor.check(parts), number))
+
+    def _conform(self, parts: Parts) -> Batch:
+        only_x = self._predicting and not self._custom_step
+        return self._conformer.conform(
+            replace(parts, values=parts.values[:1], unused=()) if only_x else parts
+        )

@@ -1,13 +1,12 @@
 """The model gets what Keras's own fit(), evaluate() and predict() would give it."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from driving import drive
-
-# isort: split
-import keras
 import tf_keras
+
+from driving import drive
 
 both_versions = pytest.mark.parametrize("k", [keras, tf_keras], ids=["keras3", "keras2"])
 
@@ -186,11 +185,11 @@ class Task(keras.Model):
         return super().predict(x.map(self.preprocess_samples), **arguments)
 
 
-def task(k):
+def task(k, cls=Task):
     inputs = {"ids": k.Input((6,), dtype="int32", name="ids"), "mask": k.Input((6,), name="mask")}
     embedded = k.layers.Flatten()(k.layers.Embedding(128, 2)(inputs["ids"]))
     joined = k.layers.Concatenate()([embedded, inputs["mask"]])
-    model = Task(inputs, k.layers.Dense(2, "softmax")(joined))
+    model = cls(inputs, k.layers.Dense(2, "softmax")(joined))
     model.compile("sgd", "sparse_categorical_crossentropy")
     return model
 
@@ -214,6 +213,19 @@ def test_each_batch_is_preprocessed_once(source):
     assert_close(run("evaluate", model, data(TEXT, LABELS))["value"], logs)
     assert_close(run("predict", model, data(TEXT))["value"], predictions)
     assert Task.calls == 4 * 3
+
+
+def test_several_inputs_reach_preprocessing_as_a_tuple():
+    class Pairs(Task):
+        def preprocess_samples(self, x):
+            assert isinstance(x, tuple)
+            return super().preprocess_samples(tf.strings.join(x))
+
+    model = task(keras, Pairs)
+    parts = ((TEXT, TEXT[::-1]),)
+    dataset = tf.data.Dataset.from_tensor_slices(parts).batch(SIZE)
+    outcome = run("predict", model, given("arrays", parts)[0])
+    assert_close(outcome["value"], model.predict(dataset, verbose=0))
 
 
 def test_preprocessing_may_make_the_targets():

@@ -37,14 +37,16 @@ class Preprocessor:
     def check(self, parts: Parts, whole: bool = False) -> Batch:
         """The parts as fit() would pass them on, which is a data frame by its columns."""
         values = map_leaves(lambda x: x["columns"] if kind_of(x) == "frame" else x, parts.values)
+        if whole:
+            values[0] = _joined_if_strings(values[0])
         return self._conformer.conform(replace(parts, values=values, bare=False), whole)
 
-    def arguments(self, batch: Batch) -> Sequence[Any]:
+    def arguments(self, batch: Batch) -> tuple[Any, ...]:
         """The tensors of a batch that `check` has passed."""
         with tf.device("CPU"):
             pairs = zip(batch.arrays, batch.types, strict=True)
             tensors = [_as_tensor(array, type_.dtype) for array, type_ in pairs]
-        return tuple(pack(batch.structure, tensors))
+        return tuple(map(_with_tuples, pack(batch.structure, tensors)))
 
     def apply(self, arguments: Sequence[Any], number: int) -> Routine[Any]:
         def call() -> Any:
@@ -56,6 +58,30 @@ class Preprocessor:
         except Exception as error:
             message = f"The model's {_NAME} failed at batch {number} of the {self._name} data."
             raise ModelError(message) from error
+
+
+def _joined_if_strings(x: Any) -> Any:
+    """A task's fit() takes a list of single strings for the rows of one array."""
+    if not isinstance(x, list) or not x:
+        return x
+    rows = []
+    for item in x:
+        value = item["value"] if kind_of(item) == "python" else item
+        if isinstance(value, np.ndarray) and value.shape == (1,):
+            value = value[0]
+        if not isinstance(value, str | bytes):
+            return x
+        rows.append(value)
+    return np.array(rows, object)
+
+
+def _with_tuples(value: Any) -> Any:
+    """As in a dataset. A task takes a tuple for several inputs, but stacks a list into one."""
+    if isinstance(value, list):
+        return tuple(map(_with_tuples, value))
+    if isinstance(value, dict):
+        return {name: _with_tuples(item) for name, item in value.items()}
+    return value
 
 
 def _as_tensor(array: Array, dtype: str) -> Any:

@@ -62,21 +62,23 @@ test_that("text is preprocessed once, from a vector or a generator, and through 
   tokens <- function(text) {
     tf_module()$strings$unicode_decode(text, "UTF-8")$to_tensor(shape = list(NULL, 4L)) / 100L
   }
-  Task <- Model("Task", preprocess_samples = function(x, y = NULL) {
+  new_task <- Model("Task", preprocess_samples = function(x, y = NULL) {
     calls <<- calls + 1
     if (is.null(y)) tokens(x) else reticulate::tuple(tokens(x), y)
   })
   task <- function() {
     plain <- small_model()
-    compile(Task(plain$input, plain$output), "adam", "mse")
+    compile(new_task(plain$input, plain$output), "adam", "mse")
   }
   text <- paste0(letters[1:20], c("\u00e9", "long"))
   reference <- small_model()
   fit_plainly(reference, tokens(text), y, batch_size = 8)
 
-  model <- task()
-  fit_here(model, text, y, batch_size = 8, shuffle = FALSE)
-  expect_same_weights(model, reference)
+  for (data in list(text, as.list(text))) {
+    model <- task()
+    fit_here(model, data, y, batch_size = 8, shuffle = FALSE)
+    expect_same_weights(model, reference)
+  }
   expect_equal(
     predict_distributed(model, replaying(list(text[1])), devices = 2, control = on_thread()),
     predict(reference, tokens(list(text[1])), verbose = 0),
@@ -87,7 +89,9 @@ test_that("text is preprocessed once, from a vector or a generator, and through 
   calls <- 0
   next_batch <- replaying(lapply(rows, \(i) list(text[i], y[i, ])))
   killing <- function() {
-    if (calls == 2) ps::ps_kill(trainer_of())
+    if (calls == 2) {
+      ps::ps_kill(trainer_of())
+    }
     next_batch()
   }
   model <- task()
@@ -139,11 +143,11 @@ test_that("values that fit() accepts mean the same", {
 })
 
 test_that("NumPy arrays and tensors keep their type on the way through R", {
-  Net <- Model("Net", call = \(x) tf_module()$image$convert_image_dtype(x, "float32"))
+  net <- Model("Net", call = \(x) tf_module()$image$convert_image_dtype(x, "float32"))
   pixels <- reticulate::np_array(matrix(1:20 * 12, 5), "uint8")
-  expected <- predict(Net(), pixels, verbose = 0)
+  expected <- predict(net(), pixels, verbose = 0)
   for (data in list(pixels, tf_module()$constant(pixels), replaying(list(list(pixels))))) {
-    predicted <- predict_distributed(Net(), data, devices = 2, control = on_thread())
+    predicted <- predict_distributed(net(), data, devices = 2, control = on_thread())
     expect_equal(predicted, expected, tolerance = 1e-5)
   }
 })
@@ -154,4 +158,22 @@ test_that("a batch size with a dataset gets a warning", {
     fit_here(small_model(), dataset, batch_size = 4),
     class = "kerasfleet_warning_batch_size"
   )
+})
+
+test_that("under tfruns, a missing TensorBoard costs only its logs", {
+  modules <- reticulate::import("sys", convert = FALSE)$modules
+  hiding <- reticulate::import("unittest.mock", convert = FALSE)$patch$dict(
+    modules,
+    list(tensorboard.summary.v2 = NULL)
+  )
+  withr::local_dir(withr::local_tempdir())
+  writeLines("fit_here(model, x, y, shuffle = FALSE)", "train.R")
+  model <- small_model()
+  here <- environment()
+  said <- with(hiding, {
+    capture_messages(tfruns::training_run("train.R", echo = FALSE, view = FALSE, envir = here))
+  })
+  expect_length(grep("no TensorBoard logs", said), 1)
+  expected <- fit_plainly(small_model(), x, y)
+  expect_equal(tfruns::ls_runs()$metric_loss, expected$metrics$loss, tolerance = 1e-3)
 })

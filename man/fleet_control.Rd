@@ -16,7 +16,8 @@ fleet_control(
   step_reduction = "auto",
   remedies = character(),
   cluster = TRUE,
-  worker_timeout = 60
+  worker_timeout = 60,
+  sync_batch_norm = FALSE
 )
 }
 \arguments{
@@ -47,9 +48,11 @@ in between.}
 
 \item{checkpoint_every}{The time between checkpoints within an epoch.}
 
-\item{step_reduction}{What a \code{train_step}, \code{test_step} or \code{compute_loss} of
-your own does over the rows of a batch: \code{"mean"} or \code{"sum"}. \code{"auto"} takes
-it to be a mean, tries that on the first batch, and warns if it is not.}
+\item{step_reduction}{What a loss that you compute in a \code{train_step},
+\code{test_step}, \code{compute_loss} or \code{add_loss()} does over the rows of a batch,
+where its trace does not show that: \code{"mean"}, which \code{"auto"} stands for, or
+\code{"sum"}. This is checked on the first batch, with a warning if it is wrong.
+Compiled losses and metrics need no setting.}
 
 \item{remedies}{Remedies to use from the start, as an earlier fit's
 incidents name them: any of \code{"no_p2p"}, \code{"no_nccl"}, \code{"deterministic"} and
@@ -61,6 +64,11 @@ for a grid search. See \code{vignette("clusters")}.}
 
 \item{worker_timeout}{How long a worker of a cluster may be unreachable before
 it counts as lost. To arrive, it has \code{startup_timeout}.}
+
+\item{sync_batch_norm}{Whether every batch normalisation layer uses the
+statistics of the whole batch, as on one device, and not those of each
+replica's rows. It holds for this call, and leaves the layers as they are.
+Each such layer then makes the replicas wait for each other.}
 }
 \value{
 A list of class \code{kerasfleet_control}.

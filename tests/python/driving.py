@@ -18,21 +18,23 @@ ROWS = (7, 8, 1, 5, 6)
 
 
 def drive(job, model, batches, control=None, **arguments):
-    """The outcome, with the warnings' texts under "warnings"."""
+    """The outcome, with the texts of "warnings", of "messages" and of what was "printed"."""
     arguments = {
         "data": {"kind": "iterator", "value": iter(batches)},
         "control": {"isolation": "session", "step_timeout": 60, **(control or {})},
         "env": dict(os.environ),
         **arguments,
     }
-    run, warnings, deadline = Run(job, model, arguments), [], time.monotonic() + 150
+    run, deadline = Run(job, model, arguments), time.monotonic() + 150
+    said = {"warning": [], "message": [], "print": []}
     while (request := run.advance())["what"] != "done":
         assert time.monotonic() < deadline
         if request["what"] == "call":
             run.call()
-        elif request["what"] == "warning":
-            warnings.append(request["text"])
-    return {**run.outcome(), "warnings": warnings}
+        elif request["what"] in said:
+            said[request["what"]].append(request["text"])
+    texts = dict(zip(("warnings", "messages", "printed"), said.values(), strict=True))
+    return {**run.outcome(), **texts}
 
 
 def fit(model, batches, devices=2, **arguments):
@@ -67,18 +69,19 @@ def twins(build):
         yield build()
 
 
-def one_device(model, batches):
-    """Trains as train_on_batch() does, but lets the metrics run on; returns the last logs."""
-    step = tf.function(model.train_step, reduce_retracing=False, autograph=False)
-    shapes = tf.nest.map_structure(
-        lambda a: tf.TensorSpec((None, *a.shape[1:]), tf.constant(a).dtype), batches[0]
-    )
-    step = step.get_concrete_function(shapes)
-    model.reset_metrics()
-    for batch in batches:
-        logs = step(tf.nest.map_structure(tf.constant, batch))
-    model.optimizer.finalize_variable_values(model.trainable_weights)
-    return {name: float(value) for name, value in logs.items()}
+def as_dataset(batches):
+    def spec(array):
+        return tf.TensorSpec((None, *array.shape[1:]), tf.constant(array).dtype)
+
+    specs = tf.nest.map_structure(spec, batches[0])
+    dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
+    return dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))
+
+
+def one_device(model, batches, **arguments):
+    """Trains with plain fit(), and returns the last epoch's logs."""
+    history = model.fit(as_dataset(batches), shuffle=False, verbose=0, **arguments).history
+    return {name: values[-1] for name, values in history.items()}
 
 
 def assert_same_weights(model, reference, tolerance=1e-5):
@@ -96,7 +99,7 @@ def assert_same_answer(build, batches, devices, tolerance=1e-5, **arguments):
     assert outcome["steps"] == len(batches)
     assert_same_weights(model, reference, tolerance)
     (logs,) = outcome["logs"]
-    assert logs.keys() == expected.keys()
+    assert logs.keys() == expected.keys(), set(logs) ^ set(expected)
     for name, value in expected.items():
         np.testing.assert_allclose(logs[name], value, tolerance, tolerance, err_msg=name)
     return model, reference

@@ -18,7 +18,7 @@ BELOW = {
 
 
 def imports_of(folder):
-    for path in (Path(kerasfleet.__file__).parent / folder).glob("*.py"):
+    for path in (Path(kerasfleet.__file__).parent / folder).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)

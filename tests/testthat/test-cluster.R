@@ -248,3 +248,25 @@ test_that("three workers match one device on embeddings, batch statistics and a 
   expect_equal(results[[3]], result_of(reference, history), tolerance = 1e-5)
   expect_identical(results[[1]], results[[3]])
 })
+
+test_that("losses and metrics get the rows of all workers, even when one has run out", {
+  use_keras()
+  shares <- list(some_batches(c(7, 1, 5, 4)), rev(some_batches(c(2, 8))))
+  build <- function() {
+    root <- function(y, pred) keras3::op_sqrt(keras3::op_mean((y - pred)^2))
+    worst <- keras3::custom_metric("worst", \(y, pred) keras3::op_max(y - pred))
+    small_model(keras3::layer_batch_normalization, root, "sgd", metrics = list(worst))
+  }
+  workers <- start_cluster({
+    control <- fleet_control(sync_batch_norm = TRUE)
+    result <- outcome_of((!!build)(), replaying((!!shares)[[rank]]), epochs = 1, control = control)
+  })
+  state <- results_of(workers)[[2]]$state
+
+  steps <- lapply(1:4, function(i) joined(c(shares[[1]][i], if (i <= 2) shares[[2]][i])))
+  datasets <- lapply(steps, \(batch) tfdatasets::tensors_dataset(reticulate::tuple(batch)))
+  reference <- build()
+  data <- Reduce(\(a, b) a$concatenate(b), datasets)
+  history <- fit(reference, data, epochs = 1, shuffle = FALSE, verbose = 0)
+  expect_equal(state, result_of(reference, history), tolerance = 1e-5)
+})

@@ -43,3 +43,47 @@ test_that("the older keras package trains from generators, in a strategy's scope
   })
   expect_script_succeeds(script)
 })
+
+test_that("the older keras package gives losses, metrics and statistics the whole batch", {
+  script <- start_script(packages = c("keras", "kerasfleet"), {
+    x <- numbers(20, 4, 4, 2)
+    y <- numbers(20, 2, from = 3)
+    build <- function(loss) {
+      model <- keras_model_sequential(input_shape = c(4, 4, 2)) |>
+        layer_conv_2d(3, 2, activation = "tanh") |>
+        layer_batch_normalization() |>
+        layer_flatten() |>
+        layer_dense(4, activation = "tanh", activity_regularizer = "l2") |>
+        layer_batch_normalization() |>
+        layer_dense(2)
+      worst <- custom_metric("worst", function(y, pred) k_max(y - pred))
+      compile(model, loss = loss, optimizer = "sgd", metrics = list("mae", worst))
+      model
+    }
+    summed <- function(y, pred) k_sum(k_square(y - pred)) / 10
+    root <- function(y, pred) k_sqrt(k_mean(k_square(y - pred)))
+    options(warn = 2)
+    for (loss in list(summed, root)) {
+      model <- build(loss)
+      reference <- build(loss)
+      set_weights(reference, get_weights(model))
+      control <- fleet_control(sync_batch_norm = TRUE)
+      ours <- fit_distributed(
+        model,
+        x,
+        y,
+        batch_size = 7,
+        epochs = 2,
+        shuffle = FALSE,
+        devices = 2,
+        control = control
+      )
+      theirs <- fit(reference, x, y, batch_size = 7, epochs = 2, shuffle = FALSE, verbose = 0)
+      stopifnot(
+        max(abs(unlist(get_weights(model)) - unlist(get_weights(reference)))) < 1e-5,
+        all.equal(ours$metrics, theirs$metrics, tolerance = 1e-5)
+      )
+    }
+  })
+  expect_script_succeeds(script)
+})

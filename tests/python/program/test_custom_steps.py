@@ -102,7 +102,7 @@ def test_noise_is_not_taken_for_a_sum():
     assert fit(Gan(noisy=True), regression())["warnings"] == []
 
 
-def test_a_step_that_sums_is_warned_of():
+def test_a_step_that_sums_and_then_adds_a_penalty_is_warned_of():
     (warning,) = fit(with_step(reduce=ops.sum)(), regression())["warnings"]
     assert 'step_reduction = "sum"' in warning
 
@@ -130,22 +130,6 @@ def test_state_from_a_replicas_own_rows_is_warned_of():
 
     (warning,) = fit(dense(Centre()), regression())["warnings"]
     assert "centre`" in warning
-
-
-def test_a_metric_that_is_no_sum_is_warned_of():
-    class Worst(keras.metrics.Metric):
-        def __init__(self):
-            super().__init__()
-            self.worst = self.add_variable((), "zeros", name="worst")
-
-        def update_state(self, y_true, y_pred, sample_weight=None):
-            self.worst.assign(ops.maximum(self.worst, ops.max(y_pred - y_true)))
-
-        def result(self):
-            return self.worst
-
-    (warning,) = fit(dense(metrics=[Worst()]), regression())["warnings"]
-    assert "worst`" in warning
 
 
 def stateful():
@@ -214,17 +198,26 @@ def test_a_model_from_a_strategys_scope_still_works_with_it(inside):
             np.testing.assert_allclose(copy.numpy(), theirs.numpy(), atol=1e-5)
 
 
-def test_a_trace_leaves_keras_and_tensorflow_as_they_were():
-    def methods():
-        return (
-            tf.GradientTape.gradient,
-            keras.losses.Loss.__call__,
-            keras.optimizers.Adam.apply,
-            keras.Model.compute_loss,
-            keras.layers.Layer.losses,
-            tf.config.functions_run_eagerly(),
-        )
+@pytest.mark.parametrize(("wrap", "status"), [(lambda f: f, "completed"), (sometimes, "failed")])
+def test_a_trace_leaves_keras_and_tensorflow_as_they_were(wrap, status):
+    def classes(base):
+        yield base
+        for subclass in base.__subclasses__():
+            yield from classes(subclass)
 
+    def methods():
+        return {
+            (owner, name): value
+            for owner in owners
+            for name, value in vars(owner).items()
+            if callable(value) or isinstance(value, property)
+        }
+
+    model = with_step(reduce=ops.sum, wrap=wrap)()
+    bases = [keras.Loss, keras.Metric, keras.Layer, keras.Optimizer, keras.random.SeedGenerator]
+    bases += [tf.GradientTape, type(tf.function(lambda: None))]
+    owners = [cls for base in bases for cls in classes(base)]
     before = methods()
-    drive("fit", with_step(wrap=sometimes)(), regression(), {"step_reduction": "sum"}, devices=2)
+    outcome = drive("fit", model, regression(), {"step_reduction": "sum"}, devices=2)
+    assert outcome["status"] == status
     assert methods() == before

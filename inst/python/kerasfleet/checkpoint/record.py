@@ -32,6 +32,7 @@ class Rebuild:
     callback: str
     hook: str
     arguments: str  # as JSON
+    traced: bool  # whether a step had been traced before, and so had built the optimizer
     trainable: list[bool]  # for each layer, and then each weight
     compiled: str | None  # the settings of compile(), as JSON, if it called that
 

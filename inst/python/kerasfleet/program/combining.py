@@ -116,6 +116,7 @@ class Combiner:
         totals = list(forward(*tensors))
         for total in totals:
             self.guesses.assume(total, SAME)
+            self.locality.assume_shared(source_of(total))
         return totals
 
 

@@ -64,6 +64,9 @@ class Locality:
     def __init__(self, inputs: Iterable[Any]) -> None:
         self._local: dict[Any, bool] = {tensor.op: True for tensor in inputs}
 
+    def assume_shared(self, op: Any) -> None:
+        self._local[op] = False
+
     def is_local(self, op: Any) -> bool:
         stack = [op]  # Graphs are deeper than Python's stack.
         while stack:

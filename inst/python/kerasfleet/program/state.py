@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.dialects import Keras3, private
 from kerasfleet.values import Array, Copies, Role, merge, same
 
 
@@ -29,8 +29,9 @@ def is_summed(variable: Any) -> bool:
 
 
 def captured_variables(graph: Any) -> dict[Any, Any]:
-    """The variables that a graph uses, by the `ref()` of its input for each."""
-    by_handle = {id(first_copy(v).handle): v for v in map(whole, graph.variables)}
+    """The variables that a graph in the making uses, by the `ref()` of its input for each."""
+    variables = map(whole, private(graph, "_watched_variables"))
+    by_handle = {id(first_copy(variable).handle): variable for variable in variables}
     outer = graph.outer_graph
     inherited = captured_variables(outer) if outer.building_function else {}
     found = {

@@ -82,8 +82,9 @@ class Keeper:
         record = self._resumed
         assert record is not None
         if not self._engine.program.steps or self._rebuilds.history != record.rebuilds:
-            yield from self._rebuilds.repeat(record.rebuilds)
-            yield from self._trace_and_compare(record)
+            yield from self._rebuilds.repeat(record.rebuilds, lambda: self._trace(record))
+            yield from self._trace(record)
+            self._compare(record)
         self._engine.program.state.write(record.variables)
         self._engine.assign(record.variables)
 
@@ -148,17 +149,23 @@ class Keeper:
     def _schedule(self) -> None:
         self._engine.snapshots.deadline = time.monotonic() + self._settings.control.checkpoint_every
 
-    def _trace_and_compare(self, record: Record) -> Routine[None]:
+    def _trace(self, record: Record) -> Routine[None]:
         """Tracing builds the variables, and the stored signatures spare the source a batch."""
-        program = self._engine.program
-        foreign = f"The checkpoint in {self._settings.checkpoint} is of another model"
-        hint = "Use another folder, or remove that one to start again."
         try:
             yield from self._engine.trace_again(
                 [(Kind(kind), Signature.from_json(text)) for kind, text in record.signatures]
             )
         except ModelError as error:
-            raise CheckpointError(f"{foreign}: this one rejects its batches.", hint) from error
+            raise self._foreign("this one rejects its batches") from error
+
+    def _foreign(self, difference: str) -> CheckpointError:
+        return CheckpointError(
+            f"The checkpoint in {self._settings.checkpoint} is of another model: {difference}.",
+            "Use another folder, or remove that one to start again.",
+        )
+
+    def _compare(self, record: Record) -> None:
+        program = self._engine.program
         ours = [
             *outline(program.model, program.dialect),
             *sorted(_describe(k, v) for k, v in program.state.known.items()),
@@ -166,7 +173,7 @@ class Keeper:
         theirs = [*record.model, *sorted(_describe(k, v[0]) for k, v in record.variables.items())]
         for here, there in zip([*ours, "nothing"], [*theirs, "nothing"], strict=False):
             if here != there:
-                raise CheckpointError(f"{foreign}: it has {there} where this one has {here}.", hint)
+                raise self._foreign(f"it has {there} where this one has {here}")
 
     def _announce(self, record: Record, training: Stream) -> None:
         position, epochs = record.position, self._settings.epochs

@@ -8,7 +8,7 @@ because it went by variables of its own, the model is compiled from its stored s
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Rebuilds:
                     self._callbacks.key_of(callback),
                     hook,
                     json.dumps(args, default=lambda value: np.asarray(value).tolist()),
+                    bool(self._program.steps),
                     self._trainable,
                     compiling.compile_settings(self._program.model) if recompiled else None,
                 )
@@ -54,11 +55,16 @@ class Rebuilds:
         unheeded, self._unheeded = self._unheeded, False
         return unheeded and bool(self._program.steps)
 
-    def repeat(self, history: Sequence[Rebuild]) -> Routine[None]:
+    def repeat(
+        self, history: Sequence[Rebuild], trace: Callable[[], Routine[None]]
+    ) -> Routine[None]:
+        """`trace` traces the steps of the model as it is at that moment."""
         model, dialect = self._program.model, self._program.dialect
         for rebuild in history:
             if rebuild.hook == "on_train_begin":
                 continue  # A resumed fit calls it anyway.
+            if rebuild.traced:
+                yield from trace()
             for callback in self._callbacks.all:
                 if self._callbacks.key_of(callback) == rebuild.callback:
                     args = json.loads(rebuild.arguments)

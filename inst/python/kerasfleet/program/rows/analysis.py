@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
+from kerasfleet.program.rows.constants import NotConstantError
 from kerasfleet.program.rows.joins import COUNT, ROWS, SAME, UNKNOWN, Join, Sizes
-from kerasfleet.program.rows.rules import RULES, NotConstantError
+from kerasfleet.program.rows.rules import RULES
 
 
 def has_rows(tensor: Any) -> bool:

@@ -130,7 +130,8 @@ class Check:
             return Finding(
                 "rows",
                 f"{start}: it mixes the rows of a batch, and each replica has only its own. Use "
-                "`devices = 1`, or move that part into the compiled loss, which gets the whole batch.",
+                "`devices = 1`, or move that part into the compiled loss, which gets the whole "
+                "batch.",
             )
         taken, other = ("sum", "mean") if self._sums else ("mean", "sum")
         return Finding(

@@ -11,9 +11,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from kerasfleet.program.rows.constants import NotConstantError, constant
 from kerasfleet.program.rows.joins import (
     COUNT,
     MEAN,
@@ -33,10 +33,6 @@ Rule = Callable[[Any, Joins], Join]
 RULES: dict[str, Rule] = {}
 
 
-class NotConstantError(Exception):
-    """An argument that a rule depends on is only known when the step runs."""
-
-
 def _rule(op_types: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(op_types.split(), rule))
@@ -45,14 +41,8 @@ def _rule(op_types: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _constant(tensor: Any) -> Any:
-    if (value := tf.get_static_value(tensor)) is None:
-        raise NotConstantError
-    return np.asarray(value)
-
-
 def _axes(op: Any, index: int, rank: int) -> list[int]:
-    return [int(axis) % rank for axis in _constant(op.inputs[index]).ravel()]
+    return [int(axis) % rank for axis in constant(op.inputs[index]).ravel()]
 
 
 def _rank(tensor: Any) -> int:
@@ -148,6 +138,13 @@ def _cast(op: Any, joins: Joins) -> Join:
     before, after = op.inputs[0].dtype, op.outputs[0].dtype
     keeps_values = after.is_floating or (before.is_integer and after.is_integer)
     return joins[0] if keeps_values or isinstance(joins[0], Rows) else UNKNOWN
+
+
+@_rule("Bitcast")
+def _bitcast(op: Any, joins: Joins) -> Join:
+    return (
+        _elementwise(op, joins) if op.inputs[0].dtype.size == op.outputs[0].dtype.size else UNKNOWN
+    )
 
 
 # Operations along axes.
@@ -284,6 +281,8 @@ def _reshape(op: Any, joins: Joins) -> Join:
     if not isinstance(first := joins[0], Rows):
         return _first_only(joins, Rows)
     before, after = op.inputs[0].shape.as_list(), op.outputs[0].shape.as_list()
+    if joins[1] is SAME and after.count(None) > 1:
+        after = [None if size < 0 else int(size) for size in constant(op.inputs[1])]
     if joins[1] is not SAME:
         result = _filled(op, joins, 1)
     elif after.count(None) == 1:  # The axis that was given as -1. No row may be cut across it.
@@ -356,12 +355,12 @@ def _split(op: Any, joins: Joins) -> Join:
 def _pad(op: Any, joins: Joins) -> Join:
     if not isinstance(first := joins[0], Rows) or not _same(joins[1:]):
         return UNKNOWN
-    return UNKNOWN if _constant(op.inputs[1])[first.axis].any() else first
+    return UNKNOWN if constant(op.inputs[1])[first.axis].any() else first
 
 
 @_rule("Slice")
 def _slice(op: Any, joins: Joins) -> Join:
-    begin, size = _constant(op.inputs[1]), _constant(op.inputs[2])
+    begin, size = constant(op.inputs[1]), constant(op.inputs[2])
     if isinstance(joins[0], Sizes):
         return _sizes(joins[0].counts[begin[0] : None if size[0] < 0 else begin[0] + size[0]])
     return _first_only(joins, lambda a: Rows(a) if (begin[a], size[a]) == (0, -1) else UNKNOWN)
@@ -387,7 +386,7 @@ def _subscript(op: Any, joins: Joins) -> Join:
                 kept += 1
             elif axis == rows:
                 takes_all = flag("begin", i) and flag("end", i) and not flag("shrink_axis", i)
-                return Rows(kept) if takes_all and _constant(op.inputs[3])[i] == 1 else UNKNOWN
+                return Rows(kept) if takes_all and constant(op.inputs[3])[i] == 1 else UNKNOWN
             else:
                 axis, kept = axis + 1, kept + (not flag("shrink_axis", i))
         return Rows(kept + rows - axis)
@@ -396,7 +395,7 @@ def _subscript(op: Any, joins: Joins) -> Join:
         return _first_only(joins, of_rows)
     if len(entries) > 1 or flag("ellipsis", 0) or flag("new_axis", 0):
         return UNKNOWN
-    begin, end, step = (int(_constant(op.inputs[i])[0]) for i in (1, 2, 3))
+    begin, end, step = (int(constant(op.inputs[i])[0]) for i in (1, 2, 3))
     if flag("shrink_axis", 0):
         return COUNT if joins[0].counts[begin] else SAME
     part = slice(None if flag("begin", 0) else begin, None if flag("end", 0) else end, step)
@@ -414,7 +413,7 @@ def _one_hot(op: Any, joins: Joins) -> Join:
 def _gather(op: Any, joins: Joins) -> Join:
     table, indices = joins[:2]
     if isinstance(table, Sizes) and _rank(op.inputs[1]) == 1:
-        return _sizes([table.counts[i] for i in _constant(op.inputs[1])])
+        return _sizes([table.counts[i] for i in constant(op.inputs[1])])
     axis = _axes(op, 2, _rank(op.inputs[0]))[0] if op.type == "GatherV2" else 0
     if op.get_attr("batch_dims"):
         return ROWS if op.get_attr("batch_dims") > 0 and table == indices == ROWS else UNKNOWN

@@ -1,0 +1,63 @@
+# KERASFLEET_FITS=300 runs that many random fits, in place of a few.
+for (seed in seq_len(as.integer(Sys.getenv("KERASFLEET_FITS", "8")))) {
+  test_that(sprintf("random fit %d gives what fit() gives on one device", seed), {
+    use_keras()
+    case <- random_case(seed)
+    shared <- list(
+      epochs = 2,
+      shuffle = FALSE,
+      verbose = 0,
+      validation_data = unname(random_arrays(case, 1:7)),
+      validation_batch_size = 4,
+      class_weight = if (case$weights == "class") list("0" = 0.5, "1" = 1, "2" = 2)
+    )
+    reference <- random_model(case)
+    arguments <- c(random_arrays(case), shared, batch_size = case$batch_size)
+    expected <- rlang::exec(fit, reference, !!!arguments)
+
+    model <- random_model(case)
+    arguments <- c(random_source(case), shared, devices = case$devices)
+    control <- on_thread(sync_batch_norm = TRUE)
+    expect_no_warning(history <- rlang::exec(fit_here, model, !!!arguments, control = control))
+
+    ours <- c(flat_weights(model), unlist(history$metrics))
+    theirs <- c(flat_weights(reference), unlist(expected$metrics))
+    expect_named(history$metrics, names(expected$metrics))
+    expect_lte(max(abs(ours - theirs) / pmax(1, abs(theirs))), 1e-5, label = deparse1(case))
+  })
+}
+
+test_that("what a step prints reaches R's console", {
+  use_keras()
+  loss <- function(y, pred) {
+    tf_module()$print("rows:", op_shape(y)[[1]], output_stream = reticulate::import("sys")$stdout)
+    op_square(y - pred)
+  }
+  expect_output(
+    fit_here(small_model(loss = loss), replaying(some_batches()), devices = 1),
+    "rows: 8"
+  )
+})
+
+test_that("a callback that recompiles has its effect, through a restart too", {
+  use_keras()
+  x <- numbers(24, 4)
+  y <- numbers(24, 1, from = 9)
+  train <- function(fit, ...) {
+    model <- small_model()
+    recompile <- callback_lambda(on_epoch_begin = function(epoch, logs) {
+      if (epoch == 2) {
+        freeze_weights(model, to = 2)
+        compile(model, optimizer = optimizer_sgd(0.1), loss = \(y, pred) op_abs(y - pred))
+        model$make_train_function(force = TRUE)
+      }
+      if (epoch == 3 && !is.null(trainer_of())) {
+        ps::ps_kill(trainer_of())
+      }
+    })
+    fit(model, x, y, batch_size = 7, epochs = 3, shuffle = FALSE, callbacks = recompile, ...)
+    model
+  }
+  expect_message(model <- train(fit_distributed, devices = 2), "restart", ignore.case = TRUE)
+  expect_same_weights(model, train(fit, verbose = 0))
+})

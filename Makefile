@@ -24,7 +24,7 @@ test-python:
 
 # `make test-r FILTER=recovery` runs the files whose names match.
 test-r: install
-	NOT_CRAN=true $(RSCRIPT) tools/test.R $(FILTER)
+	NOT_CRAN=true $(RSCRIPT) tools/test.R "$(FILTER)"
 
 check:
 	$(ENV) Rscript tools/check.R

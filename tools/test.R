@@ -2,7 +2,7 @@
 filter <- commandArgs(trailingOnly = TRUE)
 results <- as.data.frame(testthat::test_dir(
   "tests/testthat",
-  filter = if (length(filter)) filter[[1]],
+  filter = if (any(nzchar(filter))) filter[[1]],
   package = "kerasfleet",
   load_package = "installed",
   reporter = testthat::SummaryReporter$new(max_reports = 50),

@@ -129,7 +129,7 @@ random_source <- function(case) {
       batch_size = case$batch_size
     ),
     generator = list(x = replaying(batches)),
-    batch_source = list(x = batch_source(\(i) batches[[i]], length(batches))),
+    batch_source = list(x = batch_source(\(i, epoch) batches[[i]], length(batches))),
     dataset = {
       slices <- tfdatasets::tensor_slices_dataset(reticulate::tuple(unname(arrays)))
       list(x = tfdatasets::dataset_batch(slices, case$batch_size))

@@ -177,7 +177,7 @@ class Keras2(Keras3):
         return call(*args, **kwargs)
 
     def compiled_methods(self, model: Any) -> list[Method]:
-        return [(type(model.compiled_loss), "__call__")]
+        return [] if model.compiled_loss is None else [(type(model.compiled_loss), "__call__")]
 
     def fused_normalisations(self) -> list[Method]:
         return [(tf.compat.v1.nn, "fused_batch_norm")]

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ _ABSENT = object()
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Sets an attribute, out of sight of the tracking that Keras does in `__setattr__`."""
     kind: Any = type if isinstance(owner, type) else object
+    kind = type(owner) if isinstance(owner, ModuleType) else kind
     before = vars(owner).get(name, _ABSENT)
     kind.__setattr__(owner, name, value)
     try:
@@ -56,7 +58,7 @@ def hooked_on_instances(base: type, hooks: dict[str, Callable[..., Any]]) -> Ite
     in_force = dict(hooks)
 
     def attribute(self: Any, name: str) -> Any:
-        original = lookup(self, name)  # type: ignore[call-arg]
+        original = lookup(self, name)
         if name not in in_force or threading.get_ident() != thread:
             return original
 

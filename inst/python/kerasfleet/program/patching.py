@@ -54,7 +54,8 @@ def hooked_on_instances(base: type, hooks: dict[str, Callable[..., Any]]) -> Ite
     That covers objects that are made meanwhile, and those that wrap their own methods, as
     Keras 2's metrics do. Calls through `super()` are left alone.
     """
-    lookup, thread = base.__getattribute__, threading.get_ident()
+    lookup: Any = base.__getattribute__
+    thread = threading.get_ident()
     in_force = dict(hooks)
 
     def attribute(self: Any, name: str) -> Any:
@@ -62,13 +63,12 @@ def hooked_on_instances(base: type, hooks: dict[str, Callable[..., Any]]) -> Ite
         if name not in in_force or threading.get_ident() != thread:
             return original
 
-        @tf.autograph.experimental.do_not_convert
         def method(*args: Any, **kwargs: Any) -> Any:
             if name not in in_force:  # It has been kept beyond the trace.
                 return original(*args, **kwargs)
             return in_force[name](_taking_self(original), self, *args, **kwargs)
 
-        return method
+        return tf.autograph.experimental.do_not_convert(method)
 
     try:
         with replaced(base, "__getattribute__", attribute):

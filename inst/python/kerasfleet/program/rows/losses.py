@@ -130,8 +130,8 @@ class Losses:
 
 def _divisor(loss: Any, unreduced: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
     """The sum of the mask times the weights, if Keras has divided the loss by that."""
-    masks = [getattr(tensor, MASK_TAG, None) for tensor in (y_pred, unreduced)]
-    masks = [mask for mask in masks if mask is not None]
+    tags: list[Any] = [getattr(tensor, MASK_TAG, None) for tensor in (y_pred, unreduced)]
+    masks = [mask for mask in tags if mask is not None]
     factors = [masks[0] & masks[-1]] if masks else []
     if loss.reduction == "mean_with_sample_weight" and sample_weight is not None:
         factors.append(sample_weight)

@@ -99,7 +99,7 @@ def assert_same_answer(build, batches, devices, tolerance=1e-5, **arguments):
     assert outcome["steps"] == len(batches)
     assert_same_weights(model, reference, tolerance)
     (logs,) = outcome["logs"]
-    assert logs.keys() == expected.keys(), set(logs) ^ set(expected)
+    assert list(logs) == list(expected), (list(logs), list(expected))
     for name, value in expected.items():
         np.testing.assert_allclose(logs[name], value, tolerance, tolerance, err_msg=name)
     return model, reference

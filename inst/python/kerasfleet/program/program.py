@@ -161,7 +161,15 @@ class Program:
             metrics = self.model.get_metrics_result()
             if metrics.keys() == sources.returned:
                 return self.dialect.order_logs(as_numbers(metrics))
-        return self.dialect.order_logs(as_numbers(sources.values(reading.outputs)))
+        logs = as_numbers(sources.values(reading.outputs))
+        was_nested = sources.returned != logs.keys()  # Keras sorts before it flattens.
+        return logs if was_nested else self.dialect.order_logs(logs)
+
+    def epoch_logs(self, training: dict[str, Any], validation: dict[str, Any]) -> dict[str, Any]:
+        order = self.dialect.order_logs
+        prefixed = order({f"val_{name}": value for name, value in validation.items()})
+        was_nested = list(training) != list(order(training))
+        return training | prefixed if was_nested else order(training | prefixed)
 
     def predictions(self, arrays: list[Array]) -> Any:
         return tf.nest.pack_sequence_as(self.steps[0].prediction, arrays)

@@ -112,12 +112,12 @@ class Fit(Job):
         trained = yield from self._train(epoch)
         if not trained.step:
             return
-        logs = dict(trained.logs)
+        validation_logs = {}
         if self._validation is not None and self._validates(epoch):
             validated = Pass(Kind.TEST, self._validation, epoch, counted=False)
             yield from self.evaluate(validated)
-            logs.update({f"val_{name}": value for name, value in validated.logs.items()})
-        logs = self.engine.program.dialect.order_logs(logs)
+            validation_logs = validated.logs
+        logs = self.engine.program.epoch_logs(trained.logs, validation_logs)
         try:
             yield from self.passes.call("on_epoch_end", epoch, logs)
         finally:

@@ -34,6 +34,14 @@
 #'   for a grid search. See `vignette("clusters")`.
 #' @param worker_timeout How long a worker of a cluster may be unreachable before
 #'   it counts as lost. To arrive, it has `startup_timeout`.
+#' @param resume What a fit does with a checkpoint that is in its folder.
+#'   `"auto"` resumes the same fit and refuses another; `"always"` resumes
+#'   whatever has the model's shapes; `"never"` starts afresh.
+#' @param shard Whether to divide the weights over the devices. The TensorFlow
+#'   backend cannot, so `TRUE` is an error.
+#' @param time_limit How long the call may take. It then ends as after Ctrl-C,
+#'   with its work kept, and returns with the status `"stopped"`. `NULL` is no
+#'   limit.
 #' @param sync_batch_norm Whether every batch normalisation layer uses the
 #'   statistics of the whole batch, as on one device, and not those of each
 #'   replica's rows. It holds for this call, and leaves the layers as they are.
@@ -55,6 +63,9 @@ fleet_control <- function(
   remedies = character(),
   cluster = TRUE,
   worker_timeout = 60,
+  resume = "auto",
+  shard = FALSE,
+  time_limit = NULL,
   sync_batch_norm = FALSE
 ) {
   call <- sys.call()
@@ -74,6 +85,9 @@ fleet_control <- function(
     remedies = lapply(unname(remedies), as_choice, known, call, arg = "remedies"),
     cluster = as_flag(cluster, call),
     worker_timeout = as_seconds(worker_timeout, call),
+    resume = as_choice(resume, c("auto", "always", "never"), call),
+    shard = as_flag(shard, call),
+    time_limit = as_seconds(time_limit, call, null_ok = TRUE),
     sync_batch_norm = as_flag(sync_batch_norm, call)
   )
   structure(control, class = "kerasfleet_control")

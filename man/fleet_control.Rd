@@ -17,6 +17,9 @@ fleet_control(
   remedies = character(),
   cluster = TRUE,
   worker_timeout = 60,
+  resume = "auto",
+  shard = FALSE,
+  time_limit = NULL,
   sync_batch_norm = FALSE
 )
 }
@@ -64,6 +67,17 @@ for a grid search. See \code{vignette("clusters")}.}
 
 \item{worker_timeout}{How long a worker of a cluster may be unreachable before
 it counts as lost. To arrive, it has \code{startup_timeout}.}
+
+\item{resume}{What a fit does with a checkpoint that is in its folder.
+\code{"auto"} resumes the same fit and refuses another; \code{"always"} resumes
+whatever has the model's shapes; \code{"never"} starts afresh.}
+
+\item{shard}{Whether to divide the weights over the devices. The TensorFlow
+backend cannot, so \code{TRUE} is an error.}
+
+\item{time_limit}{How long the call may take. It then ends as after Ctrl-C,
+with its work kept, and returns with the status \code{"stopped"}. \code{NULL} is no
+limit.}
 
 \item{sync_batch_norm}{Whether every batch normalisation layer uses the
 statistics of the whole batch, as on one device, and not those of each

@@ -11,6 +11,7 @@ from kerasfleet.cluster.gate import job_key
 from kerasfleet.cluster.link import Link
 from kerasfleet.cluster.membership import Cluster, find_cluster
 from kerasfleet.cluster.team import Alarmed, Team
+from kerasfleet.errors import ArgumentError
 from kerasfleet.feed.store import Feed
 from kerasfleet.program.program import Program, check_model
 from kerasfleet.program.rows.normalisation import Statistics
@@ -167,6 +168,11 @@ class Run:
     ) -> Job:
         settings, control, team = self._settings, self._settings.control, self._team
         check_model(model, job_class.kind)
+        if control.shard:
+            raise ArgumentError(
+                "`shard = TRUE` is not possible on the TensorFlow backend.",
+                "Leave it out: each device then holds all the weights.",
+            )
         feed = stack.enter_context(contextlib.closing(Feed()))
         recovery = place(model, settings, feed.fds, self._notices, cluster, team.size > 1)
         watchdog = Watchdog(control.step_timeout, control.startup_timeout)

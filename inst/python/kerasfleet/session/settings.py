@@ -24,6 +24,9 @@ class Control:
     remedies: Sequence[str] = ()
     cluster: bool = True
     worker_timeout: float = 60
+    resume: str = "auto"
+    shard: bool = False
+    time_limit: float | None = None
     sync_batch_norm: bool = False
 
 

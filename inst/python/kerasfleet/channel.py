@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import selectors
 import socket
@@ -49,6 +50,13 @@ def wait_for(events: Mapping[socket.socket, int], timeout: float) -> None:
         for sock, wanted in events.items():
             selector.register(sock, wanted)
         selector.select(timeout)
+
+
+def hang_up(sock: socket.socket) -> None:
+    """Closes a socket so that the other end notices, even if a fork of this process has a copy."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
+    sock.close()
 
 
 class Channel:
@@ -113,7 +121,7 @@ class Channel:
     def close(self) -> None:
         self.closed = True
         self._outbox.clear()
-        self.socket.close()
+        hang_up(self.socket)
 
     def _write(self) -> None:
         while self._outbox:

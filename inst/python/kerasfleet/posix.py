@@ -19,6 +19,7 @@ AVAILABLE = os.name == "posix"
 SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if AVAILABLE else ()
 _SESSION_SIGNALS = (signal.SIGINT, *SCHEDULER_SIGNALS)
 _PR_SET_PDEATHSIG = 1
+_locked: set[Path] = set()
 
 
 def spawn(
@@ -53,6 +54,14 @@ def become_child(parent: int) -> None:
         os._exit(0)
 
 
+def interrupt_self() -> None:
+    """As Ctrl-C would. On Windows, kill() would end the process."""
+    if AVAILABLE:
+        os.kill(os.getpid(), signal.SIGINT)
+    else:
+        signal.raise_signal(signal.SIGINT)
+
+
 def print_stacks_on_request() -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
@@ -84,12 +93,12 @@ def free_bytes(file: IO[bytes]) -> int:
 
 
 @contextlib.contextmanager
-def handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
+def handling(number: int, handler: Callable[[int, object], None]) -> Iterator[None]:
     """Handles a signal in Python, then puts back R's handler, which Python cannot see."""
     libc = ctypes.CDLL(None)
     native = ctypes.create_string_buffer(512)  # larger than any struct sigaction
     libc.sigaction(number, None, native)
-    before = signal.signal(number, lambda received, _frame: handler(received))
+    before = signal.signal(number, handler)
     try:
         yield
     finally:
@@ -97,27 +106,40 @@ def handling(number: int, handler: Callable[[int], None]) -> Iterator[None]:
         libc.sigaction(number, native, None)
 
 
-def lock_folder(path: Path) -> int | None:
-    """A descriptor that holds a folder's lock until it is closed, or its process dies.
+@contextlib.contextmanager
+def locking(folder: Path) -> Iterator[None]:
+    """Holds a folder's lock, if its file system has locks. Raises BlockingIOError if it is taken.
 
-    Raises BlockingIOError if another holds it. None if the file system has no locks.
+    A record lock ends with its process, and no fork inherits it. But it does not keep a
+    process out of its own locks, so those are listed.
     """
-    if not AVAILABLE:
-        return None
+    path = folder.resolve() / ".lock"
+    if path in _locked:
+        raise BlockingIOError
+    with contextlib.ExitStack() as stack:
+        _locked.add(path)
+        stack.callback(_locked.remove, path)
+        try:
+            if AVAILABLE:
+                _lock(stack.enter_context(path.open("ab")), path)
+                stack.callback(path.unlink, missing_ok=True)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # A folder that is read-only, or cannot be locked, can still be used.
+        yield
+
+
+def _lock(file: IO[bytes], path: Path) -> None:
     import fcntl
 
-    # NFS only locks a file that is open for writing.
-    for target, flags in ((path, os.O_RDONLY), (path / "lock", os.O_RDWR | os.O_CREAT)):
-        fd = os.open(target, flags, 0o666)
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(fd)
-            if isinstance(error, BlockingIOError):
-                raise
-        else:
-            return fd
-    return None
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except (PermissionError, FileNotFoundError):
+        is_current = False
+    if not is_current:  # Its last holder has just removed it, and another may have a new one.
+        raise BlockingIOError
 
 
 def sync_folder(path: Path) -> None:

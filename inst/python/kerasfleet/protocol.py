@@ -11,8 +11,10 @@ The trainer carries out commands in the order sent, and answers each with `Done`
     Read     send what changed                        Reading
 
 Consecutive `Run`s may share one `Done`. `Halt` alone jumps the queue: from then
-on `Run`s are skipped, up to a `Read` with `resume`. After `Failed` the trainer
-does nothing more.
+on all `Run`s are skipped. After `Failed` the trainer does nothing more.
+
+A trainer counts the `counted` runs that its variables hold, and each `Reading` has
+that number. The session takes its position from there alone.
 """
 
 from __future__ import annotations
@@ -127,14 +129,18 @@ class Clear:
 
 @dataclass(frozen=True)
 class Assign:
+    """`steps` is given with a whole snapshot: the counted runs that it holds."""
+
     values: dict[str, Copies]
+    steps: int | None = None
 
 
 @dataclass(frozen=True)
 class Run:
     """`rows` of the batch count here, out of `total` in all.
 
-    With a `guard`, the trainer halts by itself once that variable is not finite.
+    With a `guard`, the trainer skips runs once that variable is not finite, up to a `Read`
+    with `resume`. A `counted` run is a step of the user's call, and no validation of a fit.
     """
 
     step: int
@@ -142,6 +148,7 @@ class Run:
     rows: int
     total: int
     guard: str | None = None
+    counted: bool = False
 
 
 @dataclass(frozen=True)
@@ -170,6 +177,7 @@ class Reading:
     values: dict[str, Copies]
     step: int | None
     outputs: tuple[Array, ...]
+    steps_held: int = 0
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,4 @@ class Status(enum.Enum):
 
 
 class Stop(BaseException):
-    def __init__(self, status: Status, reason: str = "") -> None:
-        self.status = status
-        self.reason = reason
+    """Thrown into a run to end its job early. `ending/` knows why."""

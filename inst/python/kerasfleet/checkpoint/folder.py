@@ -21,9 +21,10 @@ class Folder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
         self._previous: Path | None = None
+        self._lock = contextlib.ExitStack()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = posix.lock_folder(self.path)
+            self._lock.enter_context(posix.locking(self.path))
         except BlockingIOError:
             raise CheckpointError(
                 f"Another fit is using the checkpoint folder {path}.",
@@ -70,9 +71,7 @@ class Folder:
         self._previous = newest
 
     def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.close()
 
     def _files(self) -> dict[int, Path]:
         matches = ((_NAME.fullmatch(path.name), path) for path in self.path.iterdir())

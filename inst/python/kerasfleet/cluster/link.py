@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from kerasfleet.channel import Channel, wait_for
+from kerasfleet.channel import Channel, hang_up, wait_for
 from kerasfleet.cluster import gate
 from kerasfleet.cluster.codec import Plain
 from kerasfleet.cluster.membership import Cluster
@@ -121,7 +121,7 @@ class Link:
                 for message in self._missed:
                     self._peers[rank].send(message)
         if not self._awaited:
-            self._listener.close()
+            hang_up(self._listener)
             self._listener, self._missed = None, []
 
     def _connect(self) -> None:
@@ -191,7 +191,7 @@ class Link:
                 peer.receive(left)
             peer.close()
         for sock in filter(None, (self._listener, self._ringer)):
-            sock.close()
+            hang_up(sock)
 
 
 def _ring(sock: socket.socket) -> None:

@@ -10,6 +10,7 @@ A run on one machine is a team of one, whose rounds are complete at once.
 
 from __future__ import annotations
 
+import math
 import selectors
 import socket
 import time
@@ -48,9 +49,6 @@ class Alarm:
 class Alarmed(Stop):
     """Another worker has ended the run, or is gone. `Team.alarm` will say which."""
 
-    def __init__(self) -> None:
-        super().__init__(Status.FAILED)
-
 
 class Team:
     def __init__(self, cluster: Cluster | None = None, link: Link | None = None) -> None:
@@ -68,6 +66,10 @@ class Team:
     @property
     def bell(self) -> socket.socket | None:
         return self.link.bell if self.link else None
+
+    def alarmed_at(self) -> float:
+        """When a worker was first heard to end, or infinity. Any thread may ask."""
+        return (self.link and self.link.alarmed_at) or math.inf
 
     @property
     def has_news(self) -> bool:
@@ -143,6 +145,10 @@ class Team:
         self._leaving = True
         if self.link is not None and alarm is not None and self.alarm is None:
             self.link.post({"type": "end", "alarm": asdict(alarm)})
+
+    def give_up(self) -> None:
+        """This worker has dropped out of a round, so no further one can be complete."""
+        self.whole = False
 
     def poll(self) -> Diagnosis | None:
         """Takes in messages. Returns a failure for which all must replace their trainers."""

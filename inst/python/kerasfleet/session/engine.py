@@ -123,8 +123,8 @@ class Engine:
                 return
             ticket = self._feed.put(batch.arrays, traced.signature.dtypes)
             self._batch_bytes = ticket.size
-            run = Run(traced.step.number, ticket, rows, sum(counts), guard)
-            entries.append(self.supervisor.submit(run, counted))
+            run = Run(traced.step.number, ticket, rows, sum(counts), guard, counted)
+            entries.append(self.supervisor.submit(run))
             if any(snapshots):
                 self.snapshots.request()
 

@@ -135,6 +135,7 @@ class Passes:
         if isinstance(entry.result, tuple):
             logs = {"outputs": engine.program.predictions(list(entry.result))}
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
+        engine.snapshots.on_commit()  # What the callbacks have changed belongs to this step.
 
     def _trace(self, this: Pass, batch: Batch) -> Routine[Traced]:
         engine, began = self._engine, time.monotonic()

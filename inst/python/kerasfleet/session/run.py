@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,11 @@ from typing import Any
 from kerasfleet.cluster.gate import job_key
 from kerasfleet.cluster.link import Link
 from kerasfleet.cluster.membership import Cluster, find_cluster
-from kerasfleet.cluster.team import Alarmed, Team
+from kerasfleet.cluster.team import Team
+from kerasfleet.ending.ending import Ending
+from kerasfleet.ending.states import Event, Phase
+from kerasfleet.ending.watcher import Watcher
+from kerasfleet.ending.winding_down import WindingDown
 from kerasfleet.errors import ArgumentError
 from kerasfleet.feed.store import Feed
 from kerasfleet.program.program import Program, check_model
@@ -18,13 +23,11 @@ from kerasfleet.program.rows.normalisation import Statistics
 from kerasfleet.program.trace import Target
 from kerasfleet.routines import Call, Draw, Request, Routine, Status, Stop, Wait
 from kerasfleet.session import report
-from kerasfleet.session.ending import Ending
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.fit import Fit
 from kerasfleet.session.jobs import Evaluation, Job, Prediction
 from kerasfleet.session.notices import Notices
 from kerasfleet.session.placement import place
-from kerasfleet.session.sentinel import Sentinel
 from kerasfleet.session.settings import Control, Settings
 from kerasfleet.sources.choose import Data
 from kerasfleet.supervisor.replay import ReplayLog
@@ -33,8 +36,6 @@ from kerasfleet.supervisor.watchdog import Watchdog
 
 _JOBS: dict[str, type[Job]] = {"fit": Fit, "evaluate": Evaluation, "predict": Prediction}
 _PATIENCE = 60.0  # seconds before a silent generator or callback is named
-_PREEMPTION_SECONDS = 6.0  # for the step in flight; the rest of 10 s is the checkpoint's
-_ALARM_SECONDS = 2.0  # for the user's code to end by itself, once another worker has ended
 
 
 class Run:
@@ -52,11 +53,17 @@ class Run:
         )
         self._notices = Notices()
         self._team = Team()
-        patience = self._settings.control.step_timeout or _PATIENCE
-        self._sentinel = Sentinel(patience, self._others_have_ended)
-        self._ending = Ending(self._sentinel, self._notices)
+        control = self._settings.control
+        self._ending = Ending()
+        self._watcher = Watcher(
+            control.step_timeout or _PATIENCE,
+            control.time_limit or math.inf,
+            lambda: self._team.alarmed_at(),
+            self._rescue,
+        )
         self._routine: Routine[None] | None = self._main(_JOBS[job], model)
         self._request: Request | None = None
+        self._in_job = True  # until the routine has been told of the ending
         self._delivered = True
         self._answer: Any = None
         self._thrown: BaseException | None = None
@@ -65,13 +72,12 @@ class Run:
 
     def advance(self, batch: Any = None) -> dict[str, Any]:
         """Takes the answer to the last request, and returns the next thing for R to do."""
-        if self._sentinel.activity is not None:
-            self._note_duration(*self._sentinel.activity)
-            self._sentinel.activity = None
-        if self._sentinel.signal is not None:
-            self._heed_scheduler()
-        elif self._others_have_ended():
-            self._thrown = self._thrown or Alarmed()
+        if user_code := self._watcher.leave_user_code():
+            self._note_duration(*user_code)
+        for event in self._watcher.events():
+            self._take(event)
+        if self._in_job and self._ending.phase is not Phase.RUNNING:
+            self._in_job, self._thrown = False, Stop()
         if self._routine is not None and (self._delivered or self._thrown):
             answer = batch if isinstance(self._request, Draw) else self._answer
             self._resume(self._routine, answer)
@@ -80,10 +86,10 @@ class Run:
         self._delivered = True
         match self._request:
             case Draw(name=name):
-                self._sentinel.activity = f"the {name} generator", time.monotonic()
+                self._watcher.enter_user_code(f"the {name} generator")
                 return {"what": "draw", **vars(self._request)}
             case Call(name=name):
-                self._sentinel.activity = name, time.monotonic()
+                self._watcher.enter_user_code(name)
                 return {"what": "call"}
             case Wait(name, since) if name:
                 self._note_duration(name, since)
@@ -97,19 +103,20 @@ class Run:
             self._thrown = error
 
     def stop(self, status: str, reason: str = "") -> None:
-        if Status(status) is Status.INTERRUPTED and self._sentinel.claims_interrupt():
-            return
-        if self._sentinel.signal is None and self._routine is not None:
-            self._thrown = Stop(Status(status), reason)
+        if Status(status) is Status.FAILED:
+            self._ending.fail_in_r(reason)
+        elif not self._watcher.claims_interrupt() and self._watcher.signal is None:
+            self._take(Event.INTERRUPT)
 
     def outcome(self) -> dict[str, Any]:
         ending = self._ending
         outcome = report.describe(self._job, ending.status or Status.FAILED, self._began)
         if ending.error is not None:
             outcome["error"] = ending.error.describe()
-        outcome["signal"] = self._sentinel.signal
+        outcome["signal"] = None if self._watcher.is_nested else self._watcher.signal
         # Nothing that holds R's memory may wait for the collector, which runs on any thread.
-        self._job = ending.error = None
+        self._job = None
+        ending.forget_error()
         del self._settings
         return outcome
 
@@ -123,37 +130,44 @@ class Run:
         except StopIteration:
             self._routine = self._request = None
 
-    def _heed_scheduler(self) -> None:
-        overdue = time.monotonic() > self._sentinel.signalled_at + _PREEMPTION_SECONDS
-        if self._routine is not None and (self._ending.status is not Status.PREEMPTED or overdue):
-            self._thrown = Stop(Status.PREEMPTED)
+    def _take(self, event: Event) -> None:
+        if event is Event.TIME_UP and self._ending.phase is Phase.RUNNING:
+            seconds = self._settings.control.time_limit
+            self._notices.inform("time_limit", f"The time limit of {seconds:g} s has passed.")
+        self._ending.take(event)
 
-    def _others_have_ended(self) -> bool:
-        link = self._team.link
-        if link is None or link.alarmed_at is None or self._ending.begun or self._ending.status:
-            return False
-        return time.monotonic() > link.alarmed_at + _ALARM_SECONDS
+    def _rescue(self) -> None:
+        if self._job is not None:
+            self._job.save(Status.PREEMPTED)
 
     def _note_duration(self, name: str, since: float) -> None:
-        if (seconds := time.monotonic() - since) > self._sentinel.patience:
+        if (seconds := time.monotonic() - since) > self._watcher.patience:
             text = f"The trainer had to wait {seconds:.0f} s for {name}."
             self._notices.inform_once("slow", text, topic=name)
 
     def _main(self, job_class: type[Job], model: Any) -> Routine[None]:
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self._sentinel.watching())
+                stack.enter_context(self._watcher.watching())
                 yield Wait()
                 cluster = find_cluster(self._settings.env)
                 if cluster and self._settings.control.cluster and job_class.joins_cluster:
                     yield from self._join(cluster, stack)
                 self._job = self._open(job_class, model, cluster, stack)
                 yield from self._job.meet_the_others()
-                self._ending.status = yield from self._job.run()
-            except (Stop, KeyboardInterrupt, Exception) as cause:
-                self._ending.note(cause)
-                yield from self._ending.wind_down(self._team, self._job)
-            yield from self._ending.conclude(self._team, self._job)
+                completed = (yield from self._job.run()) is Status.COMPLETED
+                self._take(Event.DONE if completed else Event.STOPPED)
+            except Stop:
+                self._take(Event.ALARM)  # Any other cause has been taken already.
+            except KeyboardInterrupt:
+                self._take(Event.INTERRUPT)
+            except Exception as error:
+                self._ending.fail(error)
+            self._in_job = False
+            parts = self._ending, self._watcher, self._team, self._job, self._notices
+            yield from WindingDown(*parts).run()
+        if self._watcher.owes_interrupt:
+            yield Wait()  # R takes it here, and not in the user's next line.
 
     def _join(self, cluster: Cluster, stack: contextlib.ExitStack) -> Routine[None]:
         settings, control = self._settings, self._settings.control

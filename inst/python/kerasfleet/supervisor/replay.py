@@ -12,13 +12,15 @@ from kerasfleet.values import Array, Copies
 
 @dataclass(eq=False)
 class Entry:
-    """A command and what came of it. A `counted` one is a step of the user's run."""
+    """A command and what came of it."""
 
     command: Command
-    counted: bool = False
     done: bool = False
-    skipped: bool = False
     result: Reading | tuple[Array, ...] | None = None
+
+    @property
+    def counted(self) -> bool:
+        return isinstance(self.command, Run) and self.command.counted
 
 
 class ReplayLog:
@@ -27,7 +29,7 @@ class ReplayLog:
         self._loads: list[Load] = []
         self.entries: deque[Entry] = deque()
         self.snapshot: dict[str, Copies] = {}
-        self.steps = 0  # counted steps in the snapshot
+        self.steps = 0  # in the snapshot, as the trainer counted them
 
     def commit(self, read: Entry) -> None:
         """Makes an answered `Read` the snapshot, and forgets the commands that it covers."""
@@ -44,8 +46,8 @@ class ReplayLog:
                     self.snapshot.update(entry.result.values)  # A later one has only what is newer.
                 case Run(ticket=ticket):
                     self._release(ticket)
-                    self.steps += entry.counted and not entry.skipped
         self.snapshot.update(read.result.values)
+        self.steps = read.result.steps_held
 
     def state(self) -> dict[str, Copies]:
         """The snapshot, with what the session has assigned before any further step."""
@@ -61,5 +63,5 @@ class ReplayLog:
 
     def replay(self) -> list[Entry]:
         """What brings a new trainer to where the last one would have got."""
-        restore: list[Command] = [*self._loads, Assign(dict(self.snapshot))]
+        restore: list[Command] = [*self._loads, Assign(dict(self.snapshot), self.steps)]
         return [*map(Entry, restore), *self.entries]

@@ -61,7 +61,7 @@ class Supervisor:
         self.printed: list[tuple[str, str]] = []  # by steps, and not yet shown
         self._recovery = recovery
         self._failures = 0  # since the last progress
-        self.may_restart = True
+        self._may_restart = True
         self._unanswered: deque[Entry] = deque()
         self._host: Host | None = None
 
@@ -92,18 +92,21 @@ class Supervisor:
         for entry in [Entry(start), *self.log.replay()]:
             self._send(entry)
 
-    def submit(self, command: Command, counted: bool = False) -> Entry:
-        entry = Entry(command, counted)
+    def submit(self, command: Command) -> Entry:
+        entry = Entry(command)
         self.log.entries.append(entry)
         self._send(entry)
         return entry
+
+    def forbid_restarts(self) -> None:
+        self._may_restart = False
 
     def halt(self) -> bool:
         """Has the trainer skip the batches that it has not begun. There is no restart after.
 
         Returns whether it is worth waiting for: one that is starting up has no work to give.
         """
-        self.may_restart = False
+        self.forbid_restarts()
         if self._host is None or not self.watchdog.warm:
             return False
         self._host.channel.send(protocol.Halt())
@@ -136,7 +139,7 @@ class Supervisor:
         self.close()
         again = any(earlier.diagnosis.fault is diagnosis.fault for earlier in self.incidents)
         remedy = remedies.next_remedy(diagnosis.fault, again, self.remedies, self._recovery.start)
-        if not self.may_restart or self._failures >= self._recovery.max_restarts:
+        if not self._may_restart or self._failures >= self._recovery.max_restarts:
             remedy = None
         self.incidents.append(Incident(self.steps_done + 1, diagnosis, remedy))
         if remedy is None:
@@ -169,7 +172,7 @@ class Supervisor:
             entry = self._unanswered.popleft()
             if entry.done:
                 continue  # A replay: the session has had this answer.
-            entry.done, entry.skipped = True, done.skipped
+            entry.done = True
             if isinstance(command, Run) and not done.skipped:
                 self._failures = 0
                 self.steps_done += entry.counted

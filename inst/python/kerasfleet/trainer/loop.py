@@ -46,6 +46,8 @@ class Trainer:
         self._on_close = on_close
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._halted = threading.Event()
+        self._guard_tripped = False
+        self._steps_held = 0
         self._lanes: deque[Lane] = deque()  # of the steps that wait to be loaded
         self._printing = Printing()
         self._steps: dict[int, ReplicatedStep] = {}
@@ -127,12 +129,12 @@ class Trainer:
             case protocol.Clear():
                 self._drop_steps()
                 self._replicas.clear()
-            case protocol.Assign(values):
+            case protocol.Assign(values, steps):
                 self._replicas.assign(values)
+                self._steps_held = self._steps_held if steps is None else steps
             case protocol.Read(snapshot, resume):
                 result = self._read(snapshot)
-                if resume:
-                    self._halted.clear()
+                self._guard_tripped &= not resume
         return Done(1, time.monotonic() - began, result)
 
     def _drop_steps(self) -> None:
@@ -142,26 +144,25 @@ class Trainer:
 
     def _run(self, run: Run) -> Done:
         step = self._steps[run.step]
-        if self._halted.is_set():
+        if self._halted.is_set() or self._guard_tripped:
             return Done(self._passed(step.skip()), 0, skipped=True)
         began = time.monotonic()
         idle = run.rows < len(self._replicas.devices)
         count = self._passed(self._run_with_idle(step, run.rows) if idle else step.run())
         now = time.monotonic()
         self._changed |= step.step.writes
+        self._steps_held += count * run.counted
         if step.step.kind is Kind.PREDICT:
             return Done(count, now - began, step.rows(run.rows))
         self._latest = step
         fitting = int(_CHUNK_SECONDS * count / max(now - began, 1e-6))
         step.lane.longest = max(1, min(_CHUNK_BATCHES, fitting)) if step.takes_chunks else 1
-        halted = run.guard is not None and not self._finite(run.guard)
-        if halted:
-            self._halted.set()
+        self._guard_tripped = run.guard is not None and not self._finite(run.guard)
         progress = None
         if now >= self._progress_at:
             self._progress_at = now + _PROGRESS_SECONDS
             progress = self._read(snapshot=False)
-        return Done(count, now - began, progress, halted=halted)
+        return Done(count, now - began, progress, halted=self._guard_tripped)
 
     def _passed(self, count: int) -> int:
         """Drops the commands of a chunk's further batches."""
@@ -191,5 +192,5 @@ class Trainer:
             keys = {key for key in variables if variables[key].role is Role.SUMMED}
         values = self._replicas.read(keys)
         if self._latest is None:
-            return Reading(values, None, ())
-        return Reading(values, self._latest.step.number, self._latest.sums())
+            return Reading(values, None, (), self._steps_held)
+        return Reading(values, self._latest.step.number, self._latest.sums(), self._steps_held)

@@ -1,0 +1,1 @@
+"""How a run ends, whatever ends it: with the work kept, and all workers at one step."""

@@ -1,0 +1,142 @@
+"""The work of each phase after the job's: catching up with the trainer, saving and leaving."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Callable
+
+from kerasfleet.cluster.team import Alarm, Alarmed, Team
+from kerasfleet.ending.ending import Ending
+from kerasfleet.ending.states import Event, Phase
+from kerasfleet.ending.watcher import Watcher
+from kerasfleet.errors import FleetError, TrainerError
+from kerasfleet.routines import Routine, Status
+from kerasfleet.session.engine import Engine
+from kerasfleet.session.jobs import Job
+from kerasfleet.session.notices import Notices
+
+_REASONS = {Status.INTERRUPTED: "was interrupted.", Status.STOPPED: "reached its time limit."}
+
+
+class WindingDown:
+    """`job` is None if the run ended before it had one."""
+
+    def __init__(
+        self, ending: Ending, watcher: Watcher, team: Team, job: Job | None, notices: Notices
+    ) -> None:
+        self._ending = ending
+        self._watcher = watcher
+        self._team = team
+        self._job = job
+        self._notices = notices
+
+    def run(self) -> Routine[None]:
+        if self._ending.winds_down:
+            yield from self._catch_up()
+        self._save()
+        if self._team.size > 1 and self._team.whole:
+            with contextlib.suppress(Alarmed):
+                yield from _while(lambda: self._ending.phase is Phase.LEAVING, self._leave())
+        self._ending.take(Event.DONE)
+
+    def _catch_up(self) -> Routine[None]:
+        ending, engine = self._ending, self._job.engine if self._job else None
+        work = self._together(engine) if self._team.size > 1 else self._alone(engine)
+        try:
+            yield from _while(lambda: ending.winds_down, work)
+        except Alarmed:
+            pass  # A worker is gone, so no further step can be had.
+        except TrainerError as error:
+            if ending.phase is Phase.HALTING:  # The run was ending anyway, and keeps its reason.
+                self._notices.inform("incident", f"{error.message} The last snapshot is kept.")
+            else:
+                ending.fail(error)
+        except Exception as error:
+            ending.fail(error)
+        if ending.winds_down:
+            ending.take(Event.DONE)
+        if engine is not None:
+            engine.update_model()
+
+    def _save(self) -> None:
+        try:
+            if self._job is not None:
+                self._job.save(self._ending.status or Status.FAILED)
+        except Exception as error:
+            self._ending.fail(error)
+        else:
+            self._ending.take(Event.DONE)
+
+    def _leave(self) -> Routine[None]:
+        """No worker leaves before the checkpoint is written: a scheduler may then end the rest."""
+        histories = yield from self._team.gather(self._job.history if self._job else [])
+        if self._job is not None:
+            longest = max(histories, key=len)
+            self._job.history[:] = longest
+
+    def _alone(self, engine: Engine | None) -> Routine[None]:
+        if engine is None or not (engine.supervisor.alive and engine.has_steps_in_flight()):
+            return
+        yield from engine.poll(0)
+
+        def worth_waiting() -> bool:
+            return self._ending.phase is Phase.DRAINING or engine.supervisor.halt()
+
+        yield from _while(worth_waiting, engine.barrier())
+
+    def _together(self, engine: Engine | None) -> Routine[None]:
+        """All steps that the workers have agreed on are trained: no trainer can skip one alone."""
+        team, in_step = self._team, False
+        team.leave(self._own_alarm())
+        try:
+            yield from team.wait(lambda: team.alarm is not None or not team.whole)
+            self._adopt_alarm()
+            able = engine is not None and engine.supervisor.alive
+            if engine is not None:
+                engine.supervisor.forbid_restarts()
+                engine.snapshots.abandon()
+                engine.program.state.changes()  # Those that no round has shared will be undone.
+                able &= self._ending.status is Status.FAILED or engine.supervisor.watchdog.warm
+            if team.whole and all((yield from team.gather(able))):
+                assert engine is not None
+                if engine.has_steps_in_flight():
+                    yield from engine.barrier()
+            in_step = True
+        finally:
+            if not in_step:
+                team.give_up()
+                self._adopt_alarm()
+
+    def _own_alarm(self) -> Alarm | None:
+        ending, rank = self._ending, self._team.rank
+        if ending.status is None:
+            return None
+        if (number := self._watcher.signal) is not None:
+            text = f"got {signal.Signals(number).name}."
+            return Alarm(rank, Status.PREEMPTED.value, text, signal=number)
+        if ending.status in _REASONS:
+            return Alarm(rank, ending.status.value, _REASONS[ending.status])
+        kind = ending.error.kind if ending.error else "generator"
+        return Alarm(rank, ending.status.value, f"failed: {ending.reason}", kind)
+
+    def _adopt_alarm(self) -> None:
+        """Unless this worker has a reason of its own, it ends as the first to end did."""
+        if (alarm := self._team.alarm) is None:
+            return
+        text = f"Worker {alarm.rank + 1} of {self._team.size} {alarm.text}"
+        if self._ending.status is None:
+            error = FleetError(text, "This worker's model holds the steps that all had made.")
+            error.kind = alarm.kind
+            self._ending.adopt(Status(alarm.status), error if alarm.kind else None)
+            if alarm.signal is not None:
+                self._watcher.take(alarm.signal)
+        if self._ending.error is None:
+            self._notices.inform_once("cluster", f"{text.splitlines()[0]} All stop.", topic="alarm")
+
+
+def _while(condition: Callable[[], bool], routine: Routine[None]) -> Routine[None]:
+    """Runs a routine that only waits, and drops it as soon as `condition` fails."""
+    with contextlib.closing(routine):
+        while condition() and (request := next(routine, None)) is not None:
+            yield request

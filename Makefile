@@ -3,7 +3,7 @@ ENV := tools/with-env
 LIB := $(CURDIR)/build/library
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
-.PHONY: test lint test-python test-r check test-oldest-keras demo bench install format document vignettes
+.PHONY: test lint test-python test-r check test-oldest-keras soak demo bench install format document vignettes
 
 # testthat takes longest, so the rest runs beside it.
 test: lint
@@ -32,6 +32,11 @@ check:
 
 test-oldest-keras:
 	tools/with-oldest-keras python -m pytest tests/python/program
+
+# Each seed is a fit that is struck by two or three faults. `make soak SEEDS=7` repeats one.
+SEEDS := 1:125
+soak:
+	KERASFLEET_SOAK="$(SEEDS)" $(MAKE) test-r FILTER=soak
 
 demo: install
 	$(RSCRIPT) inst/examples/sunspots.R build/sunspots.png

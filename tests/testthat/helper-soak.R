@@ -1,0 +1,209 @@
+# A soak run is one fit, started again and again until it completes, while this process
+# strikes it with faults. The two sides talk through files in the run's folder.
+
+soak_faults <- function(seed) {
+  pick <- function(choices) choices[[sample.int(length(choices), 1)]]
+  faults <- list()
+  withr::with_seed(seed, {
+    size <- pick(c(1, 1, 2))
+    for (i in seq_len(pick(2:3))) {
+      kinds <- vapply(faults, `[[`, "", "kind")
+      restarts <- any(utils::tail(kinds, 1) %in% c("crash", "stall"))
+      in_code <- c("training", "validation", "callback")
+      moment <- pick(c(in_code, "checkpoint", if (restarts) rep(c("restart", "replay"), 4)))
+      # A second stall would be met with fewer devices, which draw other dropout masks.
+      kind <- pick(c(
+        c("crash", "crash", "crash", "interrupt", "interrupt", "terminate", "kill"),
+        if (!"stall" %in% kinds) "stall",
+        if (moment %in% in_code) "error"
+      ))
+      faults[[i]] <- list(
+        moment = moment,
+        kind = kind,
+        rank = if (moment == "checkpoint") 1 else pick(seq_len(size)),
+        pass = if (moment == "training") pick(0:30) else pick(0:1),
+        delay = stats::runif(1) * switch(moment, restart = 2, replay = 0.3, 0.02)
+      )
+    }
+  })
+  list(size = size, faults = faults)
+}
+
+# The fit's side ------------------------------------------------------------------------------
+
+# If a fault is waiting for this moment, says that it has come, and stays until it is let go.
+soak_reach <- function(moment) {
+  path <- paste("awaited", moment, fleet_rank())
+  if (!file.exists(path)) {
+    return(invisible())
+  }
+  fault <- readRDS(path)
+  if (fault$pass > 0) {
+    return(saveRDS(utils::modifyList(fault, list(pass = fault$pass - 1)), path))
+  }
+  file.rename(path, "reached")
+  wait_until(\() !file.exists("reached"))
+  if (fault$kind == "error") stop("A fault of the soak.")
+}
+
+soak_source <- function(moment, n) {
+  batch_source(n = n, function(i, epoch) {
+    soak_reach(moment)
+    list(matrix(stats::rnorm(8000), 2000), matrix(stats::rnorm(2000)))
+  })
+}
+
+soak_fit <- function() {
+  fragile_model()
+  os <- reticulate::import("os", convert = FALSE)
+  sync <- os$fsync
+  os$fsync <- function(descriptor) {
+    soak_reach("checkpoint")
+    sync(descriptor)
+  }
+  control <- fleet_control(on_interrupt = "return", step_timeout = 8, startup_timeout = 45)
+  repeat {
+    model <- fragile_model()
+    before <- traces_of_fits()
+    outcome <- outcome_of(
+      model,
+      soak_source("training", 20 * fleet_size()),
+      validation_data = soak_source("validation", 2 * fleet_size()),
+      epochs = 7,
+      callbacks = list(
+        keras3::callback_reduce_lr_on_plateau(factor = 0.5, patience = 2, min_delta = 9),
+        keras3::callback_lambda(on_epoch_end = \(epoch, logs) soak_reach("callback"))
+      ),
+      devices = 2 / fleet_size(),
+      seed = 1,
+      checkpoint = "checkpoints",
+      verbose = 0,
+      control = control
+    )
+    if (grepl("was lost|did not arrive", outcome$said)) {
+      quit(status = 1)
+    }
+    unexpected <- !is.null(outcome$class) && !grepl("A fault of the soak", outcome$said)
+    if (unexpected || !identical(traces_of_fits(), before)) {
+      writeLines(c(outcome$said, deparse1(traces_of_fits())), "unexpected")
+      quit(status = 1)
+    }
+    if (outcome$report$status == "completed") {
+      return(outcome$state)
+    }
+  }
+}
+
+# The striking side ---------------------------------------------------------------------------
+
+# Returns each worker's result, and the faults that struck before the fit was complete.
+soak_run <- function(size, faults = list()) {
+  run <- new.env()
+  run$frame <- environment()
+  run$folder <- withr::local_tempdir()
+  run$size <- size
+  run$starts_left <- 1 + length(faults)
+  soak_await(run, faults[1])
+  struck <- 0
+  for (i in seq_along(faults)) {
+    if (!soak_wait(run, soak_moment(run, faults[[i]]))) {
+      break
+    }
+    soak_strike(run, faults[[i]], then = \() soak_await(run, faults[i + 1]))
+    struck <- i
+  }
+  soak_wait(run, \() FALSE)
+  list(
+    results = lapply(file.path(run$folder, paste0("result", seq_len(size))), readRDS),
+    faults = faults[seq_len(struck)],
+    left = grep("zip$", dir(file.path(run$folder, "checkpoints")), invert = TRUE, value = TRUE)
+  )
+}
+
+soak_await <- function(run, faults) {
+  for (fault in Filter(Negate(is.null), faults)) {
+    draft <- file.path(run$folder, "draft")
+    saveRDS(fault, draft)
+    file.rename(draft, file.path(run$folder, paste("awaited", fault$moment, fault$rank)))
+  }
+}
+
+soak_trainer <- function(run, fault) {
+  tryCatch(trainer_of(run$workers[[fault$rank]]$pid), error = function(error) NULL)
+}
+
+# A function that says whether the fault's moment has come.
+soak_moment <- function(run, fault) {
+  if (!fault$moment %in% c("restart", "replay")) {
+    return(\() file.exists(file.path(run$folder, "reached")))
+  }
+  function() {
+    trainer <- soak_trainer(run, fault)
+    if (is.null(trainer) || ps::ps_pid(trainer) %in% run$trainers) {
+      return(FALSE)
+    }
+    maps <- sprintf("/proc/%d/maps", ps::ps_pid(trainer))
+    has_batches <- function() any(grepl("/dev/shm", suppressWarnings(readLines(maps))))
+    fault$moment == "restart" || tryCatch(has_batches(), error = function(error) FALSE)
+  }
+}
+
+# Keeps the fit going until `ready()`. Returns FALSE if it is complete first.
+soak_wait <- function(run, ready) {
+  alive <- function() vapply(run$workers, \(worker) worker$process$is_alive(), TRUE)
+  logs <- function() paste(vapply(run$workers, \(worker) worker$output(), ""), collapse = "\n")
+  repeat {
+    withCallingHandlers(
+      wait_until(\() !any(alive()) || ready(), 240),
+      error = function(error) message(logs())
+    )
+    if (any(alive())) {
+      return(TRUE)
+    }
+    wait_until(\() all(vapply(run$children, has_ended, TRUE)), 10)
+    if (file.exists(unexpected <- file.path(run$folder, "unexpected"))) {
+      stop(paste(c(readLines(unexpected), logs()), collapse = "\n"))
+    }
+    statuses <- unlist(lapply(run$workers, \(worker) worker$process$get_exit_status()))
+    if (length(statuses) && all(statuses == 0)) {
+      return(FALSE)
+    }
+    if ((run$starts_left <- run$starts_left - 1) < 0) {
+      stop("The fit ended more often than it was struck:\n", logs())
+    }
+    unlink(file.path(run$folder, "reached"))
+    run$workers <- start_cluster(
+      result <- soak_fit(),
+      size = run$size,
+      folder = run$folder,
+      frame = run$frame
+    )
+  }
+}
+
+soak_strike <- function(run, fault, then) {
+  let_go <- function() unlink(file.path(run$folder, "reached"))
+  then()
+  # Batches flow on, so that the fault finds the fit at any line. The other moments are held.
+  if (fault$moment %in% c("training", "validation")) {
+    let_go()
+  }
+  Sys.sleep(fault$delay)
+  for (worker in run$workers) {
+    run$children <- c(run$children, tryCatch(children_of(worker$pid), error = \(error) NULL))
+  }
+  run$trainers <- vapply(run$children, ps::ps_pid, 0L)
+  session <- run$workers[[fault$rank]]$process
+  trainer <- soak_trainer(run, fault)
+  switch(
+    fault$kind,
+    crash = if (!is.null(trainer)) ps::ps_kill(trainer),
+    stall = if (!is.null(trainer)) ps::ps_suspend(trainer),
+    interrupt = session$interrupt(),
+    terminate = session$signal(ps::signals()$SIGTERM),
+    kill = session$signal(ps::signals()$SIGKILL)
+  )
+  if (!fault$moment %in% c("training", "validation")) {
+    let_go()
+  }
+}

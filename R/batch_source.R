@@ -8,19 +8,28 @@
 #' follows from the fit's `seed`, the epoch and the index, so the result is the
 #' same for any number of `workers`. The session's stream is left as it was.
 #'
-#' Workers get the variables that `fn` refers to, once each, and attach the
-#' session's packages. A variable that changes is sent again for the next epoch.
-#' They cannot be sent Python objects or connections: open those inside `fn`.
-#' Their warnings and messages are passed on, but not what they print. A worker
-#' that dies is replaced, up to twice for each batch, so `fn` should have no side
-#' effects.
+#' @section Loaders:
+#' With `workers`, batches are made by that many R processes, the loaders. They
+#' have the session's working directory and attached packages, and copies of the
+#' variables that `fn` refers to. A variable that changes is sent again for the
+#' next epoch, also if it is inside an environment, a closure or an R6 object;
+#' the others are sent once. Python objects and connections cannot be sent: open
+#' those inside `fn`. Warnings and messages are passed on, but not what is
+#' printed. `fn` may fork, as `parallel::mclapply()` does.
+#'
+#' A loader that dies, or is frozen for 5 seconds (by `SIGSTOP` or a debugger),
+#' is replaced, up to twice for each batch, so `fn` should have no side effects.
+#' One that computes or waits for a file has no time limit.
+#'
+#' Loaders need a little room in [tempdir()]. If that is full, the error, or its
+#' `parent`, has the class `kerasfleet_error_temporary_folder`.
 #'
 #' @param fn A function of `i`, from 1 to `n`, and `epoch`, that returns a batch
 #'   as `list(x, y)` or `list(x, y, sample_weight)`. If `steps_per_epoch` spreads
 #'   one pass over several epochs, `epoch` is the first of them.
 #' @param n The number of batches in a pass.
-#' @param workers The number of R processes that make batches; this needs the
-#'   mirai and globals packages. With 0, the session makes them.
+#' @param workers The number of loaders, at most 256; they need the globals
+#'   package. With 0, the session makes the batches.
 #' @returns An object of class `kerasfleet_batch_source`, for the `x` or the
 #'   `validation_data` of [fit_distributed()].
 #' @examples
@@ -45,12 +54,17 @@ batch_source <- function(fn, n, workers = 0) {
     n = as_count(if (!missing(n)) n, call, null_ok = FALSE, arg = "n"),
     workers = as_count(workers, call, min = 0, null_ok = FALSE)
   )
+  if (source$workers > max_loaders) {
+    abort_argument("{.arg workers} must be at most {max_loaders}, not {source$workers}.", call)
+  }
   structure(source, class = "kerasfleet_batch_source")
 }
 
+max_loaders <- 256
+
 #' @export
 print.kerasfleet_batch_source <- function(x, ...) {
-  cat(cli::pluralize("<kerasfleet_batch_source> {x$n} batch{?es}, {x$workers} worker{?s}\n"))
+  cat(cli::pluralize("<kerasfleet_batch_source> {x$n} batch{?es}, {x$workers} loader{?s}\n"))
   invisible(x)
 }
 

@@ -1,200 +1,143 @@
-# Packs a function for another R process, with what it refers to and no more.
+# Records the variables that a function refers to, however deeply they are nested.
 #
-# The function and those that it calls get copies of their environments, which
-# hold only the code. All other variables are listed apart, in `data`, so that
-# each need be sent only once. `homes` has the copies, by the keys in `data`.
-pack_function <- function(fn, call) {
-  parcel <- new.env(parent = emptyenv())
-  parcel$call <- call
-  parcel$homes <- list(global = new.env(parent = emptyenv()))
-  parcel$data <- parcel$bindings <- list()
-  parcel$attach <- parcel$load <- character()
-  fn <- pack_value(fn, parcel)
-
+# Each variable is recorded by itself, and an environment only by its parent and its
+# attributes. So a change to one field of an object is a change to that field alone,
+# and a variable that has not changed keeps its record from the `previous` capture.
+#
+# globals::globalsOf() does not serve here: it merges variables of the same name, and
+# does not look inside lists and environments.
+capture_function <- function(fn, name, previous, call) {
+  capture <- rlang::new_environment(list(
+    variables = rlang::new_environment(),
+    environments = rlang::new_environment(),
+    free_names = previous$free_names %||% rlang::new_environment(),
+    previous = previous$variables,
+    folder = getwd(),
+    call = call
+  ))
+  root <- stand_in("global")
+  root[[name]] <- fn
+  needs <- list(need(root, name))
+  while (length(needs)) {
+    needs <- unlist(lapply(needs, capture_need, capture), recursive = FALSE)
+  }
   # A package may be attached for its methods alone, but these few are slow to load.
-  unwanted <- c("kerasfleet", "keras", "keras3", "reticulate", "tensorflow", "tfdatasets")
-  attach <- setdiff(.packages(), setdiff(unwanted, parcel$attach))
-  structure(
-    list(
-      fn = fn,
-      homes = parcel$homes,
-      data = parcel$data,
-      attach = rev(attach),
-      load = parcel$load
-    ),
-    bindings = parcel$bindings
-  )
+  slow <- c("kerasfleet", "keras", "keras3", "reticulate", "tensorflow", "tfdatasets")
+  capture$attach <- rev(setdiff(.packages(), setdiff(slow, capture$attach)))
+  capture$previous <- NULL
+  capture
 }
 
-# Whether a variable has changed since it was packed.
-is_outdated <- function(parcel) {
-  has_changed <- function(binding) {
-    !identical(fingerprint(get0(binding$name, binding$home)), binding$fingerprint)
-  }
-  any(vapply(attr(parcel, "bindings"), has_changed, TRUE))
+# The `names` that code looks up from `env`, or with NULL, all that `env` holds. If the
+# need is `optional`, what cannot be sent is left out and not refused.
+need <- function(env, names = NULL, optional = FALSE) {
+  list(env = env, names = names, optional = optional)
 }
 
-fingerprint <- function(value) {
-  if (is.environment(value) && !is_shared(value)) fields_of(value) else value
+# Returns the further needs.
+capture_need <- function(need, capture) {
+  env <- need$env
+  more <- capture_environment(env, capture)
+  names <- need$names
+  if (is.null(names) && !is_shared(env) && !isNamespace(env)) {
+    names <- names(env)
+    names <- names[!(need$optional & rlang::env_binding_are_lazy(env, names))]
+  }
+  c(more, unlist(lapply(names, capture_variable, need, capture), recursive = FALSE))
 }
 
-# Whether another process has this environment too. Our own namespace is copied
-# instead, since loading it would load reticulate.
-is_shared <- function(env) {
-  if (isNamespace(env)) {
-    return(environmentName(env) != "kerasfleet")
+capture_environment <- function(env, capture) {
+  id <- environment_id(env)
+  if (is_shared(env) || id == "global" || !is.null(capture$environments[[id]])) {
+    return(NULL)
   }
-  identical(env, globalenv()) ||
-    identical(env, emptyenv()) ||
-    identical(env, baseenv()) ||
-    startsWith(environmentName(env), "package:")
+  parent <- parent_of(env)
+  # Holding `env` keeps its address from being used for another.
+  capture$environments[[id]] <- list(env = env, parent = parent, attributes = attributes(env))
+  more <- c(list(need(parent, character())), method_needs(oldClass(env), capture))
+  c(more, references_in(attributes(env), capture, optional = TRUE)$needs)
 }
 
-home_key <- function(env) {
-  if (is_shared(env) || environmentName(env) %in% search()) "global" else rlang::obj_address(env)
-}
-
-copy_of <- function(env, parcel) {
-  if (is_shared(env)) {
-    return(env)
-  }
-  key <- rlang::obj_address(env)
-  if (is.null(parcel$homes[[key]])) {
-    copy <- new.env(parent = copy_of(parent.env(env), parcel))
-    parcel$homes[[key]] <- copy
-  }
-  parcel$homes[[key]]
-}
-
-is_code <- function(x) {
-  if (inherits(x, "python.builtin.object") || isS4(x)) {
-    return(FALSE)
-  }
-  rlang::is_closure(x) || (rlang::is_bare_list(x) && any(vapply(x, is_code, TRUE)))
-}
-
-pack_value <- function(x, parcel) {
-  if (!is_code(x)) {
-    return(x)
-  }
-  if (is.list(x)) {
-    x[] <- lapply(x, pack_value, parcel)
-    return(x)
-  }
-  env <- environment(x)
-  if (!isNamespace(env) || !is_shared(env)) {
-    for (name in globals::findGlobals(x, method = "ordered", dotdotdot = "return")) {
-      pack_variable(sub("^[.][.][0-9]+$", "...", name), env, parcel)
-    }
-    environment(x) <- copy_of(env, parcel)
-    # R would not compile a second copy of a function by itself, and loops would crawl.
-    x <- compiler::cmpfun(utils::removeSource(x), list(suppressAll = TRUE))
-  }
-  x
-}
-
-pack_variable <- function(name, env, parcel) {
-  home <- binding_env(name, env)
+capture_variable <- function(name, need, capture) {
+  home <- binding_env(name, need$env)
   if (is_shared(home) && !identical(home, globalenv())) {
-    parcel$attach <- union(parcel$attach, sub("^package:", "", environmentName(home)))
-    return(invisible())
+    capture$attach <- union(capture$attach, sub("^package:", "", environmentName(home)))
+    return(NULL)
   }
-  key <- home_key(home)
-  copy <- if (key == "global") parcel$homes$global else copy_of(home, parcel)
-  if (exists(name, copy, inherits = FALSE) || is_absent(name, home)) {
-    return(invisible())
+  key <- paste(environment_id(home), name)
+  if (!is.null(capture$variables[[key]])) {
+    return(NULL)
   }
-  value <- if (name == "...") eval(quote(list(...)), home) else get(name, home)
-  copy[[name]] <- NULL # Marks it as seen, since functions may call each other.
-  check_portable(value, name, parcel$call)
-  if (name == "...") {
-    dots <- do.call(frame_of, pack_value(value, parcel), quote = TRUE, envir = baseenv())
-    return(assign("...", dots$..., copy))
-  }
-  binding <- list(name = name, home = home, fingerprint = fingerprint(value))
-  parcel$bindings <- c(parcel$bindings, list(binding))
-  if (is_code(value)) {
-    copy[[name]] <- pack_value(value, parcel)
+  binding <- if (need$optional) {
+    tryCatch(read_binding(name, home), error = do_nothing)
   } else {
-    parcel$data[[paste(key, name)]] <- list(home = key, name = name, value = value)
-    pack_methods(value, parcel)
+    read_binding(name, home)
   }
+  if (is.null(binding)) {
+    return(NULL)
+  }
+  variable <- capture$previous[[key]]
+  if (!is_current(variable, binding)) {
+    variable <- rlang::new_environment(references_in(binding$value, capture))
+    variable$binding <- binding
+    variable$hash <- hash_tables(variable$tables)
+    variable$value <- sendable(binding$value, compile = !is.null(need$names))
+  }
+  if (!is.null(variable$unsendable)) {
+    return(if (!need$optional) abort_unsendable(name, variable$unsendable, capture$call))
+  }
+  capture$variables[[key]] <- variable
+  more <- c(variable$needs, method_needs(variable$classes, capture))
+  if (need$optional) lapply(more, replace, "optional", TRUE) else more
 }
 
-frame_of <- function(...) {
-  list(...)
-  environment()
+# Some packages make environments in C whose parent is NULL.
+parent_of <- function(env) {
+  parent.env(env) %||% emptyenv()
 }
 
 binding_env <- function(name, env) {
   while (!identical(env, emptyenv()) && !exists(name, env, inherits = FALSE)) {
-    env <- parent.env(env)
+    env <- parent_of(env)
   }
   env
 }
 
-# Whether this is an argument that was not given, and has no default.
-is_absent <- function(name, env) {
-  if (name == "...") {
-    return(eval(quote(...length()), env) == 0)
+# NULL for an argument that was not given, and has no default.
+read_binding <- function(name, env) {
+  active <- bindingIsActive(name, env)
+  value <- if (active) {
+    list(activeBindingFunction(name, env))
+  } else if (name == "...") {
+    list(eval(as.call(list(list, quote(...))), env))
+  } else {
+    mget(name, env)
   }
-  rlang::is_missing(mget(name, env)[[1]])
+  if (!rlang::is_missing(value[[1]])) {
+    list(home = environment_id(env), name = name, active = active, value = value[[1]])
+  }
 }
 
-# An object needs the methods of its class, and what those of an R6 object refer to.
-pack_methods <- function(x, parcel) {
-  for (class in oldClass(x)) {
-    ours <- names(globalenv())[endsWith(names(globalenv()), paste0(".", class))]
-    for (name in Filter(function(name) is.function(globalenv()[[name]]), ours)) {
-      pack_variable(name, globalenv(), parcel)
-    }
+# identical() takes no time for an object that is still the same one, however large.
+is_current <- function(variable, binding) {
+  identical(variable$binding, binding, num.eq = FALSE) &&
+    identical(variable$hash, hash_tables(variable$tables))
+}
+
+# A data.table is changed in place, which only its content shows.
+hash_tables <- function(tables) {
+  if (length(tables)) rlang::hash(tables)
+}
+
+# An object needs the methods of its classes, from the script or from a package.
+method_needs <- function(classes, capture) {
+  lapply(setdiff(classes, capture$classes), function(class) {
+    capture$classes <- c(capture$classes, class)
     method <- utils::getS3method("[", class, optional = TRUE)
     if (!is.null(method) && isNamespace(environment(method))) {
-      parcel$load <- union(parcel$load, environmentName(environment(method)))
+      capture$load <- union(capture$load, environmentName(environment(method)))
     }
-  }
-  if (is.environment(x) && !is_shared(x)) {
-    lapply(Filter(rlang::is_closure, fields_of(x)), pack_value, parcel)
-  }
-}
-
-fields_of <- function(env) {
-  names <- sort(names(env))
-  mget(names[!rlang::env_binding_are_active(env, names)], env)
-}
-
-check_portable <- function(x, name, call) {
-  what <- unportable_part(x, new.env(parent = emptyenv()))
-  if (!is.null(what)) {
-    abort_argument(
-      c(
-        "{.arg fn} refers to {.var {name}}, which holds {what} and cannot be sent to a worker.",
-        i = "Make or open it inside {.arg fn}, or use {.code workers = 0}."
-      ),
-      call
-    )
-  }
-}
-
-unportable_part <- function(x, seen) {
-  kinds <- c(
-    "a Python object" = "python.builtin.object",
-    "a connection" = "connection",
-    "a database connection" = "DBIConnection"
-  )
-  is_kind <- inherits(x, kinds, which = TRUE) > 0
-  if (any(is_kind)) {
-    return(names(kinds)[is_kind][[1]])
-  }
-  if (is.environment(x) && !is_shared(x) && is.null(seen[[rlang::obj_address(x)]])) {
-    seen[[rlang::obj_address(x)]] <- TRUE
-    x <- fields_of(x)
-  }
-  for (part in if (is.list(x)) unclass(x)) {
-    what <- if (!missing(part)) unportable_part(part, seen)
-    if (!is.null(what)) {
-      return(what)
-    }
-  }
-  NULL
+    names <- names(globalenv())[endsWith(names(globalenv()), paste0(".", class))]
+    need(globalenv(), Filter(function(name) is.function(globalenv()[[name]]), names))
+  })
 }

@@ -1,24 +1,50 @@
-# One R process that makes the batches of a batch_source(). It is a mirai daemon
-# with a compute profile to itself, so the user's own daemons are untouched, and
-# its death is known to be its own.
+# The session's side of a loader: one R process that makes the batches of a batch_source().
 #
-# Each of its `slots` is a file with no name that holds one batch's large arrays.
-start_worker <- function(folder, depth) {
-  worker <- new.env(parent = emptyenv())
-  worker$profile <- basename(tempfile("kerasfleet"))
-  worker$slots <- if (.Platform$OS.type == "unix") replicate(depth, new_slot(), simplify = FALSE)
-  worker$free <- seq_len(depth)
-  worker$has <- list()
-  worker$started <- Sys.time()
-  url <- keeping_random_stream(mirai::local_url())
-  keeping_random_stream(mirai::daemons(url = url, dispatcher = FALSE, .compute = worker$profile))
-  worker$process <- start_r(
-    "mirai::daemon(commandArgs(TRUE), dispatcher = FALSE, cleanup = FALSE)",
-    url,
+# It answers requests in order; `awaited` are the answers still to come. Each of its
+# `slots` is a file with no name that holds one batch's large arrays.
+start_loader <- function(folder, depth, call) {
+  dir.create(folder, showWarnings = FALSE, recursive = TRUE)
+  check_temporary_folder(folder, call)
+  loader <- new.env(parent = emptyenv())
+  loader$free <- seq_len(depth)
+  loader$awaited <- list()
+  loader$arrived <- FALSE
+  loader$starting_for <- loader$frozen_for <- 0
+  tryCatch(launch_loader(loader, folder, depth), error = function(condition) {
+    end_loader(loader)
+    abort_loader("A loader could not be started.", folder, call, parent = condition)
+  })
+  loader
+}
+
+launch_loader <- function(loader, folder, depth) {
+  if (.Platform$OS.type == "unix") {
+    loader$slots <- replicate(depth, new_slot(), simplify = FALSE)
+  }
+  # The first end of a pair is for writing. Only the loader's writes may wait.
+  requests <- processx::conn_create_pipepair(nonblocking = c(TRUE, TRUE))
+  answers <- processx::conn_create_pipepair(nonblocking = c(FALSE, TRUE))
+  loader$channel <- new_channel(answers[[2]], requests[[1]])
+  its_ends <- list(requests[[2]], answers[[1]])
+  on.exit(lapply(its_ends, close))
+  main <- tempfile("main", folder)
+  saveRDS(loader_main(), main, compress = FALSE)
+  loader$process <- start_r(
+    "readRDS(commandArgs(TRUE))()",
+    normalizePath(main),
     folder,
-    connections = worker$slots %||% list()
+    connections = c(its_ends, loader$slots)
   )
-  worker
+}
+
+# serve_session() and what it calls, apart from our namespace, which would load reticulate.
+loader_main <- function() {
+  env <- new.env(parent = baseenv())
+  channel <- c("new_channel", "as_message", "channel_send", "channel_flush", "channel_receive")
+  for (name in c("serve_session", "apply_update", channel)) {
+    env[[name]] <- rlang::set_env(get(name), env)
+  }
+  env$serve_session
 }
 
 new_slot <- function() {
@@ -28,101 +54,67 @@ new_slot <- function() {
   processx::conn_create_file(path, read = TRUE, write = TRUE)
 }
 
-end_worker <- function(worker) {
-  end_r(worker$process)
-  mirai::daemons(0, .compute = worker$profile)
-  lapply(worker$slots, close)
-}
-
-send_parcel <- function(worker, parcel) {
-  has <- lapply(parcel$data, function(variable) list(fingerprint(variable$value)))
-  is_new <- vapply(names(has), function(key) !identical(has[[key]], worker$has[[key]]), TRUE)
-  attr(parcel, "bindings") <- NULL
-  worker$has <- has
-  parcel$data <- parcel$data[is_new]
-  worker$setup <- on_worker(worker, rlang::set_env(unpack_parcel, baseenv()), parcel)
-}
-
-on_worker <- function(worker, fn, ...) {
-  code <- quote(do.call(fn, arguments, quote = TRUE))
-  mirai::mirai(
-    code,
-    .args = list(fn = fn, arguments = list(...)),
-    .compute = worker$profile
-  )
-}
-
-send_order <- function(worker, order, slot) {
-  # A process's further connections follow its three standard ones.
-  place <- if (length(worker$slots)) {
-    list(path = paste0("/dev/fd/", 2 + slot), fd = processx::conn_get_fileno(worker$slots[[slot]]))
+end_loader <- function(loader) {
+  if (!is.null(loader$process)) {
+    end_r(loader$process)
   }
-  on_worker(worker, ".kerasfleet_job", order, place)
-}
-
-# The rest of this file runs in the worker.
-
-unpack_parcel <- function(parcel) {
-  global <- globalenv()
-  lapply(parcel$load, loadNamespace)
-  lapply(parcel$attach, library, character.only = TRUE)
-  list2env(as.list(parcel$homes$global, all.names = TRUE), global)
-  data <- c(list(), global$.kerasfleet_data)
-  data[names(parcel$data)] <- parcel$data
-  for (variable in data) {
-    home <- if (variable$home == "global") global else parcel$homes[[variable$home]]
-    if (!is.null(home)) assign(variable$name, variable$value, home)
+  if (!is.null(loader$channel)) {
+    close(loader$channel$input)
+    close(loader$channel$output)
   }
-  global$.kerasfleet_data <- data
-  global$.kerasfleet_job <- parcel$fn
-  TRUE
+  lapply(loader$slots, close)
+  loader$process <- loader$slots <- loader$channel <- NULL
 }
 
-worker_job <- function(fn) {
-  function(order, place) {
-    said <- list()
-    keep <- function(condition) {
-      said[[length(said) + 1]] <<- condition
-      tryInvokeRestart(if (inherits(condition, "warning")) "muffleWarning" else "muffleMessage")
+# Returns an environment, in which exchange() will put the answer as `value`.
+ask_loader <- function(loader, message) {
+  answer <- new.env(parent = emptyenv())
+  loader$awaited <- c(loader$awaited, answer)
+  channel_send(loader$channel, message)
+  answer
+}
+
+send_update <- function(loaders, update) {
+  if (!is.null(update)) {
+    message <- as_message(list(update = update))
+    for (loader in loaders) {
+      loader$setup <- ask_loader(loader, message)
     }
-    result <- tryCatch(
-      withCallingHandlers(list(batch = make_batch(fn, order)), warning = keep, message = keep),
-      error = function(condition) list(error = condition)
-    )
-    if (!is.null(place) && is.list(result$batch)) {
-      # If the slot has no room, the batch takes the slower way.
-      result$batch <- tryCatch(put_in_slot(result$batch, place), condition = \(cnd) result$batch)
-    }
-    c(result, list(said = said))
   }
 }
 
-# Replaces each large array by its place in the slot; see the core's batches/leaves.py.
-put_in_slot <- function(batch, place) {
-  file <- file(place$path, "r+b", raw = TRUE)
-  on.exit(close(file))
-  seek(file, 0, rw = "write")
-  types <- c(double = "float64", integer = "int32", logical = "int32", raw = "uint8")
-  put <- function(x) {
-    if (is.list(x)) {
-      x[] <- lapply(x, put)
-      return(x)
-    }
-    if (length(x) < 2^13 || !typeof(x) %in% names(types)) {
-      return(x)
-    }
-    cell <- list(
-      .kind = "slot",
-      what = "an array",
-      fd = place$fd,
-      offset = seek(file, rw = "write"),
-      dtype = types[[typeof(x)]],
-      shape = as.list(dim(x)),
-      logical = is.logical(x)
-    )
-    attributes(x) <- NULL
-    writeBin(x, file)
-    cell
+send_order <- function(loader, order, slot) {
+  # A process's slots follow its three standard connections and its two pipes.
+  place <- if (length(loader$slots)) {
+    list(path = paste0("/dev/fd/", 4 + slot), fd = processx::conn_get_fileno(loader$slots[[slot]]))
   }
-  put(batch)
+  ask_loader(loader, as_message(list(order = order, place = place)))
+}
+
+# Sends what is unsent, and takes the answers that come within `milliseconds`.
+exchange <- function(loaders, milliseconds) {
+  loaders <- Filter(function(loader) loader$channel$is_open, loaders)
+  for (loader in loaders) {
+    if (length(loader$channel$unsent)) {
+      suspendInterrupts(channel_flush(loader$channel))
+      milliseconds <- min(milliseconds, 1) # poll() cannot wait for room to write.
+    }
+  }
+  states <- processx::poll(lapply(loaders, function(loader) loader$channel$input), milliseconds)
+  for (loader in loaders[unlist(states) == "ready"]) {
+    suspendInterrupts(take_answers(loader))
+  }
+}
+
+take_answers <- function(loader) {
+  for (value in channel_receive(loader$channel)) {
+    answer <- loader$awaited[[1]]
+    answer$value <- value
+    loader$awaited <- loader$awaited[-1]
+    loader$arrived <- TRUE
+  }
+}
+
+is_reachable <- function(loader) {
+  loader$channel$is_open && loader$process$is_alive() && !is_frozen(loader)
 }

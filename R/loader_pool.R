@@ -1,32 +1,36 @@
-# A drawer that has workers make the coming batches of a pass, and hands them over in order.
+# A drawer that has loaders make the coming batches of a pass, and hands them over in order.
 #
 # `pool$jobs` are the batches under way, oldest first. Nothing is ordered past the
 # end of a pass, so each pass sees the session's variables as they are at its start.
 pool_drawer <- function(source, control, call) {
-  rlang::check_installed(c("mirai", "globals"), "for `workers` in `batch_source()`.", call = call)
+  rlang::check_installed("globals", "for `workers` in `batch_source()`.", call = call)
   pool <- new.env(parent = emptyenv())
-  pool$pack <- function() pack_function(worker_job(source$fn), call)
-  pool$parcel <- pool$pack() # Refuses what cannot be sent, before any process starts.
+  pool$job <- loader_job(source$fn)
+  pool$call <- call
+  update_capture(pool) # Refuses what cannot be sent, before any process starts.
   pool$timeout <- control$startup_timeout
-  pool$folder <- tempfile("workers")
-  pool$workers <- pool$jobs <- list()
+  pool$folder <- tempfile("loaders")
+  pool$loaders <- pool$jobs <- list()
   list(
     open = function() {
-      dir.create(pool$folder)
       for (i in seq_len(min(source$workers, source$n))) {
-        pool$workers[[i]] <- start_worker(pool$folder, jobs_per_worker)
+        pool$loaders[[i]] <- start_loader(pool$folder, jobs_per_loader, call)
       }
     },
     draw = function(request) draw_from_pool(pool, request, source$n),
     close = function() {
-      lapply(pool$workers, end_worker)
+      lapply(pool$loaders, end_loader)
       unlink(pool$folder, recursive = TRUE)
     }
   )
 }
 
-jobs_per_worker <- 2
+jobs_per_loader <- 2
 tries_per_batch <- 3
+
+update_capture <- function(pool) {
+  pool$capture <- capture_function(pool$job, ".kerasfleet_job", pool$capture, pool$call)
+}
 
 draw_from_pool <- function(pool, request, n) {
   # The core has copied the last batch by now, so its slot can be used again.
@@ -41,6 +45,7 @@ draw_from_pool <- function(pool, request, n) {
     if (inherits(condition, "warning")) warning(condition) else message(condition)
   }
   if (!is.null(result$error)) {
+    check_temporary_folder(pool$folder, parent = result$error)
     stop(result$error)
   }
   result$batch
@@ -51,30 +56,28 @@ begin_pass <- function(pool, request) {
     take_job(pool) # left over from a pass that a callback has cut short
     release_last(pool)
   }
-  is_new <- is_outdated(pool$parcel)
-  if (is_new) {
-    pool$parcel <- pool$pack()
-  }
-  if (is_new || is.null(pool$next_index)) {
-    lapply(pool$workers, send_parcel, pool$parcel)
-  }
+  update_capture(pool)
+  suspendInterrupts({
+    send_update(pool$loaders, capture_update(pool$sent, pool$capture))
+    pool$sent <- pool$capture
+  })
   pool$next_index <- request$index
 }
 
 order_ahead <- function(pool, request, n) {
   while (pool$next_index <= request$last) {
-    free <- vapply(pool$workers, function(worker) length(worker$free), 0L)
+    free <- vapply(pool$loaders, function(loader) length(loader$free), 0L)
     if (!any(free > 0)) {
       break
     }
     job <- new.env(parent = emptyenv())
-    job$worker <- pool$workers[[which.max(free)]]
-    job$slot <- job$worker$free[[1]]
-    job$worker$free <- job$worker$free[-1]
+    job$loader <- pool$loaders[[which.max(free)]]
+    job$slot <- job$loader$free[[1]]
+    job$loader$free <- job$loader$free[-1]
     request$index <- pool$next_index
     job$order <- batch_order(request, n)
     job$tries <- 1
-    job$mirai <- send_order(job$worker, job$order, job$slot)
+    job$answer <- send_order(job$loader, job$order, job$slot)
     pool$jobs <- c(pool$jobs, job)
     pool$next_index <- pool$next_index + request$stride
   }
@@ -83,7 +86,7 @@ order_ahead <- function(pool, request, n) {
 release_last <- function(pool) {
   job <- pool$last
   if (!is.null(job)) {
-    job$worker$free <- c(job$worker$free, job$slot)
+    job$loader$free <- c(job$loader$free, job$slot)
     pool$last <- NULL
   }
 }
@@ -91,51 +94,43 @@ release_last <- function(pool) {
 # Waits for the oldest job. To the core, that is waiting for a generator.
 take_job <- function(pool) {
   job <- pool$jobs[[1]]
-  pause <- 0.0005
-  repeat {
-    worker <- job$worker
-    while (mirai::unresolved(job$mirai) && worker$process$is_alive()) {
-      check_arrival(worker, pool$timeout)
-      # Ever longer, since each look takes time from the workers, who have a next batch to make.
-      Sys.sleep(pause <- min(2 * pause, 0.01))
+  exchange(pool$loaders, 0)
+  while (is.null(job$answer$value)) {
+    if (is_reachable(job$loader)) {
+      exchange(pool$loaders, 20)
+      Sys.sleep(0) # Takes an interrupt.
+      watch_loaders(pool)
+      check_arrival(job$loader, pool$timeout)
+    } else {
+      suspendInterrupts(replace_loader(pool, job))
     }
-    if (mirai::is_mirai_error(worker$setup$data)) {
-      stop("A worker could not be set up: ", worker$setup$data, call. = FALSE)
-    }
-    if (!mirai::unresolved(job$mirai) && !mirai::is_error_value(job$mirai$data)) {
-      break
-    }
-    suspendInterrupts(replace_worker(pool, job))
+  }
+  problem <- job$loader$setup$value$error
+  if (!is.null(problem)) {
+    abort_loader("A loader could not be set up.", pool$folder, parent = problem)
   }
   pool$jobs <- pool$jobs[-1]
   pool$last <- job
-  job$mirai$data
+  job$answer$value
 }
 
-check_arrival <- function(worker, timeout) {
-  worker$arrived <- isTRUE(worker$arrived) || !mirai::unresolved(worker$setup)
-  if (!worker$arrived && Sys.time() > worker$started + timeout) {
-    stop("A worker did not start within `startup_timeout`.", call. = FALSE)
-  }
-}
-
-replace_worker <- function(pool, job) {
-  old <- job$worker
-  old$process$wait(1000)
-  ending <- paste(c(ending_of(old$process), last_words(old$process, 10)), collapse = "\n")
+replace_loader <- function(pool, job) {
+  old <- job$loader
+  ending <- loader_ending(old)
   if (job$tries == tries_per_batch) {
-    stop(sprintf("%d workers died on it. The last %s", job$tries, ending), call. = FALSE)
+    text <- sprintf("%d loaders died or froze on it. The last %s", job$tries, ending)
+    abort_loader(text, pool$folder)
   }
   job$tries <- job$tries + 1
-  end_worker(old)
-  worker <- start_worker(pool$folder, jobs_per_worker)
-  pool$workers[[Position(function(other) identical(other, old), pool$workers)]] <- worker
-  worker$free <- old$free
-  send_parcel(worker, pool$parcel)
-  for (lost in Filter(function(other) identical(other$worker, old), pool$jobs)) {
-    lost$worker <- worker
-    lost$mirai <- send_order(worker, lost$order, lost$slot)
+  end_loader(old)
+  loader <- start_loader(pool$folder, jobs_per_loader, call = NULL)
+  pool$loaders[[Position(function(other) identical(other, old), pool$loaders)]] <- loader
+  loader$free <- old$free
+  send_update(list(loader), capture_update(NULL, pool$sent))
+  for (lost in Filter(function(other) identical(other$loader, old), pool$jobs)) {
+    lost$loader <- loader
+    lost$answer <- send_order(loader, lost$order, lost$slot)
   }
-  text <- sprintf("Replacing a worker of the batch_source(), which %s", ending)
+  text <- sprintf("Replacing a loader of the batch_source(), which %s", ending)
   signal_notice(list(what = "message", kind = "worker", text = text))
 }

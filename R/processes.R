@@ -1,12 +1,22 @@
 # Starts R code in a process that has this session's libraries, dies with it, and is
 # out of reach of a terminal's Ctrl-C. Its log and its temporary files go into `folder`.
+#
+# On SIGUSR1 or SIGUSR2, even `--vanilla` saves the workspace, by calling sys.save.image().
+# So the process starts in `folder`, and moves to ours only once that function is masked.
 start_r <- function(code, arguments, folder, env = character(), ...) {
   libraries <- paste(.libPaths(), collapse = .Platform$path.sep)
   on_linux <- Sys.info()[["sysname"]] == "Linux"
+  folder <- normalizePath(folder)
+  prelude <- c(
+    "assign('sys.save.image', function(...) NULL, 'Autoloads')",
+    "invisible(setwd(Sys.getenv('KERASFLEET_WD')))"
+  )
+  env <- c(R_LIBS = libraries, R_TESTS = "", TMPDIR = folder, env)
   processx::process$new(
     file.path(R.home("bin"), "Rscript"),
-    c("--vanilla", "-e", code, arguments),
-    env = c("current", R_LIBS = libraries, R_TESTS = "", TMPDIR = folder, env),
+    c("--vanilla", "-e", paste(c(prelude, code), collapse = "; "), arguments),
+    env = c("current", KERASFLEET_WD = getwd() %||% folder, env),
+    wd = folder,
     stdout = tempfile("log", folder),
     stderr = "2>&1",
     poll_connection = FALSE,
@@ -33,10 +43,20 @@ ending_of <- function(process) {
 }
 
 last_words <- function(process, count) {
-  lines <- readLines(process$get_output_file(), warn = FALSE)
+  log <- process$get_output_file()
+  lines <- if (file.exists(log)) readLines(log, warn = FALSE) else character()
   utils::tail(trimws(lines[nzchar(trimws(lines))]), count)
 }
 
 free_shared_memory <- function() {
   if (dir.exists("/dev/shm")) ps::ps_disk_usage("/dev/shm")$available else NA
+}
+
+# Free space does not tell of a quota, or of a lack of inodes, so this tries a write.
+has_room <- function(folder) {
+  path <- tempfile("probe", folder)
+  on.exit(unlink(path))
+  size <- 2^16
+  suppressWarnings(try(writeBin(raw(size), path), silent = TRUE))
+  isTRUE(file.size(path) == size)
 }

@@ -6,10 +6,11 @@ trained_from <- function(source, ..., model = small_model()) {
 test_that("bad arguments are refused", {
   expect_error(batch_source(\(i) i, 3), "two arguments", class = "kerasfleet_error_argument")
   expect_error(batch_source(\(i, epoch) i), "`n` must be", class = "kerasfleet_error_argument")
-  expect_output(print(batch_source(\(i, epoch) i, 3, 1)), "3 batches, 1 worker")
+  expect_error(batch_source(\(...) 1, 3, 257), "at most 256", class = "kerasfleet_error_argument")
+  expect_output(print(batch_source(\(i, epoch) i, 3, 1)), "3 batches, 1 loader")
 })
 
-test_that("the weights are the same for any number of workers, and nothing is left", {
+test_that("the weights are the same for any number of loaders, and nothing is left", {
   use_keras()
   withr::local_seed(1, .rng_kind = "L'Ecuyer-CMRG")
   run <- function(workers) {
@@ -42,7 +43,7 @@ test_that("the weights are the same for any number of workers, and nothing is le
   expect_equal(traces_of_fits(), before)
 })
 
-test_that("a worker has the script's variables and packages, and the user's daemons stay", {
+test_that("a loader has the script's variables and packages, and the user's daemons stay", {
   script <- start_script(packages = c("tools", "keras3", "kerasfleet"), {
     mirai::daemons(1)
     daemon <- mirai::mirai(Sys.getpid())[]
@@ -73,14 +74,14 @@ test_that("a worker has the script's variables and packages, and the user's daem
   expect_script_succeeds(script)
 })
 
-test_that("a variable is sent to a worker once, and a large batch stays out of the session", {
+test_that("a variable is sent to a loader once, and a large batch stays out of the session", {
   use_keras()
   large <- numbers(3000, 4)
   sent <- NULL
-  send <- on_worker
-  local_mocked_bindings(on_worker = function(worker, fn, ...) {
-    sent <<- c(sent, length(serialize(list(...), NULL)))
-    send(worker, fn, ...)
+  send <- ask_loader
+  local_mocked_bindings(ask_loader = function(loader, message) {
+    sent <<- c(sent, length(message))
+    send(loader, message)
   })
   source <- batch_source(\(i, epoch) list(large, large[, 1]), 3, workers = 2)
   trained_from(source, epochs = 3)
@@ -116,7 +117,7 @@ test_that("a Python object or a connection is refused by name", {
   refused(\(i, epoch) indirectly(), "`files`, which holds a connection")
 })
 
-test_that("a worker's error has its batch's number, and the earlier batches are kept", {
+test_that("a loader's error has its batch's number, and the earlier batches are kept", {
   use_keras()
   source <- noisy_source(workers = 2, before = function(i, epoch) {
     if (i == 4) rlang::abort("no file", class = "my_error")
@@ -127,7 +128,7 @@ test_that("a worker's error has its batch's number, and the earlier batches are 
   expect_length(children_of(), 0)
 })
 
-test_that("a worker that dies is replaced, but not for ever", {
+test_that("a loader that dies is replaced, but not for ever", {
   use_keras()
   mark <- withr::local_tempfile()
   dying <- function(always) {
@@ -142,14 +143,14 @@ test_that("a worker that dies is replaced, but not for ever", {
   expect_identical(result, trained_from(noisy_source()))
   expect_error(
     suppressMessages(trained_from(dying(TRUE))),
-    "batch 3.*3 workers died",
+    "batch 3.*3 loaders died",
     class = "kerasfleet_error_generator"
   )
   expect_length(children_of(), 0)
 })
 
 for (signal in c("SIGKILL", "SIGINT")) {
-  test_that(paste("no busy worker outlives a session that gets", signal), {
+  test_that(paste("no busy loader outlives a session that gets", signal), {
     script <- start_script({
       source <- noisy_source(workers = 2, before = function(i, epoch) {
         file.create(paste0("busy", i))
@@ -160,10 +161,10 @@ for (signal in c("SIGKILL", "SIGINT")) {
       fit_here(small_model(), source, devices = 1)
     })
     wait_until(function() all(file.exists(file.path(script$folder, c("busy1", "busy2")))))
-    workers <- children_of(script$pid)
-    expect_length(workers, 2)
+    loaders <- children_of(script$pid)
+    expect_length(loaders, 2)
     script$process$signal(ps::signals()[[signal]])
-    expect_no_error(wait_until(function() all(vapply(workers, has_ended, TRUE)), 5))
+    expect_no_error(wait_until(function() all(vapply(loaders, has_ended, TRUE)), 5))
   })
 }
 

@@ -1,0 +1,72 @@
+# Messages between two R processes, over a pipe in each direction. Each message is its
+# size, then its serialized value. Neither a frozen peer nor a large message holds up the
+# sender: what the pipe does not take waits in `unsent`.
+#
+# mirai does not serve here. In a fork of a process that has used it, as by mclapply(),
+# the next garbage collection aborts with "nng is not fork-reentrant safe".
+new_channel <- function(input, output) {
+  channel <- new.env(parent = emptyenv())
+  channel$input <- input
+  channel$output <- output
+  channel$unsent <- channel$pieces <- list()
+  channel$sent <- channel$received <- 0
+  channel$is_open <- TRUE
+  channel
+}
+
+as_message <- function(value) {
+  bytes <- serialize(value, NULL, xdr = FALSE)
+  c(writeBin(as.double(length(bytes)), raw()), bytes)
+}
+
+channel_send <- function(channel, message) {
+  channel$unsent <- c(channel$unsent, list(message))
+  channel_flush(channel)
+}
+
+# Writes as much as the pipe takes.
+channel_flush <- function(channel) {
+  while (length(channel$unsent)) {
+    message <- channel$unsent[[1]]
+    piece <- message[(channel$sent + 1):min(channel$sent + 2^16, length(message))]
+    left <- tryCatch(processx::conn_write(channel$output, piece), error = function(cnd) NULL)
+    if (is.null(left)) {
+      channel$unsent <- list()
+      channel$is_open <- FALSE
+      break
+    }
+    channel$sent <- channel$sent + length(piece) - length(left)
+    if (channel$sent == length(message)) {
+      channel$unsent <- channel$unsent[-1]
+      channel$sent <- 0
+    }
+    if (length(left)) break
+  }
+}
+
+# Reads once from a pipe that is ready, and returns the values that this completes.
+channel_receive <- function(channel) {
+  piece <- tryCatch(processx::conn_read_bytes(channel$input), error = function(cnd) NULL)
+  if (!length(piece)) {
+    channel$is_open <- !is.null(piece) && processx::conn_is_incomplete(channel$input)
+    return(list())
+  }
+  channel$pieces[[length(channel$pieces) + 1]] <- piece
+  channel$received <- channel$received + length(piece)
+  values <- list()
+  while (channel$received >= max(8, channel$size)) {
+    bytes <- unlist(channel$pieces)
+    if (is.null(channel$size)) {
+      size <- readBin(bytes, "double")
+      used <- 8
+    } else {
+      size <- NULL
+      used <- channel$size
+      values <- c(values, list(unserialize(bytes)))
+    }
+    channel$size <- size
+    channel$received <- length(bytes) - used
+    channel$pieces <- list(bytes[used + seq_len(channel$received)])
+  }
+  values
+}

@@ -1,0 +1,73 @@
+# Tells a loader that is frozen, late or dead from one that is slow, and names the cause.
+
+seconds_until_frozen <- 5
+seconds_between_looks <- 0.25
+
+# Counts only time that the session has seen pass. So if the whole job is suspended
+# and continued, no loader is frozen or late because of it.
+watch_loaders <- function(pool) {
+  now <- proc.time()[["elapsed"]]
+  passed <- abs(now - (pool$watched %||% 0))
+  if (passed >= seconds_between_looks) {
+    pool$watched <- now
+    lapply(pool$loaders, watch_loader, min(passed, 4 * seconds_between_looks))
+  }
+}
+
+watch_loader <- function(loader, passed) {
+  # A tracer or a throttle stops a process again and again, but its processor time grows.
+  stopped_at <- time_when_stopped(loader$process)
+  is_still <- !is.null(stopped_at) && identical(stopped_at, loader$stopped_at)
+  loader$stopped_at <- stopped_at
+  loader$frozen_for <- if (is_still) loader$frozen_for + passed else 0
+  if (!loader$arrived) {
+    loader$starting_for <- loader$starting_for + passed
+  }
+}
+
+# The processor time that a stopped process has used; NULL for any other.
+time_when_stopped <- function(process) {
+  tryCatch(
+    if (process$get_status() %in% c("stopped", "tracing_stop")) process$get_cpu_times(),
+    error = do_nothing
+  )
+}
+
+is_frozen <- function(loader) {
+  loader$frozen_for >= seconds_until_frozen &&
+    identical(time_when_stopped(loader$process), loader$stopped_at)
+}
+
+check_arrival <- function(loader, timeout) {
+  if (!loader$arrived && loader$starting_for > timeout) {
+    abort_loader("A loader did not start within `startup_timeout`.", tempdir())
+  }
+}
+
+loader_ending <- function(loader) {
+  if (is_frozen(loader)) {
+    return(sprintf("was frozen for %g s, by a signal or a debugger", seconds_until_frozen))
+  }
+  loader$process$wait(1000)
+  paste(c(ending_of(loader$process), last_words(loader$process, 10)), collapse = "\n")
+}
+
+abort_loader <- function(message, folder, call = NULL, parent = NULL) {
+  error <- rlang::error_cnd(error_class("loader"), message = message, call = call, parent = parent)
+  check_temporary_folder(folder, call, parent = error)
+  stop(error)
+}
+
+check_temporary_folder <- function(folder, call = NULL, parent = NULL) {
+  if (!has_room(if (dir.exists(folder)) folder else dirname(folder))) {
+    cli::cli_abort(
+      c(
+        "The temporary folder {.file {tempdir()}} is full or read-only, and loaders need it.",
+        i = "Free some space there, or start R with {.envvar TMPDIR} set to a folder that has room."
+      ),
+      class = error_class("temporary_folder"),
+      call = call,
+      parent = parent
+    )
+  }
+}

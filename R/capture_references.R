@@ -30,7 +30,9 @@ references_in <- function(x, capture, optional = FALSE) {
       add(others$.Environment, all.names(x, unique = TRUE), optional = TRUE)
       others$.Environment <- NULL
     } else if (is.list(x)) {
-      for (part in unclass(x)) if (!missing(part)) visit(part, optional)
+      for (part in unclass(x)) {
+        if (!missing(part)) visit(part, optional)
+      }
     }
     for (name in names(others)) {
       if (name != "srcref") visit(others[[name]], optional || name != ".xData")

@@ -28,9 +28,24 @@ watch_loader <- function(loader, passed) {
 # The processor time that a stopped process has used; NULL for any other.
 time_when_stopped <- function(process) {
   tryCatch(
-    if (process$get_status() %in% c("stopped", "tracing_stop")) process$get_cpu_times(),
-    error = do_nothing
+    if (process$get_status() %in% c("stopped", "tracing_stop") || is_quitting(process)) {
+      process$get_cpu_times()
+    },
+    error = do_nothing,
+    warning = do_nothing
   )
+}
+
+# R quits from within its handler of SIGUSR1 and SIGUSR2, and can deadlock there. Linux
+# shows this: while a handler runs, its signal is blocked.
+is_quitting <- function(process) {
+  is_blocked <- function(pid) {
+    mask <- grep("^SigBlk:", readLines(file.path("/proc", pid, "status")), value = TRUE)
+    bits <- intToBits(strtoi(substring(mask, nchar(mask) - 6), 16))
+    as.logical(bits[c(tools::SIGUSR1, tools::SIGUSR2)])
+  }
+  Sys.info()[["sysname"]] == "Linux" &&
+    sum(is_blocked(process$get_pid()) & !is_blocked(Sys.getpid())) == 1
 }
 
 is_frozen <- function(loader) {

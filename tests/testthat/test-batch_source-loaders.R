@@ -92,8 +92,10 @@ test_that("a signal makes no loader write into the working directory, which `fn`
   expect_identical(draw(), expected)
   for (signal in c("SIGUSR1", "SIGUSR2", "SIGTERM")) {
     loaders <- children_of()
-    signal_all(loaders, signal)
-    wait_until(function() all(vapply(loaders, has_ended, TRUE)))
+    wait_until(function() {
+      try(signal_all(loaders, signal), silent = TRUE)
+      all(vapply(loaders, has_ended, TRUE))
+    })
     expect_message(batches <- draw(), class = "kerasfleet_message_worker")
     expect_identical(batches, expected)
   }
@@ -112,7 +114,8 @@ test_that("a signal during start-up leaves no file in the working directory", {
   for (delay in seq(0, 0.4, by = 0.05)) {
     process <- start_r("kept <- 1; Sys.sleep(60)", character(), folder)
     Sys.sleep(delay)
-    wait_until(function() !process$signal(tools::SIGUSR1) || !process$wait(500)$is_alive())
+    process$signal(tools::SIGUSR1)
+    process$wait(1000) # R may ignore the signal, or deadlock in its handler.
     end_r(process)
   }
   expect_length(dir(all.files = TRUE, no.. = TRUE), 0)
@@ -143,6 +146,21 @@ test_that("a loader that freezes as it starts is replaced", {
   signal_all(children_of()[1], "SIGSTOP")
   expect_message(batches <- draw(), "was frozen")
   expect_identical(batches, local_loaders(random_batch, workers = 0)())
+})
+
+test_that("a loader that hangs in R's handler of SIGUSR1 is replaced", {
+  skip_on_os(c("mac", "solaris"))
+  local_mocked_bindings(seconds_until_frozen = 0.5)
+  mark <- withr::local_tempfile()
+  draw <- local_loaders(workers = 1, function(i, epoch) {
+    if (!file.exists(mark)) {
+      file.create(mark)
+      assign("sys.save.image", function(...) Sys.sleep(600), globalenv())
+      tools::pskill(Sys.getpid(), tools::SIGUSR1)
+    }
+    list(i)
+  })
+  expect_message(draw(), "was frozen")
 })
 
 test_that("a loader that computes or waits is left to work", {

@@ -13,8 +13,8 @@ one pass over several epochs, \code{epoch} is the first of them.}
 
 \item{n}{The number of batches in a pass.}
 
-\item{workers}{The number of R processes that make batches; this needs the
-mirai and globals packages. With 0, the session makes them.}
+\item{workers}{The number of loaders, at most 256; they need the globals
+package. With 0, the session makes the batches.}
 }
 \value{
 An object of class \code{kerasfleet_batch_source}, for the \code{x} or the
@@ -29,14 +29,25 @@ several R processes at once.
 Batches arrive in order. Each is made with a random stream of its own, which
 follows from the fit's \code{seed}, the epoch and the index, so the result is the
 same for any number of \code{workers}. The session's stream is left as it was.
-
-Workers get the variables that \code{fn} refers to, once each, and attach the
-session's packages. A variable that changes is sent again for the next epoch.
-They cannot be sent Python objects or connections: open those inside \code{fn}.
-Their warnings and messages are passed on, but not what they print. A worker
-that dies is replaced, up to twice for each batch, so \code{fn} should have no side
-effects.
 }
+\section{Loaders}{
+
+With \code{workers}, batches are made by that many R processes, the loaders. They
+have the session's working directory and attached packages, and copies of the
+variables that \code{fn} refers to. A variable that changes is sent again for the
+next epoch, also if it is inside an environment, a closure or an R6 object;
+the others are sent once. Python objects and connections cannot be sent: open
+those inside \code{fn}. Warnings and messages are passed on, but not what is
+printed. \code{fn} may fork, as \code{parallel::mclapply()} does.
+
+A loader that dies, or is frozen for 5 seconds (by \code{SIGSTOP} or a debugger),
+is replaced, up to twice for each batch, so \code{fn} should have no side effects.
+One that computes or waits for a file has no time limit.
+
+Loaders need a little room in \code{\link[=tempdir]{tempdir()}}. If that is full, the error, or its
+\code{parent}, has the class \code{kerasfleet_error_temporary_folder}.
+}
+
 \examples{
 cars <- as.matrix(mtcars)
 batches <- batch_source(n = 4, \(i, epoch) {

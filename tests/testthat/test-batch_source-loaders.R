@@ -155,7 +155,7 @@ test_that("a loader that hangs in R's handler of SIGUSR1 is replaced", {
   draw <- local_loaders(workers = 1, function(i, epoch) {
     if (!file.exists(mark)) {
       file.create(mark)
-      assign("sys.save.image", function(...) Sys.sleep(600), globalenv())
+      rlang::env_poke(globalenv(), "sys.save.image", function(...) Sys.sleep(600))
       tools::pskill(Sys.getpid(), tools::SIGUSR1)
     }
     list(i)

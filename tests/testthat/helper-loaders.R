@@ -9,7 +9,7 @@ local_loaders <- function(fn, n = 2, workers = 2, ..., frame = parent.frame()) {
   function(epoch = 1) {
     setTimeLimit(elapsed = 90)
     on.exit(setTimeLimit())
-    request <- list(name = "training", seed = 1, epoch = epoch, stride = 1, last = n)
+    request <- list(name = "training", seed = 1, epoch = epoch, stride = 1L, last = n)
     lapply(seq_len(n), function(i) drawer$draw(c(request, index = i)))
   }
 }

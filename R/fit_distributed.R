@@ -65,8 +65,9 @@
 #' @param devices A number of GPUs or, on a machine with none, of CPU replicas;
 #'   or names such as `c("GPU:0", "GPU:2")`. `NULL` is the devices of the
 #'   strategy in whose scope the model was built, else every GPU, else one CPU.
-#' @param checkpoint A folder for checkpoints. If it has one, the fit resumes
-#'   from there.
+#' @param checkpoint A folder for checkpoints. If it has one of the same fit,
+#'   the fit resumes from there. One of another fit is an error, unless
+#'   `resume` in [fleet_control()] says otherwise.
 #' @param seed A whole number that makes shuffling, dropout and the random
 #'   numbers of a [batch_source()] repeatable, bit for bit. The initial weights
 #'   and a generator's own random numbers follow [keras3::set_random_seed()].
@@ -160,6 +161,7 @@ fit_distributed <- function(
   arguments$data <- c(training$core, mixing)
   arguments$validation <- validation$core
   arguments <- within_limits(arguments, object)
+  arguments$loss_code <- if (!is.null(checkpoint)) loss_code(object)
   arguments$callbacks <- with_run_logs(arguments$callbacks, object)
 
   drive(

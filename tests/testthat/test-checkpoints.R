@@ -102,12 +102,54 @@ test_that("a damaged checkpoint is passed over, and another model's is left unto
   expect_identical(resumed, resumable(NULL))
 })
 
-test_that("the first format's checkpoint opens whole", {
+# Each fixture is the newest file that interrupted_fit() left under that format.
+for (format in 1:2) {
+  test_that(sprintf("a checkpoint of format %d opens whole", format), {
+    use_keras()
+    folder <- withr::local_tempdir()
+    file.copy(test_path("fixtures", paste0("format-", format), "checkpoint-000002.zip"), folder)
+    expect_message(resumed <- resumable(folder), "epoch 2, after 3 of its steps")
+    expect_equal(resumed, resumable(NULL), tolerance = 1e-4)
+  })
+}
+
+test_that("a checkpoint knows a loss in R by its code and values, and a data frame by its cells", {
   use_keras()
   folder <- withr::local_tempdir()
-  file.copy(test_path("fixtures", "format-1", "checkpoint-000002.zip"), folder)
-  expect_message(resumed <- resumable(folder), "epoch 2, after 3 of its steps")
-  expect_equal(resumed, resumable(NULL), tolerance = 1e-4)
+  power <- function(p) \(y, pred) op_abs(y - pred)^p
+  frame <- as.data.frame(numbers(8, 4))
+  run <- function(loss, x = frame) {
+    fit_here(small_model(loss = loss), x, numbers(8, 1), checkpoint = folder, devices = 1)
+  }
+  run(power(2))
+  for (other in list(power(3), \(y, pred) op_abs(y - pred))) {
+    expect_error(run(other), "The loss was an R function", class = "kerasfleet_error_checkpoint")
+  }
+  expect_error(run(power(2), frame[8:1, ]), "other values", class = "kerasfleet_error_checkpoint")
+  expect_message(run(power(2), as.matrix(frame)), "finished")
+
+  class_of <- function(p) Loss("Power", call = \(y_true, y_pred) op_abs(y_true - y_pred)^p)
+  codes <- lapply(c(2, 2, 3), \(p) loss_code(small_model(loss = class_of(p)())))
+  expect_identical(codes[[1]], codes[[2]])
+  expect_false(identical(codes[[1]], codes[[3]]))
+})
+
+test_that("a function's description ignores its layout, its locals and what it counts", {
+  described <- function(text, ...) {
+    describe_code(eval(
+      parse(text = text, keep.source = TRUE),
+      list2env(list(...), NULL, baseenv())
+    ))
+  }
+  code <- "function(y) { n <<- n + 1; e <- y[, 1]; helper(e) * flags$k }"
+  first <- described(code, n = 0, e = 1, helper = \(x) x, flags = list(k = 1, epochs = 1))
+  spaced <- gsub(";", " # a comment\n", code)
+  expect_identical(
+    described(spaced, n = 5, e = 2, helper = \(x) x, flags = list(k = 1, epochs = 2)),
+    first
+  )
+  expect_false(identical(described(code, helper = \(x) -x, flags = list(k = 1)), first))
+  expect_false(identical(described(code, helper = \(x) x, flags = list(k = 2)), first))
 })
 
 # A script with the fit of resumable(), which calls the quoted function `before` for each batch.

@@ -1,6 +1,7 @@
 """All that R calls."""
 
 from kerasfleet.cluster.membership import place_in_cluster
+from kerasfleet.program.describing import r_functions_in_loss
 from kerasfleet.program.runs import limits, properties, tensorboard
 from kerasfleet.session.run import Run
 from kerasfleet.sources.choose import kind_of_object
@@ -17,5 +18,6 @@ __all__ = [
     "open_the_way",
     "place_in_cluster",
     "properties",
+    "r_functions_in_loss",
     "tensorboard",
 ]

@@ -59,7 +59,7 @@ def test_a_newer_format_is_refused_and_left(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(archive, "VERSION", archive.VERSION + 1)
         files = filled(tmp_path, 1, 2)
-    with pytest.raises(CheckpointError, match="format version 2"):
+    with pytest.raises(CheckpointError, match=f"format version {archive.VERSION + 1}"):
         newest(tmp_path)
     assert sorted(tmp_path.iterdir()) == files
 
@@ -76,6 +76,14 @@ def test_a_write_that_finds_no_room_leaves_the_previous_one(tmp_path):
         folder.close()
     assert sorted(tmp_path.iterdir()) == files
     assert newest(tmp_path)[0].position.epoch == 2
+
+
+def test_each_file_has_the_whole_history_though_only_new_epochs_are_encoded(tmp_path):
+    folder, logs = Folder(str(tmp_path)), [(epoch, {"loss": epoch / 2}) for epoch in range(4)]
+    for history in (logs[:1], logs[:1], logs, logs[:2], [(0, {}), (1, {}), (2, {})], []):
+        folder.write(dataclasses.replace(record(1), logs=history))
+        assert archive.read(max(tmp_path.iterdir())).logs == history
+    folder.close()
 
 
 def write_until_killed(path):

@@ -12,11 +12,12 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
-from kerasfleet.checkpoint.record import Position, Rebuild, Record, Stage
+from kerasfleet.checkpoint.identity import Fingerprint, Identity, Setup, Trainable
+from kerasfleet.checkpoint.record import Cursor, Position, Rebuild, Record, Stage
 from kerasfleet.errors import CheckpointError
 from kerasfleet.values import Array
 
@@ -27,7 +28,25 @@ class DamagedError(Exception):
     pass
 
 
-def write(file: IO[bytes], record: Record) -> None:
+class LogEncoder:
+    """Keeps the JSON of the epochs so far, so that a checkpoint encodes only the new ones."""
+
+    def __init__(self) -> None:
+        self._text = bytearray()
+        self._count = 0
+        self._last: object = None
+
+    def encode(self, logs: Sequence[object]) -> bytearray:
+        """The items of a JSON array. An entry must not be changed once it has been given."""
+        if self._count and (len(logs) < self._count or logs[self._count - 1] is not self._last):
+            self._text, self._count = bytearray(), 0
+        for entry in logs[self._count :]:
+            self._text += (b",\n" if self._count else b"") + json.dumps(entry).encode()
+            self._count, self._last = self._count + 1, entry
+        return self._text
+
+
+def write(file: IO[bytes], record: Record, logs: LogEncoder | None = None) -> None:
     with zipfile.ZipFile(file, "w") as archive:
 
         def store(folder: str, groups: Mapping[str, Sequence[Array]]) -> dict[str, list[str]]:
@@ -46,6 +65,7 @@ def write(file: IO[bytes], record: Record) -> None:
                 "step": position.step,
                 "stage": position.stage.value,
                 "batches": position.batches,
+                "cursor": position.cursor and asdict(position.cursor),
             },
             "epochs": record.epochs,
             "stopped": record.stopped,
@@ -53,13 +73,17 @@ def write(file: IO[bytes], record: Record) -> None:
             "model": record.model,
             "signatures": record.signatures,
             "latest": record.latest,
-            "logs": record.logs,
+            "identity": record.identity and asdict(record.identity),
+            "rate_key": record.rate_key,
             "counters": record.counters,
             "rebuilds": list(map(asdict, record.rebuilds)),
             "variables": store("variables", record.variables),
             "best_weights": store("best_weights", record.best_weights),
         }
-        archive.writestr("manifest.json", json.dumps(manifest, indent=1))
+        with archive.open("manifest.json", "w", force_zip64=True) as text:
+            text.write(json.dumps(manifest).removesuffix("}").encode() + b', "logs": [\n')
+            text.write((logs or LogEncoder()).encode(record.logs))
+            text.write(b"\n]}\n")
 
 
 def _portable(array: Array) -> Array:
@@ -111,10 +135,15 @@ def _read(archive: zipfile.ZipFile, path: object) -> Record:
             for key, dtypes in manifest[folder].items()
         }
 
-    position = manifest["position"]
+    position, identity = manifest["position"], manifest.get("identity")
+    cursor = position.get("cursor")
     return Record(
         position=Position(
-            position["epoch"], position["step"], Stage(position["stage"]), position["batches"]
+            position["epoch"],
+            position["step"],
+            Stage(position["stage"]),
+            position["batches"],
+            cursor and Cursor(**cursor),
         ),
         epochs=manifest["epochs"],
         stopped=manifest["stopped"],
@@ -127,4 +156,16 @@ def _read(archive: zipfile.ZipFile, path: object) -> Record:
         counters=manifest["counters"],
         best_weights=load("best_weights"),
         rebuilds=[Rebuild(**fields) for fields in manifest.get("rebuilds", ())],
+        identity=identity and _identity(identity),
+        rate_key=manifest.get("rate_key"),
+    )
+
+
+def _identity(fields: dict[str, Any]) -> Identity:
+    setup, training, validation = fields["setup"], fields["training"], fields["validation"]
+    return Identity(
+        Setup(**{**setup, "trainable": Trainable(**setup["trainable"])}),
+        fields["class_weight"],
+        training and Fingerprint(**training),
+        validation and Fingerprint(**validation),
     )

@@ -14,6 +14,7 @@ from kerasfleet.checkpoint.record import Record
 from kerasfleet.errors import CheckpointError
 
 _NAME = re.compile(r"checkpoint-(\d+)\.zip")
+_SUPERSEDED = re.compile(r"superseded-(\d+)\.zip")
 _PARTIAL = "checkpoint.partial"
 
 
@@ -22,6 +23,7 @@ class Folder:
         self.path = Path(path)
         self._previous: Path | None = None
         self._lock = contextlib.ExitStack()
+        self._logs = archive.LogEncoder()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.enter_context(posix.locking(self.path))
@@ -51,13 +53,26 @@ class Folder:
             )
         return None
 
+    def supersede(self) -> None:
+        """Renames the checkpoints, so that none is resumed. The next `write` removes them."""
+        try:
+            first = max(self._files(_SUPERSEDED), default=0) + 1
+            # The newest goes last, so that a kill in between cannot bring back an older state.
+            for number, (_, path) in enumerate(sorted(self._files().items()), first):
+                path.replace(self.path / f"superseded-{number:06d}.zip")
+            posix.sync_folder(self.path)
+        except OSError as error:
+            raise CheckpointError(
+                f"Cannot set aside the checkpoints in {self.path}: {error.strerror}."
+            ) from None
+
     def write(self, record: Record) -> None:
         """Adds a checkpoint, then removes all but it and the one before. Raises OSError."""
         older, partial = self._files(), self.path / _PARTIAL
         newest = self.path / f"checkpoint-{max(older, default=0) + 1:06d}.zip"
         try:
             with partial.open("wb") as file:
-                archive.write(file, record)
+                archive.write(file, record, self._logs)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(newest)
@@ -65,7 +80,7 @@ class Folder:
             with contextlib.suppress(OSError):
                 partial.unlink()
         posix.sync_folder(self.path)
-        for path in older.values():
+        for path in (*older.values(), *self._files(_SUPERSEDED).values()):
             if path != self._previous:
                 path.unlink(missing_ok=True)
         self._previous = newest
@@ -73,6 +88,6 @@ class Folder:
     def close(self) -> None:
         self._lock.close()
 
-    def _files(self) -> dict[int, Path]:
-        matches = ((_NAME.fullmatch(path.name), path) for path in self.path.iterdir())
+    def _files(self, name: re.Pattern[str] = _NAME) -> dict[int, Path]:
+        matches = ((name.fullmatch(path.name), path) for path in self.path.iterdir())
         return {int(match[1]): path for match, path in matches if match}

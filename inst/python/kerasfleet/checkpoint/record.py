@@ -6,6 +6,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any
 
+from kerasfleet.checkpoint.identity import Identity
 from kerasfleet.values import Array, Copies
 
 
@@ -16,6 +17,16 @@ class Stage(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Cursor:
+    """A place in one pass over the data, which holds for any size of batch and any workers."""
+
+    unit: str  # "rows" of arrays, or "batches"
+    offset: int  # how many of them have been taken
+    epoch: int  # in which the pass began, and whose order it has
+    shuffled: bool
+
+
+@dataclass(frozen=True)
 class Position:
     """`epoch` and `step` count what has been finished, and `batches` what those steps took."""
 
@@ -23,6 +34,7 @@ class Position:
     step: int = 0
     stage: Stage = Stage.START
     batches: int = 0
+    cursor: Cursor | None = None  # where the next training step begins
 
 
 @dataclass(frozen=True)
@@ -51,3 +63,5 @@ class Record:
     counters: dict[str, dict[str, Any]]
     best_weights: dict[str, list[Array]]
     rebuilds: list[Rebuild] = field(default_factory=list)
+    identity: Identity | None = None
+    rate_key: str | None = None  # the learning rate's variable, unless it is a schedule

@@ -31,6 +31,13 @@ def set_trainable_flags(model: Any, dialect: Keras3, flags: Sequence[bool]) -> N
             part.trainable = flag
 
 
+def learning_rate(model: Any, dialect: Keras3) -> Any:
+    """The variable or the schedule. The public attribute would give a schedule's present value."""
+    optimizer = dialect.optimizers_in(model.optimizer)[-1]
+    rate = getattr(optimizer, "_learning_rate", None)
+    return getattr(optimizer, "learning_rate", None) if rate is None else rate
+
+
 def compile_settings(model: Any) -> str:
     """The arguments of compile() as JSON, or "" if Keras cannot write them down."""
     try:

@@ -40,15 +40,16 @@ class Fit(Job):
         self._keeper = Keeper(settings, engine, self.callbacks, self.rebuilds, notices)
         self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
         self._ran_out = False
+        self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
         engine.snapshots.on_commit = self._on_snapshot
 
     def run(self) -> Routine[Status]:
         settings, model = self.settings, self.model
         self._progress.seed, *_ = yield from self.engine.gather(self._progress.seed)
-        progress = self._progress = (
-            yield from self._keeper.resume(self._training)
-        ) or self._progress
+        progress = self._progress = (yield from self._keeper.resume(self.streams)) or self._progress
         self.history = progress.logs
+        for _, logs in progress.logs:
+            self._extend_series(logs)
         for stream in self.streams:
             stream.source.seed, stream.source.first_epoch = progress.seed, settings.initial_epoch
         self._training.source.resumed = progress.position
@@ -67,7 +68,7 @@ class Fit(Job):
         self._keeper.write()  # What follows is done again whenever the result is loaded.
         if progress.logs:
             self.engine.program.dialect.finish_training(model)
-        model.history.history = self._history()
+        model.history.history = self._series
         model.history.epoch = [epoch for epoch, _ in progress.logs]
         model.history.params = self.params()
         yield from self.passes.call("on_train_end", progress.logs[-1][1] if progress.logs else {})
@@ -90,12 +91,9 @@ class Fit(Job):
             "logs": [x for _, x in logs],
         }
 
-    def _history(self) -> dict[str, list[Any]]:
-        history: dict[str, list[Any]] = {}
-        for _, logs in self._progress.logs:
-            for name, value in logs.items():
-                history.setdefault(name, []).append(value)
-        return history
+    def _extend_series(self, logs: dict[str, Any]) -> None:
+        for name, value in logs.items():
+            self._series.setdefault(name, []).append(value)
 
     def _work_left(self) -> bool:
         progress = self._progress
@@ -122,8 +120,10 @@ class Fit(Job):
             yield from self.passes.call("on_epoch_end", epoch, logs)
         finally:
             progress.logs.append((epoch, {k: np.asarray(v).tolist() for k, v in logs.items()}))
-        self.model.history.history = self._history()
-        progress.position, progress.stopped = Position(epoch + 1), bool(self.model.stop_training)
+        self._extend_series(progress.logs[-1][1])
+        self.model.history.history = self._series
+        progress.position = self._position(epoch + 1, 0, Stage.START)
+        progress.stopped = bool(self.model.stop_training)
         self._keeper.mark(progress)
         self._keeper.write()
         self.advise_on_input()
@@ -140,17 +140,19 @@ class Fit(Job):
             return this
         self._steps_offset = this.step - self.engine.supervisor.log.steps
         progress.position = self._position(epoch, this.step, Stage.TRAINING)
-        yield from self.passes.run(this)
-        self.check_not_empty(this)
-        stops = not this.step or not self._training.source.restarts
-        self._ran_out = self.warn_if_short(this, "The fit stops here." if stops else "") and stops
+        with self._training.in_epoch(epoch):
+            yield from self.passes.run(this)
+            self.check_not_empty(this)
+            stops = not this.step or not self._training.source.restarts
+            short = self.warn_if_short(this, "The fit stops here." if stops else "")
+        self._ran_out = short and stops
         if this.step:
             progress.position = self._position(epoch, this.step, Stage.VALIDATING)
             self._keeper.mark(progress)
         return this
 
     def _position(self, epoch: int, step: int, stage: Stage) -> Position:
-        return Position(epoch, step, stage, self._training.source.taken(epoch, step))
+        return self._training.source.position(epoch, step, stage)
 
     def _validates(self, epoch: int) -> bool:
         every = self.settings.validation_freq

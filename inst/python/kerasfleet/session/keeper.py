@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
-from kerasfleet.batches.batch import Signature
 from kerasfleet.checkpoint import archive
 from kerasfleet.checkpoint.folder import Folder
+from kerasfleet.checkpoint.identity import Identity
 from kerasfleet.checkpoint.record import Position, Record
-from kerasfleet.errors import CheckpointError, ModelError
+from kerasfleet.errors import CheckpointError
 from kerasfleet.program.counters import read_counters, write_counters
+from kerasfleet.program.describing import Describer
 from kerasfleet.program.facts import outline
-from kerasfleet.protocol import Kind, Reading
 from kerasfleet.routines import Routine
 from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
 from kerasfleet.session.notices import Notices
 from kerasfleet.session.rebuilds import Rebuilds
+from kerasfleet.session.restoring import Restorer, Terms, rate_key
+from kerasfleet.session.resuming import announcement, decide
 from kerasfleet.session.settings import Settings
+from kerasfleet.session.setups import Setups
+from kerasfleet.sources.fingerprint import fingerprint
 from kerasfleet.sources.stream import Stream
 
 
@@ -51,52 +54,46 @@ class Keeper:
         self._rebuilds = rebuilds
         self._notices = notices
         self._folder: Folder | None = None
-        self._resumed: Record | None = None
+        self._identity: Identity | None = None
+        self._setups: Setups | None = None  # once the fit is known to go ahead
+        self._restorer: Restorer | None = None
         self._unwritten: Record | None = None
 
-    def resume(self, training: Stream) -> Routine[Progress | None]:
-        """Puts the newest checkpoint into the model, if there is one."""
-        record, team = None, self._engine.team
-        if self._settings.checkpoint is not None and team.rank == 0:
-            self._folder = Folder(self._settings.checkpoint)
-            self._schedule()
-            record = self._folder.read(self._notices.warn)
-        if team.size > 1:  # The others need not see the folder.
-            packed, *_ = yield from self._engine.gather(record and archive.to_array(record))
-            record = record or (None if packed is None else archive.from_array(packed))
-        self._resumed = record
-        if record is None:
+    def resume(self, streams: Sequence[Stream]) -> Routine[Progress | None]:
+        """Puts the newest checkpoint into the model, if there is one. Training comes first."""
+        settings, engine = self._settings, self._engine
+        if settings.checkpoint is None and engine.team.size == 1:
             return None
+        setups = Setups(engine.program.model, engine.program.dialect, settings.loss_code)
+        found = yield from self._agree(streams, setups)
+        if found is None:
+            self._setups = setups
+            return None
+        record, terms = found
+        self._rebuilds.start_from(record.rebuilds if setups.prepare_for(record.rebuilds) else [])
+        self._restorer = Restorer(record, terms, engine, self._rebuilds, self._notices)
         if not record.rebuilds:  # Otherwise the callbacks have to prepare the model first.
-            yield from self.restore_model()
-        step, outputs = record.latest
-        self._engine.snapshots.latest = Reading(
-            {}, step, tuple(np.asarray(o, "float32") for o in outputs)
-        )
-        if team.rank == 0:
-            self._announce(record, training)
+            yield from self._restorer.restore()
+        self._setups = setups
+        if engine.team.rank == 0:
+            self._notices.inform(
+                "resume", announcement(record, settings, streams[0].source.rewinds)
+            )
         return Progress(record.position, record.seed, record.epochs, record.stopped, record.logs)
 
     def restore_model(self) -> Routine[None]:
-        """Also undoes what hooks have done again that they had done before the checkpoint."""
-        record = self._resumed
-        assert record is not None
-        if not self._engine.program.steps or self._rebuilds.history != record.rebuilds:
-            yield from self._rebuilds.repeat(record.rebuilds, lambda: self._trace(record))
-            yield from self._trace(record)
-            self._compare(record)
-        self._engine.program.state.write(record.variables)
-        self._engine.assign(record.variables)
+        assert self._restorer is not None
+        yield from self._restorer.restore()
 
     def prepare_callbacks(self) -> None:
-        for callback in self._callbacks.all if self._resumed else ():
+        for callback in self._callbacks.all if self._restorer else ():
             if isinstance(callback, self._callbacks.builtin.CSVLogger):
                 callback.append = True
 
     def restore_callbacks(self) -> Routine[None]:
-        if (record := self._resumed) is not None:
-            yield from self.restore_model()
-            callbacks = self._callbacks
+        if self._restorer is not None:
+            yield from self._restorer.restore()
+            callbacks, record = self._callbacks, self._restorer.record
             write_counters(callbacks.all, callbacks.builtin, record.counters, record.best_weights)
 
     def mark(self, progress: Progress) -> None:
@@ -119,6 +116,8 @@ class Keeper:
             counters=counters,
             best_weights=best_weights,
             rebuilds=list(self._rebuilds.history),
+            identity=self._identity,
+            rate_key=rate_key(program),
         )
 
     def write_if_due(self) -> None:
@@ -145,46 +144,54 @@ class Keeper:
     def close(self) -> None:
         if self._folder is not None:
             self._folder.close()
+        if self._setups is not None:
+            self._setups.remember(self._rebuilds.history)
 
     def _schedule(self) -> None:
         self._engine.snapshots.deadline = time.monotonic() + self._settings.control.checkpoint_every
 
-    def _trace(self, record: Record) -> Routine[None]:
-        """Tracing builds the variables, and the stored signatures spare the source a batch."""
+    def _agree(
+        self, streams: Sequence[Stream], setups: Setups
+    ) -> Routine[tuple[Record, Terms] | None]:
+        """The first worker reads the folder and decides. The others need not see it."""
+        team = self._engine.team
+        if team.size == 1:
+            return (yield from self._open(streams, setups))
+        offer: dict[str, Any] = {}
         try:
-            yield from self._engine.trace_again(
-                [(Kind(kind), Signature.from_json(text)) for kind, text in record.signatures]
-            )
-        except ModelError as error:
-            raise self._foreign("this one rejects its batches") from error
+            if team.rank == 0 and (found := (yield from self._open(streams, setups))):
+                offer = {"record": archive.to_array(found[0]), "terms": asdict(found[1])}
+        except CheckpointError as error:
+            offer = {"refusal": [error.message, *error.hints]}
+        offer, *_ = yield from self._engine.gather(offer)
+        if "refusal" in offer:
+            raise CheckpointError(*offer["refusal"])
+        if not offer:
+            return None
+        record = archive.from_array(offer["record"])
+        if team.rank and record.identity:
+            setups.recall(record.identity.setup)
+        return record, Terms(**offer["terms"])
 
-    def _foreign(self, difference: str) -> CheckpointError:
-        return CheckpointError(
-            f"The checkpoint in {self._settings.checkpoint} is of another model: {difference}.",
-            "Use another folder, or remove that one to start again.",
-        )
-
-    def _compare(self, record: Record) -> None:
-        program = self._engine.program
-        ours = [
-            *outline(program.model, program.dialect),
-            *sorted(_describe(k, v) for k, v in program.state.known.items()),
-        ]
-        theirs = [*record.model, *sorted(_describe(k, v[0]) for k, v in record.variables.items())]
-        for here, there in zip([*ours, "nothing"], [*theirs, "nothing"], strict=False):
-            if here != there:
-                raise self._foreign(f"it has {there} where this one has {here}")
-
-    def _announce(self, record: Record, training: Stream) -> None:
-        position, epochs = record.position, self._settings.epochs
-        if position.epoch >= epochs or (record.stopped and epochs <= record.epochs):
-            text = "holds a finished fit, and its result is loaded. A larger `epochs` continues it."
+    def _open(
+        self, streams: Sequence[Stream], setups: Setups
+    ) -> Routine[tuple[Record, Terms] | None]:
+        settings, record = self._settings, None
+        if settings.checkpoint is None:
+            return None
+        self._folder = Folder(settings.checkpoint)
+        if settings.control.resume == "never":
+            self._folder.supersede()
         else:
-            text = f"is resumed at epoch {position.epoch + 1}, after {position.step} of its steps."
-            if not training.source.rewinds:
-                text += " The data cannot be rewound, so the fit goes on with what it yields next."
-        self._notices.inform("resume", f"The checkpoint in {self._settings.checkpoint} {text}")
-
-
-def _describe(key: str, value: Any) -> str:
-    return f"variable {key} of type {value.dtype.name} and shape {value.shape}"
+            record = self._folder.read(self._notices.warn)
+        if record and record.identity:
+            setups.recall(record.identity.setup)
+        training, validation = (yield from fingerprint(streams[0].source)), None
+        if settings.validation and settings.validation.kind != "split":
+            validation = yield from fingerprint(streams[1].source)
+        weights = (
+            Describer().describe(settings.data.class_weight) if settings.data.class_weight else None
+        )
+        self._identity = Identity(setups.setup, weights, training, validation)
+        self._schedule()
+        return None if record is None else decide(record, self._identity, settings, self._notices)

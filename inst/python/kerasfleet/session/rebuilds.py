@@ -55,6 +55,11 @@ class Rebuilds:
         unheeded, self._unheeded = self._unheeded, False
         return unheeded and bool(self._program.steps)
 
+    def start_from(self, history: Sequence[Rebuild]) -> None:
+        """Takes the model as it now is for the result of `history`."""
+        self._catch_up()
+        self.history = list(history)
+
     def repeat(
         self, history: Sequence[Rebuild], trace: Callable[[], Routine[None]]
     ) -> Routine[None]:

@@ -45,4 +45,5 @@ class Settings:
     initial_epoch: int = 0
     seed: int | None = None
     checkpoint: str | None = None
+    loss_code: Sequence[str] = ()  # R's description of each R function in the loss
     config_folder: str = ""

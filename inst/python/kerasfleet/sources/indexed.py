@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kerasfleet.batches.batch import Batch
+from kerasfleet.checkpoint.record import Cursor, Position, Stage
 from kerasfleet.errors import BatchError
 from kerasfleet.routines import Call, Draw, Routine
 from kerasfleet.sources.reader import Reader
@@ -16,31 +18,86 @@ from kerasfleet.values import Array
 _BATCH_SIZE = 32
 
 
+def _ahead(place: Cursor, units: int) -> Cursor:
+    return replace(place, offset=place.offset + units)
+
+
+def _parts(units: int, each: int) -> int:
+    """How many parts it takes to hold the units."""
+    return max(0, -(-units // each))
+
+
 class Indexed(Source):
+    """Places in the data are counted in `unit`s, of which a batch takes `width`."""
+
     rewinds = True
     divisible = True
+    unit, width = "batches", 1
 
     def __init__(self, shuffle: bool) -> None:
         self.epoch = 0
         self._shuffle = shuffle
         self._order: tuple[int, Array] | None = None
 
+    @property
+    def size(self) -> int | None:
+        """The units in one pass, if known."""
+        return self.length
+
     def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
-        index, pass_epoch = self.locate(epoch, step)
-        if self.length is not None and index >= self.length:
+        place = self.locate(epoch, step)
+        if self.size is not None and place.offset >= self.size:
             return None
         self.epoch = epoch
-        return (yield from self.batch(index, pass_epoch, number))
+        return (yield from self.batch(place, number))
 
-    def locate(self, epoch: int, step: int) -> tuple[int, int]:
-        """This worker's batch for a step, and the epoch in which its pass over the data began."""
-        per_epoch, part = (self.stride or 0) * self.workers, 0
-        if per_epoch:
-            part = epoch - self.first_epoch
-            part = part % -(-self.length // per_epoch) if self.length else part
-        return part * per_epoch + self.taken(epoch, step) + self.rank, epoch - part
+    def locate(self, epoch: int, step: int) -> Cursor:
+        """Where this worker's batch for a step begins."""
+        return _ahead(self.cursor(epoch, step), self.rank * self.width)
 
-    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
+    def cursor(self, epoch: int, step: int) -> Cursor:
+        start, place = self._start()
+        per_step = self.width * self.workers
+        if epoch == start.epoch:
+            return _ahead(place, (step - start.step) * per_step)
+        if not self.stride:
+            return Cursor(self.unit, step * per_step, epoch, self._shuffle)
+        # Each epoch goes on from where the last one ended, until the pass is over.
+        steps = self.steps_in(start.epoch) or self.stride
+        place = _ahead(place, max(0, steps - start.step) * per_step)
+        per_epoch, between = self.stride * per_step, epoch - start.epoch - 1
+        if self.size and between >= (left := _parts(self.size - place.offset, per_epoch)):
+            between = (between - left) % _parts(self.size, per_epoch)
+            place = Cursor(self.unit, 0, epoch - between, self._shuffle)
+        return _ahead(place, between * per_epoch + step * per_step)
+
+    def steps_in(self, epoch: int) -> int | None:
+        """An epoch that is a whole pass ends with the data, however many steps that takes."""
+        (start, place), per_step = self._start(), self.width * self.workers
+        if epoch != start.epoch or not place.offset or self.size is None:
+            return None
+        if self.stride and self.stride * per_step < self.size:
+            return None
+        return start.step + _parts(self.size - place.offset, per_step)
+
+    def _start(self) -> tuple[Position, Cursor]:
+        """Where this run takes its first step."""
+        start = self.resumed or Position(self.first_epoch)
+        if start.stage is Stage.VALIDATING:
+            start = Position(start.epoch + 1, cursor=start.cursor)
+        place = start.cursor
+        if place is None or place.unit != self.unit:  # Take all batches so far to be like ours.
+            per_epoch = (self.stride or 0) * self.workers
+            part = start.epoch - self.first_epoch if per_epoch else 0
+            part = part % _parts(self.length, per_epoch) if part and self.length else part
+            offset = (part * per_epoch + start.batches) * self.width
+            place = Cursor(self.unit, offset, start.epoch - part, self._shuffle)
+        ended = self.size is not None and place.offset >= self.size
+        if not start.step and (ended or not place.offset):
+            place = Cursor(self.unit, 0, start.epoch, self._shuffle)
+        return start, place
+
+    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
         raise NotImplementedError
 
     def order(self, size: int, epoch: int) -> Array:
@@ -54,6 +111,8 @@ class Arrays(Indexed):
 
     As under fit(), `steps` without a `batch_size` divides the rows into that many batches.
     """
+
+    unit = "rows"
 
     def __init__(
         self,
@@ -71,23 +130,27 @@ class Arrays(Indexed):
         self._reader = reader
         self.hold(rows)
 
+    @property
+    def size(self) -> int:
+        return len(self._rows)
+
     def describe(self) -> str:
-        return f"{len(self._rows)} rows in batches of {self._batch_size}"
+        return f"{self.size} rows in batches of {self.width}"
 
     def hold(self, rows: range) -> None:
         self._rows = rows
         from_steps = self._steps and -(-len(rows) // (self._steps * self.workers))
-        self._batch_size = self._size_given or from_steps or _BATCH_SIZE
-        self.length = -(-len(rows) // self._batch_size)
+        self.width = self._size_given or from_steps or _BATCH_SIZE
+        self.length = -(-len(rows) // self.width)
 
     def divide(self, rank: int, workers: int) -> None:
         super().divide(rank, workers)
         self.hold(self._rows)
 
-    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
-        places = slice(index * self._batch_size, (index + 1) * self._batch_size)
-        if self._shuffle:
-            rows = self.whole.take(self._rows.start + self.order(len(self._rows), epoch)[places])
+    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
+        places = slice(place.offset, place.offset + self.width)
+        if place.shuffled:
+            rows = self.whole.take(self._rows.start + self.order(self.size, place.epoch)[places])
         else:
             rows = self.whole.take(slice(self._rows[places].start, self._rows[places].stop))
         return (yield from self._reader.from_rows(rows, number))
@@ -111,12 +174,12 @@ class RIndexed(Indexed):
     def describe(self) -> str:
         return f"a batch_source() of {self.length}"
 
-    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
-        last = self.length
-        if self._steps:
-            last = min(last, self.locate(self.epoch, self._steps - 1)[0] + 1)
-        place = index + 1, epoch + 1, self.seed, self.workers, last
-        raw = yield Draw(self._source, self._reader.name, number, *place)
+    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
+        index, epoch, last = place.offset, place.epoch, self.length
+        if self._steps and not self.steps_in(self.epoch):
+            last = min(last, self.locate(self.epoch, self._steps - 1).offset + 1)
+        request = index + 1, epoch + 1, self.seed, self.workers, last
+        raw = yield Draw(self._source, self._reader.name, number, *request)
         if raw is None:
             raise BatchError(
                 f"`fn({index + 1}, {epoch + 1})` returned NULL.",
@@ -144,9 +207,10 @@ class KerasDataset(Indexed):
         if hasattr(self._dataset, "on_epoch_begin"):
             yield Call(self._dataset.on_epoch_begin, self._name)
 
-    def batch(self, index: int, epoch: int, number: int) -> Routine[Batch]:
-        if self._shuffle and self.length:
-            index = int(self.order(self.length, epoch)[index])
+    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
+        index = place.offset
+        if place.shuffled and self.length:
+            index = int(self.order(self.length, place.epoch)[index])
         raw = yield Call(lambda: self._dataset[index], self._name)
         return (yield from self._reader.from_python(raw, number))
 

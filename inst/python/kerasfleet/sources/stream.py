@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from kerasfleet.batches.batch import Batch
-from kerasfleet.checkpoint.record import Position
+from kerasfleet.checkpoint.record import Cursor, Position, Stage
 from kerasfleet.errors import BatchError, FleetError, GeneratorError
 from kerasfleet.protocol import TensorType
 from kerasfleet.routines import Routine
@@ -37,6 +38,18 @@ class Source:
         """The batches of all workers before a step. An earlier run may have had other workers."""
         start = self.resumed if self.resumed and self.resumed.epoch == epoch else Position(epoch)
         return start.batches + (step - start.step) * self.workers
+
+    def position(self, epoch: int, step: int, stage: Stage) -> Position:
+        following = (epoch + 1, 0) if stage is Stage.VALIDATING else (epoch, step)
+        return Position(epoch, step, stage, self.taken(epoch, step), self.cursor(*following))
+
+    def cursor(self, epoch: int, step: int) -> Cursor | None:
+        """Where the data stands before a step, if the source can go back there."""
+        return None
+
+    def steps_in(self, epoch: int) -> int | None:
+        """The steps of an epoch that an earlier run began, perhaps with other batches."""
+        return None
 
     def begin(self, epoch: int) -> Routine[None]:
         yield from ()
@@ -69,13 +82,24 @@ class Stream:
         self.steps_given = steps is not None
         self.capped = capped
         self._steps = steps
+        self._steps_this_epoch: int | None = None
         self._in_mid_pass = False
         self._class_weight = class_weight
 
     @property
     def steps(self) -> int | None:
         length = self.source.length
-        return self._steps or (length and -(-length // self.source.workers))
+        usual = self._steps or (length and -(-length // self.source.workers))
+        return self._steps_this_epoch or usual
+
+    @contextlib.contextmanager
+    def in_epoch(self, epoch: int) -> Iterator[None]:
+        """Meanwhile, `steps` is that epoch's."""
+        self._steps_this_epoch = self.source.steps_in(epoch)
+        try:
+            yield
+        finally:
+            self._steps_this_epoch = None
 
     def begin(self, epoch: int) -> Routine[None]:
         yield from self._guarded(self.source.begin(epoch))

@@ -1,0 +1,145 @@
+"""A loss or a schedule in words that are the same in every session.
+
+Names are left out, since Keras numbers them anew, and so is anything that prints as an address.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import zlib
+from collections.abc import Mapping, Sequence
+from types import CodeType
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.program.dialects import dialect_of
+
+_KERAS = ("keras", "tf_keras")
+_DEPTH = 8
+
+
+def r_functions_in_loss(model: Any) -> list[Any]:
+    """What reticulate turns back into R functions. R describes them, in this order."""
+    describer = Describer()
+    describer.loss_of(model)
+    return describer.r_functions
+
+
+class Describer:
+    """`r_code` has R's description of each R function, in the order in which they are met."""
+
+    def __init__(self, r_code: Sequence[str] = ()) -> None:
+        self.r_functions: list[Any] = []
+        self._r_code = iter(r_code)
+
+    def loss_of(self, model: Any) -> str:
+        dialect, outputs = dialect_of(model), list(getattr(model, "output_names", None) or ())
+
+        def resolved(part: Any) -> Any:
+            if isinstance(part, Mapping) and part and set(part) <= set(outputs):
+                part = [part.get(name) for name in outputs]
+            if isinstance(part, Mapping):
+                return {key: resolved(value) for key, value in part.items()}
+            if isinstance(part, list | tuple):
+                return resolved(part[0]) if len(part) == 1 else list(map(resolved, part))
+            with contextlib.suppress(ValueError):  # "mse" is "mean_squared_error".
+                return dialect.keras.losses.get(part) if isinstance(part, str) else part
+            return part
+
+        text = self.describe(resolved(getattr(model, "loss", None)))
+        weights = getattr(dialect.compilation(model), "config", {}).get("loss_weights")
+        if weights := resolved(weights if weights is None else _plain(weights)):
+            text += f" with the weights {self.describe(weights)}"
+        return text
+
+    def describe(self, value: Any, depth: int = 0) -> str:
+        value = _plain(value)
+        if value is None or depth > _DEPTH:
+            return "NULL"
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return f"{value:.15g}"
+        if isinstance(value, str | bool):
+            return str(value)
+        if isinstance(value, Mapping):
+            return f"({self._settings(value, depth)})"
+        if isinstance(value, list | tuple):
+            text = ", ".join(self.describe(item, depth + 1) for item in value)
+            return f"({text})" if len(text) < 400 else f"{len(value)} values [{_digest(text)}]"
+        if inspect.isfunction(value) or inspect.ismethod(value):
+            return self._function(value, depth)
+        return self._object(value, depth)
+
+    def _settings(self, settings: Mapping[Any, Any], depth: int) -> str:
+        keys = sorted(settings, key=str)
+        return ", ".join(f"{key} = {self.describe(settings[key], depth + 1)}" for key in keys)
+
+    def _function(self, function: Any, depth: int) -> str:
+        if _is_builtin(function):
+            return str(function.__name__)
+        if (capsule := _r_function_in(function)) is not None:
+            self.r_functions.append(capsule)
+            return f"an R function [{_digest(next(self._r_code, ''))}]"
+        values = self.describe([function.__defaults__, *_enclosed(function)], depth + 1)
+        return f"a Python function [{_digest(_code_of(function.__code__) + values)}]"
+
+    def _object(self, value: Any, depth: int) -> str:
+        """Of a variable, a layer or a model only the class counts, since training changes them."""
+        cls = type(value)
+        if not callable(value) or hasattr(value, "weights"):
+            return cls.__name__
+        settings = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
+        if hasattr(value, "func"):  # functools.partial()
+            settings |= {k: getattr(value, k, None) for k in ("func", "args", "keywords")}
+        settings |= getattr(value, "_fn_kwargs", {})
+        for name in ("call", "__call__"):
+            method = getattr(cls, name, None)
+            if inspect.isfunction(method) and not _is_builtin(method):
+                settings[name] = method
+        settings.pop("name", None)
+        if _is_builtin(settings.get("fn")) and cls.__name__ != "LossFunctionWrapper":
+            del settings["fn"]  # The class says as much.
+        return f"{cls.__name__}({self._settings(settings, depth)})"
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and constant tensors as lists."""
+    if type(value).__name__ == "EagerTensor" or isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value).tolist()
+    return value
+
+
+def _is_builtin(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").partition(".")[0] in _KERAS
+
+
+def _enclosed(function: Any) -> list[Any]:
+    values = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # It is empty.
+            values.append(cell.cell_contents)
+    return values
+
+
+def _r_function_in(function: Any, wrappers: int = 2) -> Any:
+    """reticulate keeps an R function in a closure, and keras3 puts another around that."""
+    match _enclosed(function):
+        case [only] if function.__module__ == "rpytools.call":
+            return only
+        case [only] if wrappers and inspect.isfunction(only):
+            return _r_function_in(only, wrappers - 1)
+    return None
+
+
+def _code_of(code: CodeType) -> str:
+    constants = [
+        _code_of(constant) if isinstance(constant, CodeType) else repr(constant)
+        for constant in code.co_consts
+        if not isinstance(constant, frozenset)  # Its order changes between sessions.
+    ]
+    return repr((code.co_code, code.co_names, constants))
+
+
+def _digest(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"

@@ -1,0 +1,56 @@
+"""The shapes and a checksum of arrays, read in pieces so that none is copied whole."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from kerasfleet.batches.leaves import show_shape
+from kerasfleet.batches.sparse import SparseRows
+from kerasfleet.checkpoint.identity import Fingerprint
+from kerasfleet.routines import SLICE, Routine, Wait
+from kerasfleet.sources.indexed import Arrays
+from kerasfleet.sources.stream import Source
+from kerasfleet.values import Array
+
+_PIECE = 1 << 16  # values
+_REORDERED = 1 << 22  # values, above which reading against the order in memory is too slow
+
+
+def fingerprint(source: Source) -> Routine[Fingerprint | None]:
+    if not isinstance(source, Arrays):
+        return None
+    whole, checksum, yielded_at = source.whole, 0, time.monotonic()
+    for array, type_ in zip(whole.arrays, whole.types, strict=True):
+        for piece in _pieces(array, type_.dtype):
+            checksum = zlib.crc32(piece, checksum)
+            if time.monotonic() > yielded_at + SLICE:
+                yield Wait()
+                yielded_at = time.monotonic()
+    shapes = ", ".join(show_shape((source.size, *array.shape[1:])) for array in whole.arrays)
+    return Fingerprint(f"arrays of shape {shapes}", f"{checksum:08x}")
+
+
+def _pieces(array: Array | SparseRows, dtype: str) -> Iterator[bytes]:
+    """The values in the type that the model gets, so that R's integers equal its doubles."""
+    if isinstance(array, SparseRows):
+        yield from _pieces(array.starts, "int64")
+        yield from _pieces(array.columns, "int64")
+        yield from _pieces(array.values, dtype)
+        return
+    for piece in np.nditer(
+        array,
+        ("external_loop", "buffered", "refs_ok", "zerosize_ok"),
+        order="F" if array.size <= _REORDERED else "K",
+        buffersize=_PIECE,
+    ):
+        values = np.asarray(piece)
+        if values.dtype == object:
+            yield b"".join(b"%d:%b" % (len(text), text) for text in values)
+            continue
+        with np.errstate(all="ignore"):
+            cast = values.astype(dtype, copy=False)
+        yield cast.tobytes()

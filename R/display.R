@@ -1,6 +1,7 @@
 # Shows a run's progress: a bar if `verbose` is 1, and a line for each epoch
-# unless it is 0. Returns a function of the core's notices.
-new_display <- function(verbose, epochs = NULL, on_epoch = do_nothing) {
+# unless it is 0. Returns a function of the core's notices. `record` gets
+# the notice of each finished epoch, and that of the run's end.
+new_display <- function(verbose, epochs = NULL, record = do_nothing) {
   bar <- new.env()
   function(notice) {
     if (notice$what == "progress") {
@@ -12,8 +13,8 @@ new_display <- function(verbose, epochs = NULL, on_epoch = do_nothing) {
       cat(summary_line(notice, epochs), "\n", sep = "")
       utils::flush.console()
     }
-    if (notice$what == "epoch") {
-      on_epoch(notice)
+    if (notice$what %in% c("epoch", "done")) {
+      record(notice)
     }
   }
 }

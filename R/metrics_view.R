@@ -10,27 +10,45 @@ as_view_metrics <- function(view_metrics, verbose, epochs, call) {
   in_rstudio && verbose > 0 && epochs > 1
 }
 
-# A function of each finished epoch, which updates RStudio's live plot and the
-# records of a tfruns run.
+# A function of each finished epoch and of the fit's end, which updates
+# RStudio's live plot and the records of a tfruns run. An update writes out all
+# epochs, so a long fit makes one for each hundredth of them, or each second.
 metrics_recorder <- function(view, epochs) {
   if (!view && !in_tfruns()) {
     return(do_nothing)
   }
   state <- new.env(parent = emptyenv())
   state$metrics <- data.frame(row.names = seq_len(epochs))
+  state$waiting <- list()
+  state$due <- -Inf
   function(notice) {
+    if (notice$what == "epoch") {
+      state$waiting <- c(state$waiting, list(notice))
+    }
+    count <- length(state$waiting)
+    due <- notice$what == "done" || count >= epochs / 100 || proc.time()[["elapsed"]] >= state$due
+    if (count && due) {
+      publish_metrics(state, view)
+      state$due <- proc.time()[["elapsed"]] + 1
+    }
+  }
+}
+
+publish_metrics <- function(state, view) {
+  for (notice in state$waiting) {
     for (name in names(notice$logs)) {
       state$metrics[notice$epoch, name] <- mean(unlist(notice$logs[[name]]))
     }
-    if (in_tfruns()) {
-      tfruns::write_run_metadata("metrics", state$metrics)
-    }
-    if (view && is.null(state$problem)) {
-      state$problem <- tryCatch(update_view(state), error = conditionMessage)
-      if (!is.null(state$problem)) {
-        text <- paste("The fit goes on without its live plot:", state$problem)
-        signal_notice(list(what = "warning", kind = "view", text = text))
-      }
+  }
+  state$waiting <- list()
+  if (in_tfruns()) {
+    tfruns::write_run_metadata("metrics", state$metrics)
+  }
+  if (view && is.null(state$problem)) {
+    state$problem <- tryCatch(update_view(state), error = conditionMessage)
+    if (!is.null(state$problem)) {
+      text <- paste("The fit goes on without its live plot:", state$problem)
+      signal_notice(list(what = "warning", kind = "view", text = text))
     }
   }
 }

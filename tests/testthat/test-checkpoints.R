@@ -247,3 +247,39 @@ test_that("a session that is killed in mid-epoch resumes from its timed checkpoi
   expect_message(resumed <- resumable(file.path(folder, "saved")), "epoch 2, after [1-5] of")
   expect_identical(resumed, resumable(NULL))
 })
+
+test_that("in a cluster, the first worker's folder decides for all", {
+  results <- results_of(start_cluster({
+    run <- function(y = numbers(40, 1), rate = 0.1, ...) {
+      model <- small_model(optimizer = optimizer_sgd(rate))
+      outcome <- outcome_of(model, numbers(40, 4), y, checkpoint = paste0("saved", rank), ...)
+      c(outcome, rate = as.numeric(model$optimizer$learning_rate))
+    }
+    stopper <- callback_lambda(on_train_batch_end = \(i, logs) stopifnot(i < 3))
+    result$first <- run(batch_size = 4, callbacks = stopper)
+    result$other <- run(y = -numbers(40, 1))
+    result$resumed <- run(batch_size = 2, rate = 0.01)
+  }))
+  for (result in results) {
+    expect_equal(result$other$class, "kerasfleet_error_checkpoint")
+    expect_match(result$other$said, "other values")
+    expect_equal(result$resumed$report$steps, (40 - 8 * result$first$report$steps) / 4)
+    expect_equal(result$resumed$rate, 0.01, tolerance = 1e-6)
+    expect_identical(result$resumed$state, results[[1]]$resumed$state)
+  }
+})
+
+test_that("a long fit's metrics are written out now and then, and whole at its end", {
+  written <- list()
+  local_mocked_bindings(update_view = function(state) {
+    written[[length(written) + 1]] <<- state$metrics$loss
+    NULL
+  })
+  display <- new_display(0, 1000, metrics_recorder(TRUE, 1000))
+  for (epoch in 1:995) {
+    display(list(what = "epoch", epoch = epoch, logs = list(loss = epoch)))
+  }
+  display(list(what = "done"))
+  expect_lt(length(written), 500)
+  expect_equal(written[[length(written)]], c(1:995, rep(NA, 5)))
+})

@@ -82,8 +82,9 @@ RStudio.}
 or names such as \code{c("GPU:0", "GPU:2")}. \code{NULL} is the devices of the
 strategy in whose scope the model was built, else every GPU, else one CPU.}
 
-\item{checkpoint}{A folder for checkpoints. If it has one, the fit resumes
-from there.}
+\item{checkpoint}{A folder for checkpoints. If it has one of the same fit,
+the fit resumes from there. One of another fit is an error, unless
+\code{resume} in \code{\link[=fleet_control]{fleet_control()}} says otherwise.}
 
 \item{seed}{A whole number that makes shuffling, dropout and the random
 numbers of a \code{\link[=batch_source]{batch_source()}} repeatable, bit for bit. The initial weights

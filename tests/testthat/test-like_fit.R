@@ -10,7 +10,6 @@ fit_plainly <- function(model, ...) {
 
 test_that("a sparse matrix trains as its dense twin does, from every source", {
   skip_if_not_installed("Matrix")
-  skip_if_not_installed("mirai")
   reference <- small_model()
   fit_plainly(reference, x, y, batch_size = 8)
   sparse <- Matrix::Matrix(x, sparse = TRUE)

@@ -1,5 +1,5 @@
-# KERASFLEET_FITS=300 runs that many random fits, in place of a few.
-for (seed in seq_len(as.integer(Sys.getenv("KERASFLEET_FITS", "8")))) {
+# KERASFLEET_FITS=1:300 runs the fits with those seeds, in place of a few.
+for (seed in eval(str2lang(Sys.getenv("KERASFLEET_FITS", "1:8")))) {
   test_that(sprintf("random fit %d gives what fit() gives on one device", seed), {
     use_keras()
     case <- random_case(seed)
@@ -23,7 +23,9 @@ for (seed in seq_len(as.integer(Sys.getenv("KERASFLEET_FITS", "8")))) {
     ours <- c(flat_weights(model), unlist(history$metrics))
     theirs <- c(flat_weights(reference), unlist(expected$metrics))
     expect_named(history$metrics, names(expected$metrics))
-    expect_lte(max(abs(ours - theirs) / pmax(1, abs(theirs))), 1e-5, label = deparse1(case))
+    expect_identical(is.nan(ours), is.nan(theirs)) # A constant row has no correlation.
+    errors <- abs(ours - theirs) / pmax(1, abs(theirs))
+    expect_lte(max(errors[!is.nan(theirs)]), 1e-5, label = deparse1(case))
   })
 }
 

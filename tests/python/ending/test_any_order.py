@@ -173,8 +173,8 @@ class AnyOrder(RuleBasedStateMachine):
                 self.ending.fail(error)
             return
         if self.winding_down is None:
-            save = lambda _: self.saved.append(self.supervisor.log.steps)  # noqa: E731
-            job = SimpleNamespace(engine=self.engine, save=save)
+            log = self.supervisor.log
+            job = SimpleNamespace(engine=self.engine, save=lambda: self.saved.append(log.steps))
             self.winding_down = WindingDown(self.ending, None, self.team, job, self.notices).run()
         next(self.winding_down, None)
 

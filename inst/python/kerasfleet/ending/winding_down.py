@@ -62,7 +62,7 @@ class WindingDown:
     def _save(self) -> None:
         try:
             if self._job is not None:
-                self._job.save(self._ending.status or Status.FAILED)
+                self._job.save()
         except Exception as error:
             self._ending.fail(error)
         else:

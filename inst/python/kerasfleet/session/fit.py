@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,14 @@ from kerasfleet.sources import choose
 class Fit(Job):
     kind, name = Kind.TRAIN, "training"
 
-    def __init__(self, engine: Engine, settings: Settings, notices: Notices) -> None:
-        super().__init__(engine, settings, notices)
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        notices: Notices,
+        writing: AbstractContextManager[object],
+    ) -> None:
+        super().__init__(engine, settings, notices, writing)
         self._training = self.streams[0]
         self._validation = None
         if settings.validation is not None and settings.validation.kind == "split":
@@ -37,9 +44,9 @@ class Fit(Job):
         # NumPy's stream, like Keras's own shuffling, follows set_random_seed() and is not R's.
         seed = int(np.random.randint(2**31 - 1)) if settings.seed is None else settings.seed
         self._progress = Progress(Position(settings.initial_epoch), seed, settings.epochs)
-        self._keeper = Keeper(settings, engine, self.callbacks, self.rebuilds, notices)
+        self._keeper = Keeper(settings, engine, self.callbacks, self.rebuilds, notices, writing)
         self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
-        self._ran_out = False
+        self._ran_out = self._finished = False
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
         engine.snapshots.on_commit = self._on_snapshot
 
@@ -72,10 +79,11 @@ class Fit(Job):
         model.history.epoch = [epoch for epoch, _ in progress.logs]
         model.history.params = self.params()
         yield from self.passes.call("on_train_end", progress.logs[-1][1] if progress.logs else {})
+        self._finished = True
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
 
-    def save(self, status: Status) -> None:
-        if status not in (Status.COMPLETED, Status.STOPPED):
+    def save(self) -> None:
+        if not self._finished:
             self.callbacks.close_files()
         self._keeper.write(last=True)
 

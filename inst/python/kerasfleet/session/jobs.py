@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -40,7 +41,14 @@ class Job:
     name: str
     joins_cluster = True
 
-    def __init__(self, engine: Engine, settings: Settings, notices: Notices) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        settings: Settings,
+        notices: Notices,
+        writing: AbstractContextManager[object],
+    ) -> None:
+        """While a checkpoint is written inside `writing`, no signal ends the process."""
         self.engine = engine
         self.settings = settings
         self.notices = notices
@@ -96,7 +104,7 @@ class Job:
     def run(self) -> Routine[Status]:
         raise NotImplementedError
 
-    def save(self, status: Status) -> None:
+    def save(self) -> None:
         """Called at any ending, once the model holds the last snapshot."""
 
     def close(self) -> None:

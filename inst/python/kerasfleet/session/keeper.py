@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -47,7 +48,9 @@ class Keeper:
         callbacks: Callbacks,
         rebuilds: Rebuilds,
         notices: Notices,
+        writing: AbstractContextManager[object],
     ) -> None:
+        self._writing = writing
         self._settings = settings
         self._engine = engine
         self._callbacks = callbacks
@@ -129,8 +132,9 @@ class Keeper:
         if self._folder is None or self._unwritten is None:
             return
         try:
-            self._folder.write(self._unwritten)
-            self._unwritten = None
+            with self._writing:
+                self._folder.write(self._unwritten)
+                self._unwritten = None
         except OSError as error:
             problem = f"Could not write a checkpoint to {self._folder.path}: {error.strerror}."
             if last:

@@ -138,7 +138,7 @@ class Run:
 
     def _rescue(self) -> None:
         if self._job is not None:
-            self._job.save(Status.PREEMPTED)
+            self._job.save()
 
     def _note_duration(self, name: str, since: float) -> None:
         if (seconds := time.monotonic() - since) > self._watcher.patience:
@@ -198,4 +198,5 @@ class Run:
         target = Target(several, devices[0].startswith("GPU"), control.step_reduction, statistics)
         program = Program(model, target, settings.seed, self._notices.warn)
         engine = Engine(program, supervisor, feed, team, settings, self._notices)
-        return stack.enter_context(contextlib.closing(job_class(engine, settings, self._notices)))
+        job = job_class(engine, settings, self._notices, self._watcher.writing)
+        return stack.enter_context(contextlib.closing(job))

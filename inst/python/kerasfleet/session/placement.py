@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -19,6 +19,8 @@ from kerasfleet.supervisor.hosts import ProcessHost, ThreadHost
 from kerasfleet.supervisor.nvidia import query_gpus
 from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.supervisor import Recovery
+
+_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy", "grpc_address_http_proxy")
 
 
 def place(
@@ -64,9 +66,13 @@ def place(
     devices = tuple(visible[number] for number in numbers) or devices
     rank = cluster.rank if cluster and joined else 0
     start = Start(devices, deterministic=settings.seed is not None and bool(numbers), rank=rank)
-    return Recovery(
-        lambda env: ProcessHost(fds, env), start, settings.env, control.max_restarts, remedies
-    )
+    env = _without_proxies(settings.env) if joined else settings.env
+    return Recovery(lambda env: ProcessHost(fds, env), start, env, control.max_restarts, remedies)
+
+
+def _without_proxies(env: Mapping[str, str]) -> dict[str, str]:
+    """gRPC would reach the other trainers through a proxy, and they are all that it talks to."""
+    return {name: value for name, value in env.items() if name.lower() not in _PROXIES}
 
 
 def _check_in_session(devices: Sequence[str]) -> None:

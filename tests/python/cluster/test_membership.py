@@ -1,5 +1,9 @@
 import json
 import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -30,6 +34,26 @@ def test_slurms_tasks_meet_at_the_first_and_divide_each_nodes_gpus():
 
 def test_gpus_that_slurm_has_divided_are_not_divided_again():
     assert slurm(1, "node9", 1, SLURM_GPUS_PER_TASK="2").share_of(GPUS[:2]) == GPUS[:2]
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="Slurm runs on Linux")
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_terminals_variables_count_only_for_the_task_that_has_it(terminal):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-c", "import time; time.sleep(60)"]
+    stdin = theirs if terminal else subprocess.PIPE
+    with subprocess.Popen(command, stdin=stdin, start_new_session=True) as task:
+        try:
+            cluster = slurm(0, "node9", 0, SLURM_PTY_PORT="1", SLURM_TASK_PID=str(task.pid))
+        finally:
+            task.kill()
+            os.close(ours)
+            os.close(theirs)
+    assert (cluster is None) == terminal
+
+
+def test_a_first_task_that_cannot_be_seen_is_taken_to_have_the_terminal():
+    assert slurm(0, "node9", 0, SLURM_PTY_PORT="1") is None
 
 
 def test_a_chief_comes_first_and_one_task_is_no_cluster():

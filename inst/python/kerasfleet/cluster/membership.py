@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import expand_hostlist
 
+from kerasfleet.cluster.slurm_task import runs_alone
 from kerasfleet.errors import ArgumentError
 
 _SLURM_PORTS = range(20000, 32000)  # below those that Linux gives to outgoing connections
@@ -43,7 +44,9 @@ def find_cluster(env: Mapping[str, str]) -> Cluster | None:
     try:
         if env.get("TF_CONFIG"):
             return _from_tf_config(env)
-        return _from_slurm(env) if int(env.get("SLURM_STEP_NUM_TASKS") or 1) > 1 else None
+        if int(env.get("SLURM_STEP_NUM_TASKS") or 1) <= 1 or runs_alone(env):
+            return None
+        return _from_slurm(env)
     except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise ArgumentError(
             f"{source} does not describe a cluster with this worker in it: {error}",

@@ -62,3 +62,13 @@ test_that("a plain fit() is told what to call, and a generator's error keeps its
   expect_s3_class(error$parent, "my_error")
   expect_error(generator_dataset(\() 1), "must be a list", class = "kerasfleet_error_batch")
 })
+
+test_that("it is fed where only a function of the pipeline refers to it", {
+  use_keras()
+  inner <- generator_dataset(replaying(some_batches()), 1) |>
+    tfdatasets::dataset_map(\(x, y) list(x, y))
+  dataset <- tfdatasets::range_dataset(0, 2) |> tfdatasets::dataset_flat_map(\(i) inner)
+  model <- small_model()
+  fit_here(model, dataset)
+  expect_same_weights(model, train_on_each(small_model(), rep(some_batches(), 2)))
+})

@@ -14,8 +14,8 @@ from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.origins import map_leaves, mark_tensor
 from kerasfleet.errors import ArgumentError
 from kerasfleet.routines import Routine, Wait
-from kerasfleet.sources import feeders
-from kerasfleet.sources.pending import background_sources
+from kerasfleet.sources.feeders import Supply
+from kerasfleet.sources.pending import expecting_calls
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source
 
@@ -48,6 +48,8 @@ class TfDataset(Source):
         self.length = size if size > 0 else None
         self._dataset = dataset
         self._reader = reader
+        self._supply = Supply(dataset)
+        self._resources = contextlib.ExitStack()
         self._orders: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -55,9 +57,10 @@ class TfDataset(Source):
 
     def begin(self, epoch: int) -> Routine[None]:
         if self._thread is None:
-            background_sources.add(self)
+            self._resources.enter_context(expecting_calls())
             self._thread = threading.Thread(target=self._serve, name="kerasfleet-data", daemon=True)
             self._thread.start()
+            self._resources.callback(self._end_thread, self._thread)
         if not self.stride:
             self._start_over()
         yield from ()
@@ -79,21 +82,25 @@ class TfDataset(Source):
             yield from self._next()  # A cache is only kept once its end has been seen.
 
     def close(self) -> None:
-        background_sources.clear()  # The run is over, and nothing will be fed any more.
+        self._supply.close()  # First, since the dataset's threads may be waiting for a batch.
+        self._resources.close()
+
+    def _end_thread(self, thread: threading.Thread) -> None:
         self._orders.put("close")
         deadline = time.monotonic() + _CLOSE_SECONDS
-        while self._thread and self._thread.is_alive() and time.monotonic() < deadline:
-            self._thread.join(_POLL)  # Its prefetching may have to finish a call of R.
+        while thread.is_alive() and time.monotonic() < deadline:
+            thread.join(_POLL)  # Its prefetching may have to finish a call of R.
 
     def _start_over(self) -> None:
         self._orders.put("start over")
         self._used = 0
 
     def _next(self) -> Routine[Any]:
+        self._supply.claim()
         self._orders.put("next")
         began = yielded_at = time.monotonic()
         while True:
-            yield from feeders.serve(self._reader.name)
+            yield from self._supply.serve(self._reader.name)
             with contextlib.suppress(queue.Empty):
                 answer = self._answers.get(timeout=_POLL)
                 break

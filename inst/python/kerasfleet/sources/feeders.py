@@ -1,6 +1,7 @@
 """generator_dataset(): a tf.data dataset whose batches R's main thread pushes in.
 
-The dataset's threads never call R. They post a want, and a run's loop fills it.
+The dataset's threads never call R. They post a want, and the `Supply` of the run that reads
+the dataset fills it. Each run has its own, so one that ends inside another leaves that one fed.
 """
 
 from __future__ import annotations
@@ -25,7 +26,6 @@ from kerasfleet.batches.matching import split_parts
 from kerasfleet.batches.origins import mark_within_r
 from kerasfleet.errors import BatchError
 from kerasfleet.routines import Draw, Routine
-from kerasfleet.sources.pending import background_sources
 
 _UNFED = (
     "Nothing feeds this generator_dataset(). Pass it to fit_distributed(), "
@@ -44,6 +44,8 @@ class Feeder:
         self.ahead: deque[Any] = deque(copy.deepcopy(list(first)))  # No thread may hold R's memory.
         self.wanted = False
         self.drawn = len(first)
+        self.mark = f"<kerasfleet {source}>"  # finds it in the graph of any dataset built on it
+        self._supplies: list[Supply] = []  # the open ones; the last to have asked comes last
         self._changed = threading.Condition()
         self._conformer = Conformer(Layout(), allow_na=True)
         batches = [self._conform(raw) for raw in first if raw is not None]
@@ -59,9 +61,21 @@ class Feeder:
     def dataset(self, prefetch: int) -> Any:
         specs = [tf.TensorSpec(type_.shape, type_.dtype) for type_ in self._signature.types]
         signature = pack(self._signature.structure, specs)
-        return tf.data.Dataset.from_generator(self._generate, output_signature=signature).prefetch(
-            prefetch
+        dataset = tf.data.Dataset.from_generator(
+            self._generate, output_signature=signature, args=(self.mark,)
         )
+        return dataset.prefetch(prefetch)
+
+    def attach(self, supply: Supply) -> None:
+        with self._changed:
+            self._supplies = [*(other for other in self._supplies if other is not supply), supply]
+
+    def detach(self, supply: Supply) -> None:
+        """Ends the iterators that `supply` has fed."""
+        with self._changed:
+            self._supplies = [other for other in self._supplies if other is not supply]
+            self.wanted = False  # Any other iterator says so again when it wakes.
+            self._changed.notify_all()
 
     def fill(self, raw: Any) -> None:
         self._element(raw)  # A bad batch is an error here, on R's thread, where it can be told.
@@ -102,28 +116,67 @@ class Feeder:
             signature.structure, [np.array(a, object if d == "string" else d) for a, d in pairs]
         )
 
-    def _generate(self) -> Iterator[Any]:
-        stack = _main_thread_stack()
-        fed = background_sources and not any(name == "_next_internal" for _, name in stack)
+    def _generate(self, _mark: bytes) -> Iterator[Any]:
+        # TensorFlow does not say whose iterator this is, so what the main thread does must tell.
+        stack, supplies = _main_thread_stack(), self._supplies
+        fed = supplies and not any(name == "_next_internal" for _, name in stack)
         if not fed and any(
             "keras" in file and name in ("fit", "evaluate", "predict") for file, name in stack
         ):
             raise RuntimeError(_UNFED.format(len(self.ahead)))
-        for raw in iter(self._take, None) if fed else list(self.ahead):
+        for raw in self._batches_from(supplies[-1]) if fed else list(self.ahead):
             if raw is None:
                 return
             yield self._element(raw)
         if not fed:
             raise RuntimeError(_UNFED.format(len(self.ahead)))
 
-    def _take(self) -> Any:
-        with self._changed:
-            while not self.ahead:
-                self.wanted = bool(background_sources)
-                if not self.wanted:
-                    return None
-                self._changed.wait(0.05)
-            return self.ahead.popleft()
+    def _batches_from(self, supply: Supply) -> Iterator[Any]:
+        while True:
+            with self._changed:
+                while supply in self._supplies and not self.ahead:
+                    self.wanted = True
+                    self._changed.wait(0.05)
+                if supply not in self._supplies:
+                    return
+                raw = self.ahead.popleft()
+            yield raw
+
+
+class Supply:
+    """Feeds the generator_dataset()s that one dataset is built on, for one run."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._feeders = _feeders_of(dataset)
+
+    def claim(self) -> None:
+        """Call before asking for a batch: an iterator that begins from now on is this run's."""
+        for feeder in self._feeders:
+            feeder.attach(self)
+
+    def serve(self, name: str) -> Routine[None]:
+        for feeder in self._feeders:
+            if feeder.wanted:
+                feeder.drawn += 1
+                feeder.fill((yield Draw(feeder.source, name, feeder.drawn)))
+
+    def close(self) -> None:
+        while self._feeders:
+            self._feeders.pop().detach(self)
+
+
+def _feeders_of(dataset: Any) -> list[Feeder]:
+    """Only the graph shows them all, such as one that an interleaved function has captured."""
+    if not (feeders := list(_feeders.values())):
+        return []
+    try:
+        graph = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
+        ).numpy()
+    except tf.errors.OpError:
+        return feeders  # Not every dataset has a graph, and to feed too many does little harm.
+    return [feeder for feeder in feeders if not graph or feeder.mark.encode() in graph]
 
 
 def _main_thread_stack() -> list[tuple[str, str]]:
@@ -146,10 +199,3 @@ def make_dataset(source: str, first: Sequence[Any], prefetch: int) -> dict[str, 
 
 def live_sources() -> list[str]:
     return list(_feeders)
-
-
-def serve(name: str) -> Routine[None]:
-    for feeder in list(_feeders.values()) if _feeders else ():
-        if feeder.wanted:
-            feeder.drawn += 1
-            feeder.fill((yield Draw(feeder.source, name, feeder.drawn)))

@@ -6,18 +6,31 @@ serves between any two of its own instructions, one at a time.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _PendingCall = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
-background_sources: set[object] = set()
-"""The open sources whose threads may queue such calls."""
+_TURNS = 200  # of the main thread, each of which would have served a call if it could
+
+# The queue is the interpreter's, so any run's source can disturb any other run's trace.
+_callers: set[object] = set()
+
+
+@contextlib.contextmanager
+def expecting_calls() -> Iterator[None]:
+    """Says that other threads may queue calls until the block ends."""
+    _callers.add(caller := object())
+    try:
+        yield
+    finally:
+        _callers.remove(caller)
 
 
 def without_pending_calls(function: Callable[[], T]) -> T:
@@ -25,26 +38,32 @@ def without_pending_calls(function: Callable[[], T]) -> T:
 
     Pending calls do not nest, so `function` is run as one.
     """
-    if not background_sources or threading.current_thread() is not threading.main_thread():
+    if not _callers or threading.current_thread() is not threading.main_thread():
         return function()
+    waiting = [function]
     outcome: list[tuple[Any, BaseException | None]] = []
 
     def run(_: int | None) -> int:
         try:
-            outcome.append((function(), None))
+            if waiting:
+                outcome.append((waiting.pop()(), None))
         except BaseException as error:
             outcome.append((None, error))
         return 0
 
-    # It is never freed if Python has not called it by the deadline, so that it can do so later.
-    pending = _PendingCall(run)
-    deadline, queued = time.monotonic() + 60, False
-    while not outcome and time.monotonic() < deadline:
-        queued = queued or ctypes.pythonapi.Py_AddPendingCall(pending, None) == 0
-        time.sleep(0.001)
-    if not outcome:
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pending))
-        raise TimeoutError("Python did not serve its pending calls.")
+    pending, queued = _PendingCall(run), False
+    try:
+        for _ in range(_TURNS):
+            queued = queued or ctypes.pythonapi.Py_AddPendingCall(pending, None) == 0
+            time.sleep(0.001)
+            if outcome:
+                break
+    finally:
+        waiting.clear()
+        if queued and not outcome:  # Python will still call it, so it must never be freed.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(pending))
+    if not outcome:  # This is inside a pending call already: a dataset's R code began the run.
+        return function()
     result: T = outcome[0][0]
     if (error := outcome.pop()[1]) is not None:
         raise error

@@ -8,15 +8,17 @@ drive <- function(job, object, arguments, sources, display, control, call) {
   state$call <- call
   sources <- Filter(Negate(is.null), sources)
   state$drawers <- lapply(sources, new_drawer, control, call)
+  if (is_inside_run()) {
+    arguments$control$cluster <- FALSE # The others are in the outer run, and so is the port.
+    control$on_interrupt <- "signal" # Ctrl-C is meant for the outer run too.
+  }
   suspendInterrupts({
+    outer <- Sys.getenv("KERASFLEET_INSIDE_RUN", NA)
+    on.exit(mark_inside_run(outer))
+    mark_inside_run(cluster_identity())
     state$run <- core()$Run(job, object, arguments)
     # Even if a handler of a warning or a message jumps out, the work is kept.
-    on.exit(suspendInterrupts(
-      if (is.null(state$outcome)) {
-        state$run$stop("interrupted")
-        finish(state, display = do_nothing)
-      }
-    ))
+    on.exit(suspendInterrupts(finish_if_left(state)), add = TRUE, after = FALSE)
     finish(state, display)
     outcome <- state$outcome
     if (!is.null(outcome$signal)) {
@@ -43,6 +45,13 @@ finish <- function(state, display) {
   }
   the$report <- new_report(state$outcome)
   display(list(what = "done"))
+}
+
+finish_if_left <- function(state) {
+  if (is.null(state$outcome)) {
+    state$run$stop("interrupted")
+    finish(state, display = do_nothing)
+  }
 }
 
 # The one loop: ask the core what is wanted, and provide it.

@@ -59,6 +59,38 @@ test_that("two workers match one device, however their data is divided", {
   expect_equal(sapply(workers, \(worker) grepl("Epoch 2/2", worker$output())), c(TRUE, FALSE))
 })
 
+test_that("a proxy is not used, and a run inside a callback stays on its worker", {
+  proxy <- paste0("http://127.0.0.1:", free_ports(3)[[3]])
+  results <- results_of(start_cluster({
+    Sys.setenv(grpc_proxy = !!proxy, https_proxy = !!proxy, http_proxy = !!proxy)
+    Sys.unsetenv(c("no_proxy", "no_grpc_proxy"))
+    model <- small_model()
+    x <- numbers(8, 4, from = rank)
+    y <- numbers(8, 1)
+    score <- function(epoch, logs) {
+      if (epoch == rank) {
+        result$inner <<- evaluate_distributed(model, x, y, control = on_thread())
+        result$plain <<- evaluate(model, x, y, verbose = 0)
+      }
+    }
+    result$outer <- outcome_of(
+      model,
+      cycling(),
+      steps_per_epoch = 3,
+      epochs = 2,
+      callbacks = callback_lambda(on_epoch_end = score),
+      control = fleet_control(startup_timeout = 60, max_restarts = 0)
+    )
+    result$still_marked <- Sys.getenv("KERASFLEET_INSIDE_RUN") != ""
+  }))
+  for (result in results) {
+    expect_equal(result$outer$report[c("status", "steps")], list(status = "completed", steps = 6))
+    expect_equal(result$inner, result$plain, tolerance = 1e-5)
+    expect_false(result$still_marked)
+  }
+  expect_identical(results[[1]]$outer$state, results[[2]]$outer$state)
+})
+
 test_that("workers that differ are told how", {
   results <- results_of(start_cluster({
     attempt <- function(model, ...) outcome_of(model, noisy_source(), ...)[c("class", "said")]

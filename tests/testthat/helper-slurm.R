@@ -1,5 +1,6 @@
 # Starts a one-node Slurm of its own on the loopback interface, until `frame` ends.
-# Returns a function that runs one of Slurm's commands there.
+# Returns a function that runs one of Slurm's commands there: in a terminal, if lines
+# are to be `typed`.
 local_slurm <- function(frame = parent.frame()) {
   testthat::skip_on_cran()
   withr::local_path(c("/usr/sbin", "/sbin"), action = "suffix", .local_envir = frame)
@@ -28,7 +29,10 @@ local_slurm <- function(frame = parent.frame()) {
   daemon("slurmctld", "-D")
   daemon("slurmd", "-D", "-N", "localhost")
 
-  slurm <- function(command, ..., wd = folder) {
+  slurm <- function(command, ..., wd = folder, typed = NULL) {
+    if (!is.null(typed)) {
+      return(type_in_terminal(typed, command, c(...), env = env, wd = wd))
+    }
     run <- processx::run(
       command,
       c(...),
@@ -42,6 +46,19 @@ local_slurm <- function(frame = parent.frame()) {
   wait_until(function() identical(try(slurm("sinfo", "-ho", "%t"), silent = TRUE), "idle"))
   withr::defer(slurm("scancel", "--signal=KILL", "--full", "--partition=main"), frame)
   slurm
+}
+
+type_in_terminal <- function(lines, ...) {
+  process <- processx::process$new(..., pty = TRUE)
+  withr::defer(process$kill_tree())
+  process$write_input(paste0(lines, "\n", collapse = ""))
+  shown <- NULL
+  wait_until(function() {
+    # To read a terminal that has closed is an error.
+    shown <<- c(shown, tryCatch(process$read_output(), error = function(e) NULL))
+    !process$is_alive()
+  })
+  paste(shown, collapse = "")
 }
 
 slurm_settings <- function(folder) {

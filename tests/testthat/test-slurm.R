@@ -22,12 +22,34 @@ cancel_in_second_epoch <- function(slurm, folder, ...) {
   wait_until(function() grepl("Epoch 1/4", log_of(folder)))
   slurm("scancel", job)
   await_empty_queue(slurm, 15)
+  expect_match(log_of(folder), "Ended by signal 15")
   expect_false(file.exists(file.path(folder, "model.keras")))
+}
+
+# Slurm looks at time limits every 30 seconds, so the first run waits in its second epoch.
+run_out_of_time <- function(slurm, folder) {
+  script <- file.path(folder, "train.R")
+  waiting <- quote(
+    if (Sys.getenv("SLURM_RESTART_COUNT") == "") {
+      Sys.sleep <- function(time) {
+        # nolint: object_name_linter.
+        base::Sys.sleep(if (parent.frame()$epoch == 2 && parent.frame()$i > 9) 120 else time)
+      }
+    }
+  )
+  writeLines(c(deparse(waiting), readLines(script)), script)
+  job <- submit(slurm, folder)
+  update <- function(...) slurm("scontrol", "update", paste0("JobId=", job), ...)
+  wait_until(function() grepl("Epoch 1/4", log_of(folder)))
+  update("EndTime=now+80")
+  wait_until(function() slurm("squeue", "--noheader", "--format=%T") == "PENDING")
+  # Slurm would hold it for two minutes. It refuses a start in the second of the requeue.
+  update("TimeLimit=60", "StartTime=now+2")
 }
 
 saved_weights <- function(folder) flat_weights(load_model(file.path(folder, "model.keras")))
 
-test_that("a job leaves the queue at once, and a cancelled one resumes to the same weights", {
+test_that("a job leaves the queue at once, and resumes if cancelled or out of time", {
   use_keras()
   slurm <- local_slurm()
   unbroken <- example_job()
@@ -41,6 +63,38 @@ test_that("a job leaves the queue at once, and a cancelled one resumes to the sa
   await_empty_queue(slurm)
   expect_match(log_of(broken), "is resumed at epoch")
   expect_identical(saved_weights(broken), saved_weights(unbroken))
+
+  late <- example_job()
+  run_out_of_time(slurm, late)
+  await_empty_queue(slurm)
+  expect_match(log_of(late), "Ended by signal 10.*is resumed at epoch 2.*Epoch 4/4")
+  expect_identical(saved_weights(late), saved_weights(unbroken))
+})
+
+test_that("a job that fails is not requeued", {
+  slurm <- local_slurm()
+  folder <- example_job()
+  writeLines('stop("no data")', file.path(folder, "train.R"))
+  job <- submit(slurm, folder)
+  await_empty_queue(slurm, 30)
+  expect_match(slurm("scontrol", "show", "job", job), "JobState=FAILED.*Restarts=0")
+})
+
+test_that("R in a shell from srun --pty is alone, but an srun from there is a cluster", {
+  slurm <- local_slurm()
+  folder <- withr::local_tempdir()
+  write_script(
+    quote({
+      writeLines(format(fleet_size()), paste0(commandArgs(TRUE), "-", fleet_rank()))
+    }),
+    file.path(folder, "size.R"),
+    packages = "kerasfleet"
+  )
+  typed <- c("Rscript size.R shell", "srun --overlap -n 2 Rscript size.R step; exit")
+  shown <- slurm("srun", "-n", "2", "--pty", "bash", "--norc", wd = folder, typed = typed)
+  files <- dir(folder, "-")
+  sizes <- vapply(file.path(folder, files), readLines, "", USE.NAMES = FALSE)
+  expect_equal(paste(files, sizes), c("shell-1 1", "step-1 2", "step-2 2"), info = shown)
 })
 
 test_that("two tasks of srun train one model, and their job resumes on one", {

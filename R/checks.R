@@ -67,15 +67,36 @@ as_choice <- function(x, choices, call, arg = rlang::caller_arg(x)) {
   x
 }
 
+max_devices <- 64L
+
 as_devices <- function(devices, call) {
   if (is.character(devices) && length(devices) && !anyNA(devices)) {
+    # To have CPU:n, a trainer makes all the devices before it.
+    numbers <- as.numeric(regmatches(devices, regexpr("(?<=:)[0-9]+$", devices, perl = TRUE)))
+    check_device_count(max(length(devices), numbers + 1), call)
     return(as.list(unname(devices)))
   }
-  if (!is.null(devices) && !(rlang::is_scalar_integerish(devices, TRUE) && devices >= 1)) {
+  if (is.null(devices)) {
+    return(NULL)
+  }
+  if (!is_number(devices) || devices < 1 || devices != trunc(devices)) {
     what <- 'a whole number of devices, or names such as "GPU:0"'
     abort_must_be(devices, what, "devices", call)
   }
-  as_count(devices, call)
+  check_device_count(devices, call)
+  as.integer(devices)
+}
+
+check_device_count <- function(count, call) {
+  if (count > max_devices) {
+    abort_argument(
+      c(
+        "{.arg devices} can be at most {max_devices} devices, numbered 0 to {max_devices - 1}.",
+        i = 'It counts those of one worker. For more, see {.code vignette("clusters")}.'
+      ),
+      call
+    )
+  }
 }
 
 as_seed <- function(seed, call) {

@@ -65,6 +65,7 @@
 #' @param devices A number of GPUs or, on a machine with none, of CPU replicas;
 #'   or names such as `c("GPU:0", "GPU:2")`. `NULL` is the devices of the
 #'   strategy in whose scope the model was built, else every GPU, else one CPU.
+#'   The most is 64 on each worker, so the numbers in names go up to 63.
 #' @param checkpoint A folder for checkpoints. If it has one of the same fit,
 #'   the fit resumes from there. One of another fit is an error, unless
 #'   `resume` in [fleet_control()] says otherwise.

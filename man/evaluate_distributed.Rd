@@ -53,7 +53,8 @@ data.}
 
 \item{devices}{A number of GPUs or, on a machine with none, of CPU replicas;
 or names such as \code{c("GPU:0", "GPU:2")}. \code{NULL} is the devices of the
-strategy in whose scope the model was built, else every GPU, else one CPU.}
+strategy in whose scope the model was built, else every GPU, else one CPU.
+The most is 64 on each worker, so the numbers in names go up to 63.}
 
 \item{control}{Settings from \code{\link[=fleet_control]{fleet_control()}}.}
 }

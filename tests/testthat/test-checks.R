@@ -27,6 +27,21 @@ test_that("bad arguments are refused by name, without Python", {
   refused("not both", class_weight = list("0" = 1), sample_weight = 1)
 })
 
+test_that("too many devices are refused by every function, without Python", {
+  too_many <- list(65, 1e10, Inf, paste0("CPU:", 0:64), "CPU:64", c("GPU:0", "/gpu:99999999999"))
+  for (run in list(fit_distributed, evaluate_distributed, predict_distributed)) {
+    for (devices in too_many) {
+      expect_error(
+        run("model", devices = devices),
+        "at most 64",
+        class = "kerasfleet_error_argument"
+      )
+    }
+  }
+  expect_identical(as_devices(64, NULL), 64L)
+  expect_length(as_devices(paste0("CPU:", 0:63), NULL), 64)
+})
+
 test_that("fleet_control() checks its settings", {
   expect_error(fleet_control(isolation = "fork"), "one of", class = "kerasfleet_error_argument")
   expect_error(fleet_control(step_timeout = -1), "seconds", class = "kerasfleet_error_argument")

@@ -31,10 +31,10 @@ run_out_of_time <- function(slurm, folder) {
   script <- file.path(folder, "train.R")
   waiting <- quote(
     if (Sys.getenv("SLURM_RESTART_COUNT") == "") {
-      Sys.sleep <- function(time) {
-        # nolint: object_name_linter.
+      # nolint next: object_name_linter.
+      assign("Sys.sleep", function(time) {
         base::Sys.sleep(if (parent.frame()$epoch == 2 && parent.frame()$i > 9) 120 else time)
-      }
+      })
     }
   )
   writeLines(c(deparse(waiting), readLines(script)), script)

@@ -25,6 +25,9 @@ drive <- function(job, object, arguments, sources, display, control, call) {
       end_process(outcome)
     }
   })
+  if (outcome$status == "preempted") {
+    rlang::interrupt() # This run is inside another, which has the signal and will end R.
+  }
   if (!is.null(state$error)) {
     rlang::cnd_signal(state$error)
   }

@@ -29,6 +29,10 @@ def imports_of(folder):
 def test_each_folder_imports_only_those_below_it_and_never_keras():
     for folder, allowed in BELOW.items():
         names = list(imports_of(folder))
-        ours = {name[1] for name in names if name[0] == "kerasfleet"} & {*BELOW, "session", "ending"}
+        ours = {name[1] for name in names if name[0] == "kerasfleet"} & {
+            *BELOW,
+            "session",
+            "ending",
+        }
         assert ours - {folder} == allowed, folder
         assert not any(name[0] == "keras" for name in names), folder

@@ -6,7 +6,7 @@ soak_faults <- function(seed) {
   faults <- list()
   withr::with_seed(seed, {
     size <- pick(c(1, 1, 2))
-    for (i in seq_len(pick(2:3))) {
+    for (i in seq_len(pick(c(2, 3, 3)))) {
       kinds <- vapply(faults, `[[`, "", "kind")
       restarts <- any(utils::tail(kinds, 1) %in% c("crash", "stall"))
       in_code <- c("training", "validation", "callback")

@@ -83,7 +83,11 @@ test_that("a signal gets the last snapshot saved even if R never comes back", {
     use_keras()
     deaf <- function() {
       tools::pskill(Sys.getpid())
-      suspendInterrupts(repeat NULL)
+      suspendInterrupts(
+        repeat {
+          NULL
+        }
+      )
     }
     fit_here(
       small_model(),

@@ -31,6 +31,18 @@ class Kind(enum.Enum):
     PREDICT = "predict"
 
 
+class Xla(enum.IntEnum):
+    """Whether a step is compiled by XLA, as the model's `jit_compile` asks."""
+
+    OFF = 0
+    AUTO = 1  # where it can be
+    ON = 2
+
+    def under(self, deterministic_on_gpu: bool) -> Xla:
+        """XLA has no deterministic form of some operations on a GPU, such as max pooling."""
+        return Xla.OFF if self is Xla.AUTO and deterministic_on_gpu else self
+
+
 @dataclass(frozen=True)
 class TensorType:
     dtype: str
@@ -75,6 +87,7 @@ class Step:
     writes: frozenset[str]
     plan: str
     raw_random: bool
+    xla: Xla = Xla.OFF
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
 from kerasfleet.errors import ArgumentError
-from kerasfleet.protocol import Block, Read, Run, Start, Ticket
+from kerasfleet.protocol import Block, Cell, Load, Read, Run, Start, Ticket, Xla
 from kerasfleet.supervisor.devices import choose_devices
 from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
 from kerasfleet.supervisor.remedies import Remedy, next_remedy
@@ -69,3 +71,13 @@ def test_devices_come_from_the_argument_the_scope_or_the_machine():
     assert choose_devices(2, ["GPU:3"], 4) == ("GPU:0", "GPU:1")
     with pytest.raises(ArgumentError, match="sees 2 GPU"):
         choose_devices(3, (), 2)
+
+
+def test_compiling_for_a_new_shape_is_no_stall():
+    def of_rows(rows):
+        return Run(0, Ticket(Block(0, 0, 9), (Cell(0, 9, "uint8", (rows,), False),), 9), rows, rows)
+
+    watchdog = Watchdog(5, startup_timeout=900)
+    watchdog.finished(Load(SimpleNamespace(number=0, xla=Xla.ON)), 0)
+    watchdog.finished(of_rows(8), 100)
+    assert (watchdog.limit(of_rows(8)), watchdog.limit(of_rows(7))) == (5, 900)

@@ -61,18 +61,20 @@ class Lane:
         options = tf.data.Options()
         options.autotune.enabled = False
         options.experimental_optimization.apply_default_optimizations = False
-        fetch = tf.autograph.experimental.do_not_convert(lambda _: self._fetch())
+        fetch = tf.autograph.experimental.do_not_convert(self._fetch)
         return tf.data.Dataset.range(2**62).map(fetch).prefetch(1).with_options(options)
 
-    def _fetch(self) -> tuple[Any, ...]:
+    def _fetch(self, index: Any) -> tuple[Any, ...]:
         dtypes = [tf.int32, *(tf.as_dtype(t.dtype) for t in self._types)]
-        schedule, *arrays = tf.numpy_function(self._next_chunk, [], dtypes)
+        # Chunk `index` is fetched once, and in order. Were this stateful in TensorFlow's eyes,
+        # op determinism would turn the prefetching off.
+        schedule, *arrays = tf.numpy_function(self._next_chunk, [index], dtypes, stateful=False)
         schedule.set_shape((None, self._replicas, 4))
         for array, type_ in zip(arrays, self._types, strict=True):
             array.set_shape((None, *type_.shape[1:]))  # A chunk has more rows than a batch.
         return (schedule, *arrays)
 
-    def _next_chunk(self) -> list[Array]:
+    def _next_chunk(self, _index: Array) -> list[Array]:
         runs = self._take()
         schedule, offset = [], 0
         for run in runs:

@@ -82,7 +82,8 @@ class Collectives:
         longest = self._reduce(tf.cast(tf.reshape(count, [1]), tf.float64), "Max")[0]
         power, padded_size = _round_up(longest)  # All must send as many entries.
         padding = [[0, padded_size - count]]
-        indices = tf.pad(tf.cast(slices.indices[:count], tf.int64), padding, constant_values=-1)
+        filler = tf.fill([padded_size - count], tf.constant(-1, tf.int64))
+        indices = tf.concat([tf.cast(slices.indices[:count], tf.int64), filler], 0)
         values = tf.pad(slices.values[:count], padding + [[0, 0]] * (len(shape) - 1))
         indices, values = (
             self._issue(tf.raw_ops.CollectiveGatherV2, part, f"gather {shape}", power)
@@ -103,6 +104,9 @@ class Collectives:
         return self._issue(op, tensor, site, variant, merge_op=merge, final_op="Id")
 
     def _issue(self, op: Any, tensor: Any, site: str, variant: Any, **attributes: str) -> Any:
+        if tensor.dtype == tf.bfloat16:  # No collective of a GPU takes it.
+            wide = self._issue(op, tf.cast(tensor, tf.float32), site, variant, **attributes)
+            return tf.cast(wide, tf.bfloat16)
         self._sites.append(f"{site} {tensor.dtype.name}")
         # Chained, so that all replicas take them in one order. Never given a
         # timeout, which would hold a sleeping thread for each call.

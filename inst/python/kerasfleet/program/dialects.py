@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from kerasfleet.errors import ModelError
 from kerasfleet.program.patching import definers
+from kerasfleet.protocol import Xla
 
 OLDEST_KERAS_3 = (3, 10)
 
@@ -52,6 +53,15 @@ class Keras3:
     def compilation(self, model: Any) -> Any:
         """An object that each call of compile() replaces."""
         return private(model, "_compile_config") if self.is_compiled(model) else None
+
+    def xla(self, model: Any) -> Xla:
+        """Ask after a trace, in which a layer may find that it cannot be compiled.
+
+        Keras forgets whether it was given "auto". So where that would mean XLA, it is assumed.
+        """
+        if not model.jit_compile or not all(layer.supports_jit for layer in self.layers(model)):
+            return Xla.OFF
+        return Xla.AUTO if private(model, "_resolve_auto_jit_compile")() else Xla.ON
 
     def input_order(self, inputs: dict[str, Any]) -> list[str]:
         """The keys of named inputs, in the order in which an unnamed list has them."""
@@ -137,6 +147,9 @@ class Keras2(Keras3):
 
     def is_compiled(self, model: Any) -> bool:
         return bool(private(model, "_is_compiled"))
+
+    def xla(self, model: Any) -> Xla:
+        return Xla.ON if model.jit_compile else Xla.OFF
 
     def input_order(self, inputs: dict[str, Any]) -> list[str]:
         return sorted(inputs)

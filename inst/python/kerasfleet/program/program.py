@@ -21,7 +21,7 @@ from kerasfleet.program.rows.check import FIXED_ROWS_HINT, Check, needs_check
 from kerasfleet.program.rows.normalisation import Statistics
 from kerasfleet.program.state import State
 from kerasfleet.program.trace import Target, Trace, Tracer
-from kerasfleet.protocol import Kind, Reading, Step, Variable
+from kerasfleet.protocol import Kind, Reading, Step, Variable, Xla
 from kerasfleet.values import Array, Role
 
 
@@ -76,6 +76,11 @@ class Program:
                 "rows over replicas.",
                 "Use `devices = 1`.",
             )
+
+    @property
+    def xla(self) -> Xla:
+        """What the model asks for. Only a single replica gets it."""
+        return self.dialect.xla(self.model)
 
     def layout(self, kind: Kind) -> Layout:
         return layout_of(self.model, self.dialect, kind)
@@ -223,8 +228,9 @@ class Program:
             self._unchecked[exported.step.number] = trace
         by_replica = replicas is not None and replicas.normalisation.uses_own_rows
         classes = frozenset(trace.notes.classes)
+        step = exported.step if replicas else replace(exported.step, xla=self.xla)
         self.steps.append(
-            Traced(exported.step, signature, trace.logs, trace.prediction, classes, by_replica)
+            Traced(step, signature, trace.logs, trace.prediction, classes, by_replica)
         )
         return self.steps[-1]
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import nn_ops
 
 from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.errors import ModelError
 from kerasfleet.program.collectives import Group
 from kerasfleet.program.combining import Combiner
-from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.dialects import Keras3, private
 from kerasfleet.program.hooks import Hooks, Notes, ReplicaHooks
 from kerasfleet.program.layout import overrides
 from kerasfleet.program.logs import LogSources, log_outputs
@@ -28,7 +30,10 @@ _GROUP_FIELDS = len(fields(Group))
 _TfFunction = type(tf.function(lambda: None))
 
 
-def _call_inline(_original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_inline(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    # TensorFlow swaps such a call for another implementation: cuDNN, for Keras 2's LSTM and GRU.
+    if "api_implements" in private(function, "_attributes"):
+        return original(function, *args, **kwargs)
     return function.python_function(*args, **kwargs)
 
 
@@ -40,6 +45,7 @@ class Target:
     gpu: bool
     step_reduction: str = "auto"
     statistics: Statistics = Statistics.OWN
+    deterministic: bool = False
 
 
 @dataclass
@@ -137,6 +143,11 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             if inline:
                 stack.enter_context(hooked(_TfFunction, "__call__", _call_inline))
+            if self._target.gpu and self._target.deterministic:
+                # Only the cross-entropies are told: unseeded random operations would refuse.
+                private(private(nn_ops, "config"), "is_op_determinism_enabled")
+                told = SimpleNamespace(is_op_determinism_enabled=lambda: True)
+                stack.enter_context(replaced(nn_ops, "config", told))
             for layer in self._dialect.layers(self._model):
                 # Keras would pick cuDNN by the session's devices, not the trainer's.
                 if not self._target.gpu and getattr(layer, "use_cudnn", False):

@@ -9,7 +9,7 @@ from typing import Any
 from kerasfleet.batches.batch import Batch
 from kerasfleet.errors import BatchError
 from kerasfleet.program.program import Traced
-from kerasfleet.protocol import Kind
+from kerasfleet.protocol import Kind, Xla
 from kerasfleet.routines import Routine
 from kerasfleet.session.callbacks import Callbacks
 from kerasfleet.session.engine import Engine
@@ -30,6 +30,7 @@ _ABOUT_BATCH_NORM = (
     "Each replica's batch normalisation takes the statistics of its own rows, so the result "
     "differs from one device's. `fleet_control(sync_batch_norm = TRUE)` uses the whole batch's."
 )
+_ABOUT_XLA = "`jit_compile = TRUE` has no effect on several replicas: XLA is only used on one."
 
 
 @dataclass
@@ -149,6 +150,8 @@ class Passes:
             self.tracing_seconds += time.monotonic() - began
         if traced.normalises_by_replica:
             self._notices.inform_once_a_session("batch_norm", _ABOUT_BATCH_NORM)
+        if engine.program.xla is Xla.ON and not traced.step.xla:
+            self._notices.inform_once("xla", _ABOUT_XLA, topic="xla")
         return traced
 
     def _check(self, traced: Traced, batch: Batch) -> None:

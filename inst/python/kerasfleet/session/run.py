@@ -195,7 +195,8 @@ class Run:
         devices = supervisor.devices
         several = len(devices) * team.size > 1
         statistics = Statistics.WHOLE if control.sync_batch_norm else Statistics.OWN
-        target = Target(several, devices[0].startswith("GPU"), control.step_reduction, statistics)
+        gpu = devices[0].startswith("GPU")
+        target = Target(several, gpu, control.step_reduction, statistics, supervisor.deterministic)
         program = Program(model, target, settings.seed, self._notices.warn)
         engine = Engine(program, supervisor, feed, team, settings, self._notices)
         job = job_class(engine, settings, self._notices, self._watcher.writing)

@@ -74,6 +74,10 @@ class Supervisor:
         return self._settings()[0].devices
 
     @property
+    def deterministic(self) -> bool:
+        return self._settings()[0].deterministic
+
+    @property
     def backlog(self) -> int:
         """How many commands the trainer has yet to answer."""
         return len(self._unanswered)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
-from kerasfleet.protocol import Assign, Clear, Command, Read, Run
+from kerasfleet.protocol import Assign, Clear, Command, Load, Read, Run
 
 _STEP_FLOOR = 30.0
 _STEP_FACTOR = 10.0
@@ -21,7 +22,8 @@ class Watchdog:
     def __init__(self, step_timeout: float | None, startup_timeout: float) -> None:
         self._step_timeout = step_timeout
         self._startup_timeout = startup_timeout
-        self._warm: set[int] = set()
+        self._warm: set[Hashable] = set()
+        self._compiled: set[int] = set()  # the steps that XLA compiles for each new shape
         self._slowest = 0.0
         self._largest = 0
         self.silence = 0.0
@@ -44,17 +46,20 @@ class Watchdog:
 
     def is_startup(self, command: Command) -> bool:
         if isinstance(command, Run):
-            return command.step not in self._warm
+            return self._kind_of(command) not in self._warm
         return not self._warm or not isinstance(command, Read | Assign)
 
     def finished(self, command: Command, seconds: float) -> None:
         if isinstance(command, Clear):
             self._warm.clear()
+            self._compiled.clear()
+        if isinstance(command, Load) and command.step.xla:
+            self._compiled.add(command.step.number)
         if isinstance(command, Run):
-            if command.step in self._warm:
+            if self._kind_of(command) in self._warm:
                 self._slowest = max(self._slowest, seconds)
                 self._largest = max(self._largest, command.ticket.size)
-            self._warm.add(command.step)
+            self._warm.add(self._kind_of(command))
 
     def limit(self, command: Command) -> float:
         """The seconds of silence after which `command` has stalled."""
@@ -68,6 +73,11 @@ class Watchdog:
             return self._startup_timeout
         growth = max(1.0, command.ticket.size / self._largest)
         return max(_STEP_FLOOR, _STEP_FACTOR * self._slowest * growth)
+
+    def _kind_of(self, run: Run) -> Hashable:
+        """The first run of each kind is slow."""
+        shapes = tuple(cell.shape for cell in run.ticket.cells)
+        return (run.step, shapes) if run.step in self._compiled else run.step
 
 
 @dataclass(frozen=True)

@@ -1,46 +1,75 @@
-"""Registers a step's functions with TensorFlow's runtime."""
+"""Adapts a step's functions to this trainer, and registers them with TensorFlow's runtime."""
 
 from __future__ import annotations
 
 import itertools
-import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 
 from kerasfleet.protocol import Step
-from kerasfleet.trainer.printing import Printing
+from kerasfleet.trainer import determinism
 
 _suffixes = itertools.count()
 
 
-def _is_unseeded(node: Any) -> bool:
-    return all(name in node.attr and node.attr[name].i == 0 for name in ("seed", "seed2"))
+@dataclass(frozen=True)
+class Adaptation:
+    """`redirect` says where an operation prints. A `seed` is for those that draw without one."""
+
+    communication: str
+    redirect: Callable[[str], str]
+    deterministic_on_gpu: bool = False
+    seed: int = 0
+
+
+def adapted_functions(step: Step, adaptation: Adaptation, suffix: str) -> list[Any]:
+    """Each gets a new name, since a trainer on a thread shares the session's runtime."""
+    functions = list(tf.compat.v1.GraphDef.FromString(step.graph).library.function)
+    names = {f.signature.name: f.signature.name + suffix for f in functions}
+    for function in functions:
+        function.signature.name += suffix
+        _rename(function.attr, names)
+        for node in function.node_def:
+            node.op = names.get(node.op, node.op)
+            _rename(node.attr, names)
+            _adapt(node, adaptation)
+    return functions
+
+
+def _rename(attributes: Any, names: Mapping[str, str]) -> None:
+    for key, attribute in attributes.items():
+        if key in ("forward_function_name", "backward_function_name"):
+            attribute.s = names.get(attribute.s.decode(), attribute.s.decode()).encode()
+        for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
+            function.name = names.get(function.name, function.name)
+
+
+def _adapt(node: Any, adaptation: Adaptation) -> None:
+    # The session's devices are not the trainer's.
+    on_host = adaptation.deterministic_on_gpu and determinism.refuses_on_gpu(node)
+    node.device = "/device:CPU:0" if on_host else ""
+    if "communication_hint" in node.attr:
+        node.attr["communication_hint"].s = adaptation.communication.encode()
+    if node.op == "PrintV2":
+        stream = node.attr["output_stream"]
+        stream.s = adaptation.redirect(stream.s.decode() or "stderr").encode()
+    if adaptation.seed:
+        determinism.seed_if_unseeded(node, adaptation.seed)
 
 
 class Library:
-    """Each function gets a new name: a trainer on a thread shares the session's runtime.
-
-    A `seed` goes to the random operations that have none, which op determinism would refuse.
-    """
-
-    def __init__(self, step: Step, communication: str, printing: Printing, seed: int = 0) -> None:
-        functions = tf.compat.v1.GraphDef.FromString(step.graph).library.function
+    def __init__(self, step: Step, adaptation: Adaptation) -> None:
         suffix = f"_kerasfleet{next(_suffixes)}"
-        self._names = {f.signature.name: f.signature.name + suffix for f in functions}
-        self._entry = self._names[step.entry]
-        for function in functions:
-            if function.signature.name == step.entry:
+        self._entry = step.entry + suffix
+        self._names = []
+        for function in adapted_functions(step, adaptation, suffix):
+            if function.signature.name == self._entry:
                 self.output_types = [tf.as_dtype(arg.type) for arg in function.signature.output_arg]
-            function.signature.name += suffix
-            for node in function.node_def:
-                self._adapt(node, communication)
-                if node.op == "PrintV2":
-                    stream = node.attr["output_stream"]
-                    stream.s = printing.redirect(stream.s.decode() or "stderr").encode()
-                if seed and _is_unseeded(node):
-                    node.attr["seed"].i, node.attr["seed2"].i = seed, zlib.crc32(node.name.encode())
+            self._names.append(function.signature.name)
             context.context().add_function_def(function)
 
     def call(self, inputs: list[Any]) -> list[Any]:
@@ -50,18 +79,5 @@ class Library:
         return list(outputs) if self.output_types else []
 
     def close(self) -> None:
-        for name in self._names.values():
+        for name in self._names:
             context.context().remove_function(name)
-
-    def _adapt(self, node: Any, communication: str) -> None:
-        node.device = ""  # The session's devices are not the trainer's.
-        if node.op in self._names:
-            node.op = self._names[node.op]
-        for name, attribute in node.attr.items():
-            if name == "communication_hint":
-                attribute.s = communication.encode()
-            elif attribute.HasField("func"):
-                attribute.func.name = self._names.get(attribute.func.name, attribute.func.name)
-            elif attribute.HasField("list"):
-                for function in attribute.list.func:
-                    function.name = self._names.get(function.name, function.name)

@@ -83,7 +83,7 @@ class Replicas:
     def capture(self, captured: Variable | Table | Constant) -> list[Any]:
         """What each replica passes for one captured input of a step."""
         if isinstance(captured, Constant):
-            return [tf.constant(captured.value)] * len(self.devices)
+            return [self._constant(captured, device) for device in self.devices]
         if isinstance(captured, Table):
             # One each: TensorFlow would run replicas that share a resource in turn.
             return [self._table(captured).resource_handle for _ in self.devices]
@@ -113,6 +113,10 @@ class Replicas:
             copies = self._copies[key][:1] if shared else self._copies[key]
             values[key] = tuple(np.asarray(copy.numpy()) for copy in copies)
         return values
+
+    def _constant(self, constant: Constant, device: str) -> Any:
+        with tf.device(device):
+            return tf.identity(constant.value)
 
     def _variable(self, variable: Variable, device: str) -> Any:
         with tf.device(device):

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from kerasfleet.feed.dataset import Lane
-from kerasfleet.protocol import Kind, Step, Variable
-from kerasfleet.trainer.library import Library
+from kerasfleet.protocol import Kind, Step, Variable, Xla
+from kerasfleet.trainer.library import Adaptation, Library
 from kerasfleet.trainer.printing import Printing
 from kerasfleet.trainer.replicas import Replicas
+from kerasfleet.trainer.xla import XlaStep
 from kerasfleet.values import Array
 
 # TensorFlow remembers a collective's keys for the life of the process, and a
 # session may host many trainers. Its own keys count up from 1.
 _group_keys = itertools.count(1 << 20)
+
+# Batches are cut up here, so that each replica's rows go straight to its own device.
+# TensorFlow would put an operation without a device on the first GPU.
+_HOST = "CPU:0"
 
 
 class Groups:
@@ -42,15 +48,20 @@ class ReplicatedStep:
         self._group_key = group_key
         seeds = [1 + replicas.first + i for i in range(len(replicas.devices))]
         seeds = seeds if step.raw_random and replicas.deterministic else [0]
-        self._libraries = [Library(step, replicas.communication, printing, seed) for seed in seeds]
+        strict = replicas.deterministic and "GPU" in replicas.devices[0]
+        self._libraries = [
+            Library(step, Adaptation(replicas.communication, printing.redirect, strict, seed))
+            for seed in seeds
+        ]
         self._captures = [replicas.capture(captured) for captured in step.captures]
         variables = (captured for captured in step.captures if isinstance(captured, Variable))
         self.per_row = [v.key for v in variables if v.per_row and v.key in step.writes]
-        self._chunks = iter(lane.dataset())
+        with tf.device(_HOST):
+            self._chunks = iter(lane.dataset())
+        xla = step.xla.under(deterministic_on_gpu=strict)
         # A collective in a loop is known by its turn, and workers would not chunk alike.
-        self.takes_chunks = step.kind is not Kind.PREDICT and not replicas.in_cluster
-        body = self._many_batches if self.takes_chunks else self._one_batch
-        self._call = tf.function(body, autograph=False).get_concrete_function()
+        self.takes_chunks = not (step.kind is Kind.PREDICT or replicas.in_cluster or xla)
+        self._call = self._through_xla(xla) if xla else self._as_graph()
         self._outputs: list[list[Any]] = []
 
     def close(self) -> None:
@@ -60,7 +71,8 @@ class ReplicatedStep:
 
     def run(self) -> int:
         """Runs the lane's next chunk, and returns how many batches it held."""
-        count, self._outputs = self._call()
+        with tf.device(_HOST):
+            count, self._outputs = self._call()
         return int(count)
 
     def skip(self) -> int:
@@ -75,6 +87,35 @@ class ReplicatedStep:
         """The latest outputs, each joined over the replicas that had any of `rows`."""
         parts = zip(*self._outputs[: max(rows, 1)], strict=True)
         return tuple(np.concatenate([t.numpy() for t in part]) for part in parts)
+
+    def _as_graph(self) -> Any:
+        body = self._many_batches if self.takes_chunks else self._one_batch
+
+        def on_host() -> tuple[Any, list[list[Any]]]:
+            with tf.device(_HOST):
+                return body()
+
+        return tf.function(on_host, autograph=False).get_concrete_function()
+
+    def _through_xla(self, xla: Xla) -> Any:
+        def body(*arrays: Any) -> list[Any]:
+            rows = tf.shape(arrays[0])[0]
+            return self._libraries[0].call(self._inputs(0, rows, rows, arrays))
+
+        specs = [tf.TensorSpec(type_.shape, type_.dtype) for type_ in self.step.batch]
+        compiled = XlaStep(body, specs, optional=xla is Xla.AUTO)
+
+        def call() -> tuple[int, list[list[Any]]]:
+            _, *arrays = next(self._chunks)
+            with tf.device(self._replicas.devices[0]):
+                return 1, [compiled(arrays)]
+
+        return call
+
+    def _inputs(self, replica: int, rows: Any, total: Any, arrays: Iterable[Any]) -> list[Any]:
+        place = self._replicas.first + replica, self._replicas.total, self._group_key
+        captures = [copies[replica] for copies in self._captures]
+        return [rows, total, *map(tf.constant, place), *arrays, *captures]
 
     def _one_batch(self) -> tuple[Any, list[list[Any]]]:
         schedule, *arrays = next(self._chunks)
@@ -98,13 +139,10 @@ class ReplicatedStep:
         return count, outputs
 
     def _on_replicas(self, schedule: Any, arrays: list[Any]) -> list[list[Any]]:
-        first, size = self._replicas.first, self._replicas.total
         inputs = []
         for replica, part in enumerate(tf.unstack(schedule)):
             start, stop, rows, total = tf.unstack(part)
-            group = [rows, total, *map(tf.constant, (first + replica, size, self._group_key))]
-            captures = [copies[replica] for copies in self._captures]
-            inputs.append([*group, *(array[start:stop] for array in arrays), *captures])
+            inputs.append(self._inputs(replica, rows, total, (a[start:stop] for a in arrays)))
         outputs: list[list[Any]] = [[] for _ in inputs]
 
         def on_replica(replica: int) -> None:

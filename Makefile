@@ -3,7 +3,7 @@ ENV := tools/with-env
 LIB := $(CURDIR)/build/library
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
-.PHONY: test lint test-python test-r check test-oldest-keras soak demo bench install format document vignettes
+.PHONY: test lint test-python test-r check test-oldest-keras test-gpu soak demo bench install format document vignettes
 
 # testthat takes longest, so the rest runs beside it.
 test: lint
@@ -32,6 +32,9 @@ check:
 
 test-oldest-keras:
 	tools/with-oldest-keras python -m pytest tests/python/program
+
+test-gpu:
+	tools/test-gpu
 
 # Each seed is a fit that is struck by two or three faults. `make soak SEEDS=7` repeats one.
 SEEDS := 1:125

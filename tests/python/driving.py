@@ -1,14 +1,31 @@
-"""Drives runs as R does, in a session with three CPU devices."""
+"""Drives runs as R does, in a session with three devices: CPUs, or GPUs for `make test-gpu`."""
 
+import math
 import os
 import time
 
 import numpy as np
 import tensorflow as tf
 
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 3
-)
+
+def make_devices(kind):
+    """With fewer than three cards, each is divided."""
+    config, split = tf.config, tf.config.LogicalDeviceConfiguration
+    config.set_logical_device_configuration(config.list_physical_devices("CPU")[0], [split()] * 3)
+    if kind == "CPU":
+        config.set_visible_devices([], "GPU")
+        return
+    cards = config.list_physical_devices("GPU")
+    assert cards, "TensorFlow sees no GPU."
+    config.experimental.enable_tensor_float_32_execution(False)  # It rounds to 1e-3.
+    for card in cards:
+        if len(cards) < 3:
+            config.set_logical_device_configuration(card, [split(512)] * math.ceil(3 / len(cards)))
+        else:
+            config.experimental.set_memory_growth(card, True)
+
+
+make_devices(os.environ.get("KERASFLEET_TEST_DEVICES", "CPU"))
 
 import keras  # noqa: E402
 

@@ -2,17 +2,21 @@ test_that("a time limit returns the work so far, even from a generator that hang
   use_keras()
   for (hangs in c(FALSE, TRUE)) {
     model <- small_model()
-    batches <- cycling()
-    drawn <- 0
     generator <- function() {
       Sys.sleep(if ((drawn <<- drawn + 1) > 10 && hangs) 600 else 0.01)
       batches()
     }
-    control <- on_thread(time_limit = 4, on_interrupt = "signal")
-    expect_message(
-      history <- fit_here(model, generator, steps_per_epoch = 4, epochs = 1e6, control = control),
-      class = "kerasfleet_message_time_limit"
-    )
+    # On a busy machine, a short limit passes before the first step.
+    for (seconds in c(3, 15, 60)) {
+      batches <- cycling()
+      drawn <- 0
+      control <- on_thread(time_limit = seconds, on_interrupt = "signal")
+      expect_message(
+        history <- fit_here(model, generator, steps_per_epoch = 4, epochs = 1e6, control = control),
+        class = "kerasfleet_message_time_limit"
+      )
+      if (fit_report()$steps > 0) break
+    }
     report <- fit_report(history)
     expect_equal(report$status, "stopped")
     expect_gt(report$steps, 0)

@@ -296,7 +296,9 @@ test_that("losses and metrics get the rows of all workers, even when one has run
   state <- results_of(workers)[[2]]$state
 
   steps <- lapply(1:4, function(i) joined(c(shares[[1]][i], if (i <= 2) shares[[2]][i])))
-  datasets <- lapply(steps, \(batch) tfdatasets::tensors_dataset(reticulate::tuple(batch)))
+  datasets <- lapply(steps, function(batch) {
+    tfdatasets::tensors_dataset(reticulate::tuple(lapply(batch, as_float)))
+  })
   reference <- build()
   data <- Reduce(\(a, b) a$concatenate(b), datasets)
   history <- fit(reference, data, epochs = 1, shuffle = FALSE, verbose = 0)

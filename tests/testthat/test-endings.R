@@ -37,7 +37,6 @@ test_that("a time limit on one worker stops all at the same step", {
 
 test_that("a fork can be ended, and keeps neither the lock nor a thread", {
   script <- start_script({
-    use_keras()
     cluster <- NULL
     batches <- cycling()
     forking <- function() {
@@ -52,7 +51,14 @@ test_that("a fork can be ended, and keeps neither the lock nor a thread", {
     model <- small_model()
     threads <- traces_of_fits()$threads
     for (epochs in 1:2) {
-      fit_here(model, forking, steps_per_epoch = 2, epochs = epochs, checkpoint = "folder")
+      fit_here(
+        model,
+        forking,
+        steps_per_epoch = 2,
+        epochs = epochs,
+        checkpoint = "folder",
+        devices = 1
+      )
     }
     stopifnot(steps_taken(model) == 4, traces_of_fits()$threads == threads)
     parallel::stopCluster(cluster)
@@ -62,7 +68,6 @@ test_that("a fork can be ended, and keeps neither the lock nor a thread", {
 
 test_that("a signal inside a nested call ends the outer fit, with its checkpoint", {
   script <- start_script({
-    use_keras()
     model <- small_model()
     signalling <- function() {
       tools::pskill(Sys.getpid())
@@ -74,7 +79,14 @@ test_that("a signal inside a nested call ends the outer fit, with its checkpoint
         cat("the next line\n")
       }
     })
-    fit_here(model, cycling(), steps_per_epoch = 9, callbacks = nested, checkpoint = "folder")
+    fit_here(
+      model,
+      cycling(),
+      steps_per_epoch = 9,
+      callbacks = nested,
+      checkpoint = "folder",
+      devices = 1
+    )
   })
   expect_equal(script$finish(), 143)
   expect_match(script$output(), "after 3 steps")
@@ -84,7 +96,6 @@ test_that("a signal inside a nested call ends the outer fit, with its checkpoint
 
 test_that("a signal gets the last snapshot saved even if R never comes back", {
   script <- start_script({
-    use_keras()
     deaf <- function() {
       tools::pskill(Sys.getpid())
       suspendInterrupts(
@@ -99,7 +110,8 @@ test_that("a signal gets the last snapshot saved even if R never comes back", {
       steps_per_epoch = 3,
       validation_data = deaf,
       validation_steps = 1,
-      checkpoint = "folder"
+      checkpoint = "folder",
+      devices = 1
     )
   })
   expect_equal(script$finish(), 143)
@@ -108,7 +120,6 @@ test_that("a signal gets the last snapshot saved even if R never comes back", {
 
 test_that("a signal waits for a checkpoint that takes longer than its ten seconds", {
   script <- start_script({
-    use_keras()
     reticulate::py_run_string(paste(
       "import os, signal, time",
       "sync = os.fsync",
@@ -120,7 +131,14 @@ test_that("a signal waits for a checkpoint that takes longer than its ten second
       "os.fsync = slow_disk",
       sep = "\n"
     ))
-    fit_here(small_model(), cycling(), steps_per_epoch = 3, epochs = 9, checkpoint = "folder")
+    fit_here(
+      small_model(),
+      cycling(),
+      steps_per_epoch = 3,
+      epochs = 9,
+      checkpoint = "folder",
+      devices = 1
+    )
   })
   expect_equal(script$finish(), 143)
   expect_match(script$output(), "after 3 steps")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -15,6 +16,7 @@ class Fault(enum.Enum):
     MEMORY = "out of memory"
     CUDNN = "cudnn"
     CONNECTION = "connection"
+    NO_GPU = "missing gpu"
     ERROR = "error"
 
 
@@ -41,16 +43,40 @@ class Diagnosis:
 
 
 # In order of precedence: a CUDA fault also breaks NCCL, and so does a lack of memory.
-_SIGNS = {
-    Fault.MEMORY: r"OOM when allocating tensor|ResourceExhaustedError|CUDA_ERROR_OUT_OF_MEMORY",
-    Fault.CUDA: r"CUDA_ERROR_ILLEGAL_ADDRESS|CUDA_ERROR_LAUNCH_FAILED|Unexpected Event status",
-    Fault.NCCL: r"NCCL: unhandled|unhandled cuda error|failed to extend /dev/shm/nccl-"
-    r"|support Op 'NcclAllReduce'",
-    Fault.CUDNN: r"Could not create cudnn handle|Failed to get convolution algorithm"
-    r"|DNN library initialization failed",
-}
-# TensorFlow also logs this when it then finds a way that needs less memory.
-_MEMORY_WARNING = r"ran out of memory trying to allocate(?!.*not a failure)"
+_SIGNS = (
+    (
+        Fault.MEMORY,
+        r"OOM when allocating tensor|ResourceExhaustedError|Dst tensor is not initialized"
+        r"|failed to allocate memory|^(?!.*failed to allocate \d).*CUDA_ERROR_OUT_OF_MEMORY",
+    ),
+    (
+        Fault.CUDA,
+        r"CUDA_ERROR_(ILLEGAL_|MISALIGNED_|LAUNCH_FAILED|LAUNCH_TIMEOUT|ECC_UNCORRECTABLE)"
+        r"|Unexpected Event status|an illegal memory access was|unspecified launch failure",
+    ),
+    (Fault.CONNECTION, r"NCCL: remote process exited"),
+    (
+        Fault.NCCL,  # TensorFlow writes "NCCL: <text>" and "Error invoking NCCL: <text>".
+        r"\bNCCL: |unhandled cuda error|failed to extend /dev/shm/nccl-|Duplicate GPU detected"
+        r"|support Op 'NcclAllReduce'",
+    ),
+    (
+        Fault.CUDNN,
+        r"Could not create cudnn handle|Failed to get convolution algorithm"
+        r"|DNN library initialization failed|No DNN in stream executor|No DNN support for stream"
+        r"|Dnn is not supported|Loaded runtime CuDNN library|Failed to initialize BLAS support"
+        r"|No blas support for stream",
+    ),
+    # TensorFlow also logs this when it then finds a way that needs less memory.
+    (Fault.MEMORY, r"ran out of memory trying to allocate(?!.*not a failure)"),
+)
+# A trainer can outlive these, so they count only in its error, or in the log of a crash.
+_SIGNS_IF_FATAL = (
+    (Fault.MEMORY, r"CUDA_ERROR_OUT_OF_MEMORY|Out of memory while trying to allocate"),
+    (Fault.CUDNN, r"libdevice not found|Autotuning failed|JIT compilation failed"),
+)
+_MISSING_GPU = re.compile(r"^[\w.]*MissingGpuError: (.*)", re.MULTILINE)
+_SOURCE_LOCATIONS = re.compile(r"=== Source Location Trace: ===(\s+\S+:\d+(?!\S))*")
 
 _PEER_IS_GONE = re.compile(
     r"(Unavailable|Aborted|Cancelled)Error|[Cc]oordination.*fatal|UNAVAILABLE"
@@ -77,9 +103,14 @@ _ADVICE = {
     "fleet_doctor() checks the installation.",
     Fault.CUDA: "This is a fault of the driver, a library or the card. Try another version "
     "of the driver or of TensorFlow.",
-    Fault.NCCL: "NCCL may need more shared memory (in Docker, --shm-size).",
+    Fault.NCCL: "NCCL may need more shared memory (in Docker, --shm-size), and cannot join two "
+    'workers on one GPU. `fleet_control(remedies = "no_nccl")` does without it.',
     Fault.MEMORY: "Use a smaller batch or more devices.",
-    Fault.CUDNN: "Free the GPU's memory, and check that cuDNN matches this TensorFlow.",
+    Fault.CUDNN: "Free the GPU's memory, and check that cuDNN matches this TensorFlow, "
+    "as must the rest of CUDA. fleet_doctor() checks the installation.",
+    Fault.NO_GPU: "The trainer gets CUDA_VISIBLE_DEVICES as it is now, not as it was when "
+    'TensorFlow started. tensorflow::set_random_seed() sets it to "-1": use '
+    "keras3::set_random_seed(). If the variable is right, check the driver with nvidia-smi.",
     Fault.CONNECTION: "Check that the workers can reach each other on any port.",
     Fault.ERROR: "Check the model and the values in the batch, such as labels out of range.",
 }
@@ -102,17 +133,31 @@ def plain_error(text: str) -> str:
     return last_words("\n".join(distinct.values()))
 
 
+def _find_sign(signs: Sequence[tuple[Fault, str]], text: str) -> tuple[Fault, str] | None:
+    """The first of the faults that shows in `text`, and the line in which it does."""
+    lines = text.splitlines()
+    for fault, sign in signs:
+        if line := next(filter(re.compile(sign).search, lines), None):
+            return fault, line[:500]
+    return None
+
+
 def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
-    text = f"{failure.log}\n{failure.error}"
+    log, error = (_SOURCE_LOCATIONS.sub("", text) for text in (failure.log, failure.error))
+    if missing := _MISSING_GPU.search(error):
+        evidence = last_words(f"{log}\n{missing[1]}")
+        return Diagnosis(Fault.NO_GPU, "did not find its GPUs", evidence, _ADVICE[Fault.NO_GPU])
+    text, fatal = f"{log}\n{error}", "" if failure.stalled else error or log
     evidence = last_words(text)
-    for fault, sign in [*_SIGNS.items(), (Fault.MEMORY, _MEMORY_WARNING)]:
-        if match := re.search(rf"^.*(?:{sign}).*$", text, re.MULTILINE):
-            line = match[0][:500]
-            evidence = evidence if line in evidence else f"{line}\n{evidence}"
-            return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])
+    if found := _find_sign(_SIGNS, text) or _find_sign(_SIGNS_IF_FATAL, fatal):
+        fault, line = found
+        if fault is Fault.CONNECTION and not in_cluster:
+            fault = Fault.NCCL  # There is no other worker, so NCCL has lost its own connection.
+        evidence = evidence if line in evidence else f"{line}\n{evidence}"
+        return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])
     fault = Fault.STALL if failure.stalled else Fault.ERROR if failure.error else Fault.CRASH
-    if in_cluster and not failure.stalled and _PEER_IS_GONE.search(failure.error or evidence):
+    if in_cluster and not failure.stalled and _PEER_IS_GONE.search(error or evidence):
         fault = Fault.CONNECTION
     if fault is Fault.ERROR:
-        evidence = plain_error(failure.error)
+        evidence = plain_error(error)
     return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])

@@ -1,0 +1,89 @@
+"""Lines that TensorFlow, CUDA and NCCL write, and what each is taken for."""
+
+import pytest
+
+from kerasfleet.protocol import Start
+from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
+from kerasfleet.supervisor.remedies import next_remedy
+
+REMOTE = "remote process exited or there was a network error"
+NCCL = [
+    "unhandled cuda error (run with NCCL_DEBUG=INFO for details)",
+    "unhandled system error (run with NCCL_DEBUG=INFO for details)",
+    "internal error - please report this issue to the NCCL developers",
+    "invalid argument (run with NCCL_DEBUG=WARN for details)",
+    "invalid usage (run with NCCL_DEBUG=WARN for details)",
+]
+NCCL_FORMS = ["NCCL: {}. Set NCCL_DEBUG=WARN for detail.", "Error invoking NCCL: {}"]
+LINES = {
+    Fault.NCCL: [form.format(text) for form in NCCL_FORMS for text in NCCL],
+    Fault.CUDA: [
+        "failed to synchronize: CUDA_ERROR_MISALIGNED_ADDRESS: misaligned address",
+        "CUDA_ERROR_ILLEGAL_INSTRUCTION: an illegal instruction was encountered",
+        "CUDA error: an illegal memory access was encountered",
+    ],
+    Fault.CUDNN: [
+        "Failed to get convolution algorithm. This is probably because cuDNN failed to initialize",
+        "DNN library initialization failed. Look at the errors above for more details.",
+        "No DNN in stream executor.",
+        "No DNN support for stream",
+        "Dnn is not supported",
+        "Loaded runtime CuDNN library: 9.1.0 but source was compiled with: 9.3.0.",
+        "Failed to initialize BLAS support",
+        "libdevice not found at ./libdevice.10.bc",
+        "Autotuning failed for HLO: %dot",
+    ],
+    Fault.MEMORY: [
+        "Failed copying input tensor in order to run _EagerConst: Dst tensor is not initialized.",
+        "failed to allocate memory",
+        "Autotuning failed: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 16 bytes.",
+        "failed call to cuInit: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
+    ],
+}
+HARMLESS = [
+    "E0000 cuda_dnn.cc:8579] Unable to register cuDNN factory",
+    "E0000 cuda_blas.cc:1407] Unable to register cuBLAS factory",
+    "Local rendezvous recv item cancelled. Key hash: 1",
+    "Loaded cuDNN version 90300",
+    "NCCL version 2.25.1+cuda12.8",
+    "node1:7:7 [0] misc/ibvwrap.cc:63 NCCL WARN Failed to open libibverbs.so[.1]",
+    "Can't find libdevice directory ${CUDA_DIR}/nvvm/libdevice.",
+]
+OUTLIVED = [
+    "failed to allocate 3.5GiB (3758096384 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY",
+    "libdevice not found at ./libdevice.10.bc",
+]
+LABELS = "InvalidArgumentError: Received a label value of 3"
+
+
+@pytest.mark.parametrize(("fault", "line"), [(f, x) for f, lines in LINES.items() for x in lines])
+def test_a_line_gets_its_diagnosis_in_an_error_or_a_log(fault, line):
+    for failure in Failure("raised", error=f"InternalError: {line}"), Failure("died", line):
+        for in_cluster in False, True:
+            diagnosis = diagnose(failure, in_cluster)
+            assert diagnosis.fault is fault
+            assert line in diagnosis.evidence
+
+
+@pytest.mark.parametrize("form", NCCL_FORMS)
+def test_a_remote_exit_is_a_lost_connection_only_in_a_cluster(form):
+    failure = Failure("raised", error=f"UnknownError: {form.format(REMOTE)}")
+    assert diagnose(failure, in_cluster=True).fault is Fault.CONNECTION
+    assert diagnose(failure).fault is Fault.NCCL
+
+
+@pytest.mark.parametrize("line", HARMLESS + OUTLIVED)
+def test_a_harmless_line_changes_no_diagnosis(line):
+    assert diagnose(Failure("stalled", line, stalled=True)).fault is Fault.STALL
+    assert diagnose(Failure("raised", line, error=LABELS)).fault is Fault.ERROR
+    assert (diagnose(Failure("died", line)).fault is Fault.CRASH) == (line in HARMLESS)
+
+
+def test_source_locations_are_dropped():
+    block = "\n=== Source Location Trace: === \ntensorflow/core/a.cc:12\nxla/b.h:3\n"
+    assert diagnose(Failure("raised", error=LABELS + block)).evidence == LABELS.split(": ")[1]
+    assert diagnose(Failure("died", f"before{block}after")).evidence == "before\nafter"
+
+
+def test_a_missing_gpu_is_not_retried():
+    assert next_remedy(Fault.NO_GPU, False, (), Start(("GPU:0",))) is None

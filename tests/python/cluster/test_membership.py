@@ -36,6 +36,36 @@ def test_gpus_that_slurm_has_divided_are_not_divided_again():
     assert slurm(1, "node9", 1, SLURM_GPUS_PER_TASK="2").share_of(GPUS[:2]) == GPUS[:2]
 
 
+@pytest.mark.parametrize(
+    ("variables", "divided", "shared"),
+    [
+        ({"TRES_BIND": "gres/gpu:none"}, True, False),
+        ({"TRES_BIND": "gpu:verbose,none"}, True, False),
+        ({"GPU_BIND": "none", "GPUS_PER_TASK": "2"}, True, False),
+        ({"TRES_BIND": "gres/nic:closest+gres/gpu:none", "GPUS_PER_TASK": "2"}, True, False),
+        ({"TRES_BIND": "gres/nic:closest"}, True, False),
+        ({"TRES_BIND": "gres/gpu:per_task:4"}, False, False),
+        ({"TRES_BIND": "gres/gpu:single:1"}, False, False),
+        ({"TRES_BIND": "gres/gpu:single:2"}, False, True),
+        ({"NTASKS_PER_GPU": "2"}, False, True),
+        ({"GPU_BIND": "closest"}, False, True),
+        ({"GPU_BIND": "map_gpu:1,0"}, False, False),
+        ({"GPU_BIND": "map_gpu:0*2,1*2"}, False, True),
+        ({"GPU_BIND": "mask_gpu:0x3,0xC"}, False, False),
+        ({"GPU_BIND": "mask_gpu:3,6"}, False, True),
+    ],
+)
+def test_each_binding_gives_its_share(variables, divided, shared):
+    task = slurm(1, "node9", 1, **{f"SLURM_{name}": value for name, value in variables.items()})
+    assert task.share_of(GPUS) == (GPUS[2:] if divided else GPUS)
+    assert task.shares_a_card(len(GPUS)) == shared
+
+
+def test_a_task_that_has_its_node_to_itself_knows_that_others_share_a_card():
+    task = slurm(2, "node10", 0)
+    assert (task.shares_a_card(1), task.shares_a_card(2)) == (True, False)
+
+
 @pytest.mark.skipif(not Path("/proc/self").exists(), reason="Slurm runs on Linux")
 @pytest.mark.parametrize("terminal", [True, False])
 def test_a_terminals_variables_count_only_for_the_task_that_has_it(terminal):

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import os
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import expand_hostlist
 
+from kerasfleet.cluster.slurm_gpus import gpu_binding, may_share_a_card
 from kerasfleet.cluster.slurm_task import runs_alone
 from kerasfleet.errors import ArgumentError
 
 _SLURM_PORTS = range(20000, 32000)  # below those that Linux gives to outgoing connections
-_SLURM_GPU_BINDING = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Cluster:
     job: str  # the same on all workers, and on no other job's
     hosts: frozenset[str]
     neighbours: tuple[int, int] = (0, 1)  # its place among, and the number of, those on its GPUs
+    crowd: int = 1  # the most workers that divide the GPUs of any one node
+    bound_to_same_card: bool = False
+
+    def shares_a_card(self, gpus: int) -> bool:
+        """Whether any two workers do, if each node has as many `gpus` as this one."""
+        return self.bound_to_same_card or self.crowd > gpus
 
     def share_of(self, gpus: Sequence[str]) -> Sequence[str]:
         place, count = self.neighbours
@@ -66,10 +73,11 @@ def _from_tf_config(env: Mapping[str, str]) -> Cluster | None:
     hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
     address = hosts[0], int(addresses[0].rpartition(":")[2])
     neighbours = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
+    crowd = max(Counter(hosts).values())
     if env.get("CUDA_VISIBLE_DEVICES"):
-        neighbours = 0, 1  # Whoever started the workers has divided the GPUs.
+        neighbours, crowd = (0, 1), 1  # Whoever started the workers has divided the GPUs.
     job = " ".join(addresses)
-    return Cluster(rank, len(tasks), hosts[rank], address, job, frozenset(hosts), neighbours)
+    return Cluster(rank, len(tasks), hosts[rank], address, job, frozenset(hosts), neighbours, crowd)
 
 
 def _from_slurm(env: Mapping[str, str]) -> Cluster:
@@ -85,11 +93,11 @@ def _from_slurm(env: Mapping[str, str]) -> Cluster:
         env.get("KERASFLEET_PORT") or _SLURM_PORTS[zlib.crc32(job.encode()) % len(_SLURM_PORTS)]
     )
     neighbours = int(env["SLURM_LOCALID"]), hosts.count(host)
-    if any(map(env.get, _SLURM_GPU_BINDING)):
-        neighbours = 0, 1
-    return Cluster(
-        resolver.task_id, len(hosts), host, (first, port), job, frozenset(hosts), neighbours
-    )
+    crowd = max(Counter(hosts).values())
+    cluster = Cluster(resolver.task_id, len(hosts), host, (first, port), job, frozenset(hosts))
+    if binding := gpu_binding(env):
+        return replace(cluster, bound_to_same_card=may_share_a_card(binding, crowd))
+    return replace(cluster, neighbours=neighbours, crowd=crowd)
 
 
 def place_in_cluster(env: Mapping[str, str]) -> dict[str, object]:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import types
 from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.distribute import values_util
 
-from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.dialects import Keras3, private
 from kerasfleet.program.patching import Depth, replaced
 
 _VARIABLE_ARGUMENTS = set(inspect.signature(tf.Variable.__init__).parameters)
+_HOST = "/device:CPU:0"
+_tracing = Depth()  # of any model, since two may share an optimizer
 
 
 @contextlib.contextmanager
@@ -35,6 +38,22 @@ def strategy_of(model: Any) -> Any:
         return None if strategy is tf.distribute.get_strategy() else strategy
 
 
+def _move_on_first_call(optimizer: Any, method: str, slots: list[Any], device: str) -> None:
+    """XLA cannot reach a variable on another device, so a plain fit() needs its slots back."""
+
+    def move_and_call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _tracing:
+            vars(self).pop(method, None)
+            with tf.init_scope(), outside_any_scope(), tf.device(device):
+                for slot in slots:
+                    if private(slot, "_handle").device != device:
+                        slot._handle = tf.Variable(slot.numpy(), trainable=False).handle
+        return getattr(type(self), method)(self, *args, **kwargs)
+
+    plain = tf.autograph.experimental.do_not_convert(move_and_call)
+    vars(optimizer)[method] = types.MethodType(plain, optimizer)
+
+
 class ModelScope:
     def __init__(self, model: Any, dialect: Keras3) -> None:
         self._strategy = strategy_of(model)
@@ -47,6 +66,7 @@ class ModelScope:
         with (
             replaced(values_util, "is_saving_non_distributed", lambda: not self._creating),
             tf.variable_creator_scope(self._create_variable),
+            _tracing,
         ):
             yield
 
@@ -56,9 +76,31 @@ class ModelScope:
             yield
 
     def build_optimizer(self, optimizer: Any, variables: list[Any]) -> None:
-        """Gives an optimizer slots that a later keras3::fit() can use too."""
+        """Gives an optimizer slots that a later keras3::fit() can use too.
+
+        The trainer has its own, so these wait on the host until the session applies the optimizer.
+        Moving them off a GPU afterwards would be no use: TensorFlow keeps the memory that it frees.
+        """
+        slots: list[Any] = []
+
+        def on_host(next_creator: Any, **arguments: Any) -> Any:
+            with tf.device(_HOST):
+                slots.append(next_creator(**arguments))
+            return slots[-1]
+
         with self._eagerly(), self._optimizer_under(optimizer, tf.distribute.get_strategy()):
-            self._dialect.build_optimizer(optimizer, variables)
+            home = self._device_of(variables)
+            with tf.variable_creator_scope(on_host) if home else contextlib.nullcontext():
+                self._dialect.build_optimizer(optimizer, variables)
+        if home and slots:
+            for name in {name for _, name in self._dialect.apply_methods()}:
+                _move_on_first_call(optimizer, name, slots, home)
+
+    def _device_of(self, variables: list[Any]) -> str | None:
+        """The one device that holds these, unless it is the host or they are mirrored."""
+        devices = set() if self._strategy else {variable.handle.device for variable in variables}
+        device = devices.pop() if len(devices) == 1 else _HOST
+        return None if device.endswith(_HOST) else device
 
     @contextlib.contextmanager
     def _optimizer_under(self, optimizer: Any, strategy: Any) -> Iterator[None]:

@@ -14,8 +14,8 @@ def main(parent: int, channel_fd: int, *feed_fds: int) -> None:
     sys.modules["keras"] = None  # type: ignore[assignment]
 
     from kerasfleet.channel import Channel, Pickled
+    from kerasfleet.trainer.devices import claim_devices
     from kerasfleet.trainer.loop import Trainer
-    from kerasfleet.trainer.replicas import claim_devices
 
     channel = Channel(socket.socket(fileno=channel_fd), Pickled())
     Trainer(channel, feed_fds, claim_devices, on_close=lambda: os._exit(0)).serve()

@@ -128,6 +128,9 @@ class Start:
     deterministic: bool = False
     peers: tuple[str, ...] = ()
     rank: int = 0
+    in_session: bool = False  # on a thread, where the devices keep the session's names
+    tf32: bool = True
+    op_libraries: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

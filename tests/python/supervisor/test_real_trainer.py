@@ -29,6 +29,7 @@ path, original = sys.argv[1], Replicas.__init__
 def init(self, start):
     original(self, start)
     state = os.environ.get("NCCL_P2P_DISABLE"), start.nccl, is_op_determinism_enabled()
+    assert os.environ["NCCL_DEBUG"]
     with open(path, "w") as file:
         print(len(self.devices), *state, file=file)
 Replicas.__init__ = init

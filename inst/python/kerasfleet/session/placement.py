@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from kerasfleet import posix
 from kerasfleet.cluster.membership import Cluster
@@ -13,8 +16,9 @@ from kerasfleet.errors import ArgumentError
 from kerasfleet.program.scopes import strategy_of
 from kerasfleet.protocol import Start
 from kerasfleet.session.notices import Notices
+from kerasfleet.session.op_libraries import loaded_op_libraries
 from kerasfleet.session.settings import Settings
-from kerasfleet.supervisor.devices import choose_devices, reason_for_thread, short_name
+from kerasfleet.supervisor.devices import Gpu, choose_devices, reason_for_thread, short_name
 from kerasfleet.supervisor.hosts import ProcessHost, ThreadHost
 from kerasfleet.supervisor.nvidia import query_gpus
 from kerasfleet.supervisor.remedies import Remedy
@@ -36,19 +40,26 @@ def place(
     strategy = strategy_of(model)
     scope = strategy.extended.worker_devices if strategy else ()
     visible = [short_name(gpu.name) for gpu in tf.config.get_visible_devices("GPU")]
+    # NCCL refuses two replicas on one card.
+    nccl = not (cluster and joined and visible and cluster.shares_a_card(len(visible)))
     if cluster and cluster.neighbours[1] > 1 and visible and control.isolation != "session":
         visible, scope = list(cluster.share_of(visible)), ()
     devices = choose_devices(settings.devices, scope, len(visible))
     numbers = [int(name[4:]) for name in devices if name.startswith("GPU")]
     remedies = frozenset(map(Remedy, control.remedies))
+    deterministic = is_op_determinism_enabled() or (settings.seed is not None and bool(numbers))
 
     reason = None
     if control.isolation == "auto" and not posix.AVAILABLE:
         reason = "this system cannot share the feed with a child process"
-    elif control.isolation == "auto" and numbers and not cluster:
+    elif control.isolation == "auto" and numbers:
         cards = query_gpus(settings.env)
         physical = (int(visible[number][4:]) for number in numbers)
-        reason = reason_for_thread([cards[i] for i in physical if i < len(cards)])
+        cards = [cards[i] for i in physical if i < len(cards)]
+        if cluster:
+            _refuse_exclusive_mode(cards, joined)
+        else:
+            reason = reason_for_thread(cards)
     if joined and (reason or control.isolation == "session"):
         raise ArgumentError('In a cluster, the trainer needs `isolation = "process"`.')
     if reason:
@@ -59,15 +70,63 @@ def place(
         )
     if reason or control.isolation == "session":
         _check_in_session(devices)
-        return Recovery(lambda _: ThreadHost(fds), Start(devices), settings.env, 0, remedies)
+        start = Start(devices, deterministic=deterministic, in_session=True)
+        return _on_a_thread(start, remedies, settings.env, fds, notices)
     if not posix.AVAILABLE:
         raise ArgumentError('This system only supports `isolation = "session"`.')
     # A child sees every GPU, including those that the session has hidden from itself.
     devices = tuple(visible[number] for number in numbers) or devices
     rank = cluster.rank if cluster and joined else 0
-    start = Start(devices, deterministic=settings.seed is not None and bool(numbers), rank=rank)
+    start = Start(
+        devices,
+        nccl=nccl,
+        deterministic=deterministic,
+        rank=rank,
+        tf32=tf.config.experimental.tensor_float_32_execution_enabled(),
+        op_libraries=loaded_op_libraries(),
+    )
     env = _without_proxies(settings.env) if joined else settings.env
     return Recovery(lambda env: ProcessHost(fds, env), start, env, control.max_restarts, remedies)
+
+
+def _refuse_exclusive_mode(cards: Sequence[Gpu], joined: bool) -> None:
+    if any(card.exclusive for card in cards):
+        alone = [] if joined else ['A task that works alone can use `isolation = "session"`.']
+        raise ArgumentError(
+            "The GPUs are in exclusive-process mode, but a worker of a cluster needs two "
+            "processes on each: this session and its trainer.",
+            "Ask for the default compute mode, which `nvidia-smi -c DEFAULT` sets. "
+            'Under NVIDIA\'s MPS, use `isolation = "process"`.',
+            *alone,
+        )
+
+
+def _on_a_thread(
+    start: Start,
+    remedies: frozenset[Remedy],
+    env: Mapping[str, str],
+    fds: Sequence[int],
+    notices: Notices,
+) -> Recovery:
+    """Op determinism and NCCL's settings hold for a whole process, which here is the session."""
+    wanted = start.deterministic or Remedy.DETERMINISTIC in remedies
+    switch = wanted and not is_op_determinism_enabled()
+    if switch and context.global_seed() is None:  # The session's random operations would raise.
+        notices.inform(
+            "isolation",
+            "The trainer runs without deterministic operations, so two runs on a GPU may differ. "
+            "On a thread it can have them only if the session has a seed: "
+            "call keras3::set_random_seed() first.",
+        )
+        switch, start = False, replace(start, deterministic=False)
+        remedies -= {Remedy.DETERMINISTIC}
+    if Remedy.NO_P2P in remedies and env.get("NCCL_P2P_DISABLE") != "1":
+        notices.inform(
+            "isolation",
+            'The remedy "no_p2p" cannot be applied to a trainer on a thread. '
+            "Set the environment variable NCCL_P2P_DISABLE to 1 before R starts.",
+        )
+    return Recovery(lambda _: ThreadHost(fds, switch), start, env, 0, remedies)
 
 
 def _without_proxies(env: Mapping[str, str]) -> dict[str, str]:

@@ -89,6 +89,7 @@ class ProcessHost(Child):
         # The log is private, so it can have the warnings that explain a failure.
         env = {
             **_KEEP_FREED_MEMORY,
+            "NCCL_DEBUG": "WARN",
             **env,
             "TF_CPP_MIN_LOG_LEVEL": "1",
             "TF_USE_LEGACY_KERAS": "0",
@@ -104,14 +105,23 @@ class ProcessHost(Child):
 
 
 class ThreadHost:
-    def __init__(self, fds: Sequence[int]) -> None:
-        from kerasfleet.trainer.loop import Trainer  # Policy is tested without TensorFlow.
+    """With `switch_determinism`, the whole session has op determinism until this is closed."""
+
+    def __init__(self, fds: Sequence[int], switch_determinism: bool = False) -> None:
+        # Policy is tested without TensorFlow.
+        from tensorflow.python.framework import config
+
+        from kerasfleet.trainer.loop import Trainer
 
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, Pickled())
         trainer = Trainer(Channel(theirs, Pickled()), fds)
         self._thread = threading.Thread(target=trainer.serve, name="kerasfleet", daemon=True)
         self._thread.start()
+        self._undo = contextlib.ExitStack()
+        if switch_determinism:
+            config.enable_op_determinism()
+            self._undo.callback(config.disable_op_determinism)
 
     def ending(self) -> str:
         return "ended"
@@ -123,3 +133,4 @@ class ThreadHost:
     def close(self) -> None:
         self.channel.close()
         self._thread.join(2)  # A thread cannot be killed: a stalled one is left behind.
+        self._undo.close()

@@ -9,26 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from kerasfleet.protocol import Constant, Start, Table, Variable
+from kerasfleet.trainer.devices import local_names
 from kerasfleet.values import Copies, Role, spread
-
-
-def claim_devices(start: Start) -> None:
-    """Sets up a fresh process. TensorFlow accepts this only before its first operation."""
-    gpus = tf.config.list_physical_devices("GPU")
-    if any(name.startswith("GPU") for name in start.devices):
-        if start.peers:  # A worker of TensorFlow's takes every GPU that it sees.
-            tf.config.set_visible_devices([gpus[int(name[4:])] for name in start.devices], "GPU")
-        for gpu in gpus:
-            tf.config.experimental.set_memory_growth(gpu, True)
-    else:
-        tf.config.set_visible_devices([], "GPU")
-        count = 1 + max(int(name.partition(":")[2]) for name in start.devices)
-        tf.config.set_logical_device_configuration(
-            tf.config.list_physical_devices("CPU")[0],
-            [tf.config.LogicalDeviceConfiguration()] * count,
-        )
-    if start.deterministic:
-        tf.config.experimental.enable_op_determinism()
 
 
 def _join_cluster(start: Start) -> tuple[Any, tuple[str, ...]]:
@@ -56,7 +38,7 @@ class Replicas:
         else:
             # The program brings its own all-reduce, so the strategy's stays unused.
             self._strategy = tf.distribute.MirroredStrategy(
-                start.devices, cross_device_ops=tf.distribute.ReductionToOneDevice()
+                local_names(start), cross_device_ops=tf.distribute.ReductionToOneDevice()
             )
             self.devices = tuple(self._strategy.extended.worker_devices)
         on_gpus = all(name.startswith("GPU") for name in start.devices)

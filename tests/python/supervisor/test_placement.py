@@ -1,0 +1,154 @@
+"""How a trainer is started on GPUs, which are only pretended, and what the session keeps."""
+
+import os
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import keras
+import pytest
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import config
+
+from driving import assert_same_weights, dense, drive, fit, one_device, regression, twins
+from kerasfleet.cluster.membership import Cluster
+from kerasfleet.errors import ArgumentError
+from kerasfleet.protocol import Start
+from kerasfleet.session import placement
+from kerasfleet.session.notices import Notices
+from kerasfleet.session.op_libraries import loaded_op_libraries
+from kerasfleet.session.settings import Settings
+from kerasfleet.supervisor.devices import Gpu
+from kerasfleet.supervisor.remedies import Remedy, apply
+from kerasfleet.trainer.devices import claim_devices, local_names
+
+GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(3)]
+CLUSTER = Cluster(1, 2, "a", ("a", 1), "job", frozenset("a"), neighbours=(1, 2), crowd=2)
+
+
+@pytest.fixture
+def place(monkeypatch):
+    def run(gpus, cluster=None, exclusive=False):
+        monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:gpus])
+        monkeypatch.setattr(placement, "query_gpus", lambda _: [Gpu(9, 10, exclusive)] * gpus)
+        model, settings = keras.Sequential(), Settings(None, {})
+        return placement.place(model, settings, [], Notices(), cluster, bool(cluster)).start
+
+    return run
+
+
+@pytest.mark.parametrize(("remedies", "own"), [((), [2, 1]), ([Remedy.ONE_DEVICE], [2])])
+def test_a_child_sees_only_its_own_gpus(remedies, own, monkeypatch):
+    seen, growing = [], []
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: GPUS)
+    monkeypatch.setattr(tf.config, "set_visible_devices", lambda gpus, _: seen.extend(gpus))
+    monkeypatch.setattr(tf.config.experimental, "set_memory_growth", lambda g, _: growing.append(g))
+    start, _ = apply(remedies, Start(("GPU:2", "GPU:1")), {})
+    claim_devices(start)
+    assert seen == growing == [GPUS[i] for i in own]
+    assert local_names(start) == ("GPU:0", "GPU:1")[: len(own)]
+    assert local_names(replace(start, in_session=True)) == start.devices
+
+
+def test_a_child_without_its_gpu_names_the_variable(monkeypatch):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:1])
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
+    outcome = drive("fit", dense(), regression(), {"isolation": "process"}, env=env)
+    assert [incident["remedy"] for incident in outcome["incidents"]] == ["none"]
+    hints = " ".join(outcome["error"]["hints"])
+    assert 'CUDA_VISIBLE_DEVICES is "-1"' in hints
+    assert "labels" not in hints
+
+
+def test_workers_that_share_a_card_use_the_ring(place):
+    assert [(s.devices, s.nccl) for s in (place(1, CLUSTER), place(2, CLUSTER))] == [
+        (("GPU:0",), False),
+        (("GPU:1",), True),
+    ]
+
+
+def test_exclusive_mode_is_refused_in_a_cluster(place):
+    with pytest.raises(ArgumentError, match="exclusive-process mode"):
+        place(2, CLUSTER, exclusive=True)
+
+
+def test_the_sessions_settings_are_passed_on(place):
+    assert (place(0).tf32, place(0).deterministic) == (True, False)
+    config.enable_tensor_float_32_execution(False)
+    config.enable_op_determinism()
+    try:
+        assert (place(0).tf32, place(0).deterministic) == (False, True)
+    finally:
+        config.enable_tensor_float_32_execution(True)
+        config.disable_op_determinism()
+
+
+# An operation that does nothing, through TensorFlow's C interface, which compiles at once.
+CUSTOM_OP = """
+void *TF_NewStatus(void), *TF_NewOpDefinitionBuilder(const char *);
+void TF_OpDefinitionBuilderSetIsStateful(void *, _Bool), TF_RegisterOpDefinition(void *, void *);
+void *TF_NewKernelBuilder(const char *, const char *, void *, void *, void *);
+void TF_RegisterKernelBuilder(const char *, void *, void *);
+static void compute(void *kernel, void *context) {}
+__attribute__((constructor)) static void init(void) {
+  void *op = TF_NewOpDefinitionBuilder("FleetIdle"), *status = TF_NewStatus();
+  TF_OpDefinitionBuilderSetIsStateful(op, 1);
+  TF_RegisterOpDefinition(op, status);
+  void *kernel = TF_NewKernelBuilder("FleetIdle", "CPU", 0, compute, 0);
+  TF_RegisterKernelBuilder("FleetIdle", kernel, status);
+}
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="Only Linux lists its libraries")
+def test_a_custom_op_reaches_the_trainer(tmp_path):
+    assert loaded_op_libraries() == ()
+    path = str(tmp_path.resolve() / "idle.so")
+    command = ["cc", "-shared", "-fPIC", "-o", path, "-xc", "-", *tf.sysconfig.get_link_flags()]
+    subprocess.run(command, input=CUSTOM_OP, text=True, check=True, timeout=60)
+    library = tf.load_op_library(path)
+    assert loaded_op_libraries() == (path,)
+
+    class Idle(keras.layers.Layer):
+        def call(self, x):
+            with tf.control_dependencies([library.fleet_idle()]):
+                return tf.identity(x)
+
+    assert fit(dense(Idle()), regression(), 1, control={"isolation": "process"})["steps"] == 5
+
+
+@pytest.mark.parametrize("seed", [1, None])
+def test_a_thread_applies_a_remedy_or_says_that_it_cannot(seed, monkeypatch):
+    states = []
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: states.append(config.is_op_determinism_enabled())
+    )
+    monkeypatch.setattr(context, "global_seed", lambda: seed)
+    control = {"remedies": ["deterministic", "no_p2p"]}
+    said = " ".join(fit(dense(), regression(), 1, control=control, callbacks=[note])["messages"])
+    assert states == [seed is not None]
+    assert ("set_random_seed()" in said) == (seed is None)
+    assert "NCCL_P2P_DISABLE" in said
+    assert not config.is_op_determinism_enabled()
+
+
+def test_slots_wait_on_the_host_until_a_plain_fit_needs_them(tmp_path):
+    def build():
+        with tf.device("CPU:1"):
+            return dense(optimizer="adam", jit_compile=True)
+
+    def slot_devices():
+        return {v.handle.device[-5:] for v in model.optimizer.variables if v.ndim}
+
+    model, reference = twins(build)
+    batches = regression((4, 4))
+    fit(model, batches, 1)
+    model.save(tmp_path / "model.keras")
+    assert slot_devices() == {"CPU:0"}
+    with tf.device("CPU:1"):
+        one_device(model, batches)
+        one_device(reference, batches * 2)
+    assert slot_devices() == {"CPU:1"}
+    assert "apply" not in vars(model.optimizer)
+    assert_same_weights(model, reference)

@@ -34,6 +34,10 @@ doctor_probes <- function() {
     `A short fit` = probe(
       probe_fit,
       "Try a remedy that passed above, or `devices = 1`. If that fails too, please report it."
+    ),
+    `A seeded softmax fit` = probe(
+      probe_seeded_fit,
+      "On a GPU, `seed` needs deterministic operations. Leave it out, and please report this."
     )
   )
 }
@@ -51,8 +55,23 @@ serve_probes <- function(folder) {
   }
 }
 
+# If the chosen Python does not run, reticulate goes on to any other that it can find.
 probe_python <- function(devices) {
+  chosen <- Sys.getenv("RETICULATE_PYTHON")
+  is_chosen <- !chosen %in% c("", "managed")
+  if (is_chosen && utils::file_test("-f", chosen)) {
+    trial <- processx::run(path.expand(chosen), c("-c", "pass"), error_on_status = FALSE)
+    if (trial$status != 0) {
+      ending <- if (trial$status < 0) "was killed by signal" else "exited with status"
+      return(finding("failed", trimws(paste(chosen, ending, abs(trial$status), trial$stderr))))
+    }
+  }
   config <- reticulate::py_config()
+  obeyed <- isTRUE(config$forced %in% c("RETICULATE_PYTHON", "PYTHON_SESSION_INITIALIZED"))
+  if (is_chosen && !obeyed) {
+    return(finding("failed", paste("reticulate cannot use", chosen, "and took", config$python)))
+  }
+  check_python(config)
   finding("ok", paste(config$version, "at", config$python))
 }
 
@@ -75,10 +94,16 @@ probe_devices <- function(devices) {
   finding("warning", "TensorFlow sees no GPU, so replicas run on the CPU", fix)
 }
 
-# Trains a model of one weight, from 0. The doctor's own deadline covers a hang.
-trial_fit <- function(loss, rate, ..., devices, remedies = character()) {
+# Trains one weight for each unit, from 0, and returns the first. The doctor's own
+# deadline covers a hang.
+trial_fit <- function(loss, rate, ..., devices, remedies = character(), classes = NULL) {
   model <- keras3::keras_model_sequential(1) |>
-    keras3::layer_dense(1, use_bias = FALSE, kernel_initializer = "zeros")
+    keras3::layer_dense(
+      classes %||% 1,
+      activation = if (!is.null(classes)) "softmax",
+      use_bias = FALSE,
+      kernel_initializer = "zeros"
+    )
   keras3::compile(model, optimizer = keras3::optimizer_sgd(rate), loss = loss)
   fit_distributed(
     model,
@@ -103,6 +128,14 @@ probe_fit <- function(devices) {
   x <- matrix(seq(-1, 1, length.out = 32))
   loss <- function(y, pred) keras3::op_square(y - pred)
   compared_with(trial_fit(loss, 1, \() list(x, 3 * x), steps_per_epoch = 50, devices = devices), 3)
+}
+
+# On a GPU a seed turns op determinism on, which the usual cross-entropy kernels refuse.
+probe_seeded_fit <- function(devices) {
+  loss <- "sparse_categorical_crossentropy"
+  # Both classes start at one half, so one step adds the other half to the true one's weight.
+  weight <- trial_fit(loss, 1, matrix(1, 32), rep(0L, 32), seed = 1, devices = devices, classes = 2)
+  compared_with(weight, 0.5)
 }
 
 compared_with <- function(weight, expected) {

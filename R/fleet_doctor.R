@@ -1,7 +1,8 @@
 #' Check that this machine can run a distributed fit
 #'
 #' Prints the versions, the devices, the shared memory and whether this session
-#' holds GPU memory. Then it tries each all-reduce method, and a short fit.
+#' holds GPU memory. Then it tries each all-reduce method, a short fit, and a
+#' softmax classifier with a seed.
 #'
 #' Whatever needs Python runs in a disposable process, so a Python that is
 #' missing, hangs or crashes is a finding, and does this session no harm.

@@ -19,7 +19,8 @@ where one is needed.
 }
 \description{
 Prints the versions, the devices, the shared memory and whether this session
-holds GPU memory. Then it tries each all-reduce method, and a short fit.
+holds GPU memory. Then it tries each all-reduce method, a short fit, and a
+softmax classifier with a seed.
 }
 \details{
 Whatever needs Python runs in a disposable process, so a Python that is

@@ -4,6 +4,7 @@ test_that("a healthy machine gets a real all-reduce and a real fit", {
   use_keras()
   expect_output(findings <- fleet_doctor(), "ok +A short fit: the right answer on CPU:0, CPU:1")
   expect_equal(verdicts(findings)[["All-reduce without NCCL"]], "ok")
+  expect_equal(verdicts(findings)[["A seeded softmax fit"]], "ok")
   expect_false("failed" %in% findings$verdict)
   expect_length(children_of(), 0)
 })
@@ -22,7 +23,7 @@ test_that("a Python that is missing, hangs or crashes is a finding", {
   pythons <- c(
     "no/such/python" = "no/such/python",
     "no answer in 5 s" = fake_program("python", paste("echo $$ >", pid_file, "; exec sleep 600")),
-    "Python not found|139" = fake_program("python", "kill -SEGV $$")
+    "killed by signal 11" = fake_program("python", "kill -SEGV $$")
   )
   for (i in seq_along(pythons)) {
     local_mocked_bindings(chosen_python = function() pythons[[i]])
@@ -31,6 +32,16 @@ test_that("a Python that is missing, hangs or crashes is a finding", {
     expect_match(findings$detail[findings$check == "Python"], names(pythons)[[i]])
   }
   expect_false(as.integer(readLines(pid_file)) %in% subset(ps::ps(), status != "zombie")$pid)
+})
+
+test_that("another Python does not pass for the chosen one", {
+  skip_on_cran()
+  skip_on_os("windows")
+  withr::local_envvar(RETICULATE_PYTHON = fake_program("python", "exit 0"))
+  other <- list(python = "/other/python", version = "3.12")
+  local_mocked_bindings(py_config = function() other, .package = "reticulate")
+  expect_equal(probe_python()$verdict, "failed")
+  expect_match(probe_python()$detail, "took /other/python")
 })
 
 test_that("a TensorFlow that crashes on import is a finding", {

@@ -15,3 +15,15 @@ test_that("a model of another backend is refused", {
   classes <- c("keras.src.models.model.Model", "keras.src.backend.jax.trainer.JAXTrainer")
   expect_error(check_backend(classes, NULL), "jax backend", class = "kerasfleet_error_model")
 })
+
+test_that("a Python before 3.10 is refused before the core is imported", {
+  config <- list(python = "/old/python", version = numeric_version("3.9"))
+  local_mocked_bindings(
+    import = function(...) list(),
+    py_config = function() config,
+    .package = "reticulate"
+  )
+  expect_error(import_core("kerasfleet.api"), "3.10 or later", class = "kerasfleet_error_python")
+  config$version <- numeric_version("3.10")
+  expect_no_error(check_python())
+})

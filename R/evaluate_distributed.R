@@ -22,8 +22,8 @@
 #' model |> compile(loss = "mse", metrics = "mae")
 #' x <- matrix(rnorm(15), 5)
 #'
-#' model |> evaluate_distributed(x, rnorm(5), devices = 2)
-#' model |> predict_distributed(x, devices = 2)
+#' model |> evaluate_distributed(x, rnorm(5))
+#' model |> predict_distributed(x)
 #' @export
 evaluate_distributed <- function(
   object,

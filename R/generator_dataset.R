@@ -23,7 +23,7 @@
 #'
 #' model <- keras_model_sequential(3) |> layer_dense(1)
 #' model |> compile(loss = "mse")
-#' model |> fit_distributed(dataset, steps_per_epoch = 20, devices = 2)
+#' model |> fit_distributed(dataset, steps_per_epoch = 20)
 #' @export
 generator_dataset <- function(generator, prefetch = 4) {
   call <- sys.call()

@@ -146,7 +146,7 @@ batches <- function() {
   list(x, rowSums(x))
 }
 history <- model |>
-  fit_distributed(batches, steps_per_epoch = 100, epochs = 3, devices = 2)
+  fit_distributed(batches, steps_per_epoch = 100, epochs = 3)
 history
 \dontshow{\}) # examplesIf}
 }

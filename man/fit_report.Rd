@@ -37,7 +37,7 @@ time went. \code{plot()} shows the last of these.
 library(keras3)
 model <- keras_model_sequential(3) |> layer_dense(1)
 model |> compile(optimizer = "sgd", loss = "mse")
-model |> fit_distributed(matrix(rnorm(192), 64), rnorm(64), devices = 2)
+model |> fit_distributed(matrix(rnorm(192), 64), rnorm(64))
 
 fit_report()
 plot(fit_report())

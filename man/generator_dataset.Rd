@@ -37,6 +37,6 @@ dataset <- generator_dataset(\() list(matrix(runif(24, 0, 255), 8), rnorm(8))) |
 
 model <- keras_model_sequential(3) |> layer_dense(1)
 model |> compile(loss = "mse")
-model |> fit_distributed(dataset, steps_per_epoch = 20, devices = 2)
+model |> fit_distributed(dataset, steps_per_epoch = 20)
 \dontshow{\}) # examplesIf}
 }

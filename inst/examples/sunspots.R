@@ -1,4 +1,4 @@
-# Forecasts the monthly sunspot number twelve months ahead, on two replicas.
+# Forecasts the monthly sunspot number twelve months ahead, on every GPU or on two CPU replicas.
 # Usage: Rscript sunspots.R [plot.png]
 library(keras3)
 library(kerasfleet)
@@ -36,6 +36,7 @@ model <- keras_model_sequential(lookback) |>
   layer_dense(1)
 model |> compile(optimizer = optimizer_adam(5e-4), loss = smooth_absolute_error)
 
+gpus <- reticulate::import("tensorflow")$config$get_visible_devices("GPU")
 model |>
   fit_distributed(
     window_generator(training, 64),
@@ -43,7 +44,7 @@ model |>
     epochs = 8,
     validation_data = window_generator(validation, 128),
     validation_steps = 5,
-    devices = 2,
+    devices = if (length(gpus)) length(gpus) else 2,
     seed = 1
   )
 

@@ -136,7 +136,8 @@ def test_a_thread_applies_a_remedy_or_says_that_it_cannot(seed, monkeypatch):
 def test_slots_wait_on_the_host_until_a_plain_fit_needs_them(tmp_path):
     def build():
         with tf.device("CPU:1"):
-            return dense(optimizer="adam", jit_compile=True)
+            scaled = keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+            return dense(optimizer=scaled, jit_compile=True)
 
     def slot_devices():
         return {v.handle.device[-5:] for v in model.optimizer.variables if v.ndim}

@@ -38,16 +38,21 @@ def strategy_of(model: Any) -> Any:
         return None if strategy is tf.distribute.get_strategy() else strategy
 
 
+def _move(variables: list[Any], device: str) -> None:
+    """Gives each new storage. No function that the session will call may have captured it."""
+    with tf.init_scope(), outside_any_scope(), tf.device(device):
+        for variable in variables:
+            if private(variable, "_handle").device != device:
+                variable._handle = tf.Variable(variable.numpy(), trainable=False).handle
+
+
 def _move_on_first_call(optimizer: Any, method: str, slots: list[Any], device: str) -> None:
     """XLA cannot reach a variable on another device, so a plain fit() needs its slots back."""
 
     def move_and_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _tracing:
             vars(self).pop(method, None)
-            with tf.init_scope(), outside_any_scope(), tf.device(device):
-                for slot in slots:
-                    if private(slot, "_handle").device != device:
-                        slot._handle = tf.Variable(slot.numpy(), trainable=False).handle
+            _move(slots, device)
         return getattr(type(self), method)(self, *args, **kwargs)
 
     plain = tf.autograph.experimental.do_not_convert(move_and_call)
@@ -93,6 +98,8 @@ class ModelScope:
             with tf.variable_creator_scope(on_host) if home else contextlib.nullcontext():
                 self._dialect.build_optimizer(optimizer, variables)
         if home and slots:
+            # A step reads a loss scale before it applies the optimizer.
+            _move([slot for slot in slots if not slot.shape.rank], home)
             for name in {name for _, name in self._dialect.apply_methods()}:
                 _move_on_first_call(optimizer, name, slots, home)
 

@@ -48,9 +48,15 @@ test_that("shuffled arrays resume bit for bit, from training and from validation
     resumable(folder, numbers(45, 4), numbers(45, 1), batch_size = 8, callbacks = callbacks)
   }
   folder <- withr::local_tempdir()
-  expect_error(run(folder, callback_lambda(on_train_batch_end = \(i, logs) stopifnot(i < 3))))
+  training <- callback_lambda(on_train_batch_end = \(i, logs) if (i == 3) stop("blown fuse"))
+  expect_error(run(folder, training), "blown fuse", class = "kerasfleet_error_callback")
+  expect_length(dir(folder, "^checkpoint-.*[.]zip$"), 1)
   validating <- Callback("Failing", on_test_batch_end = \(i, logs) stop("power cut"))
-  expect_error(suppressMessages(run(folder, validating())), "power cut")
+  expect_error(
+    suppressMessages(run(folder, validating())),
+    "power cut",
+    class = "kerasfleet_error_callback"
+  )
   expect_identical(suppressMessages(run(folder)), run(NULL))
 })
 

@@ -1,6 +1,6 @@
-# Readies a batch, or a part of one, for reticulate. Only arrays cross without a
-# copy, and only doubles keep their NA. Whatever would be garbled on the way is
-# sent as a list with a `.kind`; the core's batches/leaves.py reads those.
+# Prepares a batch, or a part of one, for reticulate to pass to Python. reticulate passes only
+# arrays without a copy, and keeps NA only in doubles. A value that it would convert wrongly,
+# such as a factor, is sent as a list with a `.kind`, which the core's batches/leaves.py reads.
 as_core <- function(x) {
   if (is.object(x)) {
     return(classed_as_core(x))
@@ -50,12 +50,13 @@ classed_as_core <- function(x) {
 }
 
 s4_as_core <- function(x) {
-  # A matrix that was read from a file may be here before its package.
+  # A matrix from readRDS() can exist while the Matrix package is not yet loaded.
   if (identical(attr(class(x), "package"), "Matrix")) {
     loadNamespace("Matrix")
   }
   if (inherits(x, "sparseMatrix")) {
-    # Other classes leave out values: ones, a diagonal, or half of a symmetric matrix.
+    # Converts to the class that stores every value that is not zero. The others may imply
+    # some: the ones of a pattern, a unit diagonal, or half of a symmetric matrix.
     for (class in c("CsparseMatrix", "dMatrix", "generalMatrix", "RsparseMatrix")) {
       x <- methods::as(x, class)
     }
@@ -102,7 +103,8 @@ unusable <- function(x) {
   list(.kind = "other", what = cli::ansi_strip(cli::format_inline("{.obj_type_friendly {x}}")))
 }
 
-# What a generator has returned: NULL at its end, or else a batch for the core.
+# Converts what a generator has returned: NULL if it has reached its end, or else a batch for
+# the core. A generator of the coro package marks its end with a symbol.
 drawn_as_core <- function(value) {
   is_coro_end <- is.symbol(value) && as.character(value) %in% c(".__exhausted__.", "exhausted")
   if (!is_coro_end) as_core(value)

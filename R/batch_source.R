@@ -41,21 +41,19 @@
 #' batches
 #' @export
 batch_source <- function(fn, n, workers = 0) {
-  call <- sys.call()
   arguments <- if (is.function(fn)) names(formals(fn))
   if (length(arguments) < 2 && !"..." %in% arguments) {
     abort_argument(
-      "{.arg fn} must be a function of two arguments, {.arg i} and {.arg epoch}.",
-      call
+      "{.arg fn} must be a function of two arguments, {.arg i} and {.arg epoch}."
     )
   }
   source <- list(
     fn = fn,
-    n = as_count(if (!missing(n)) n, call, null_ok = FALSE, arg = "n"),
-    workers = as_count(workers, call, min = 0, null_ok = FALSE)
+    n = as_count(if (!missing(n)) n, null_ok = FALSE, arg = "n"),
+    workers = as_count(workers, min = 0, null_ok = FALSE)
   )
   if (source$workers > max_loaders) {
-    abort_argument("{.arg workers} must be at most {max_loaders}, not {source$workers}.", call)
+    abort_argument("{.arg workers} must be at most {max_loaders}, not {source$workers}.")
   }
   structure(source, class = "kerasfleet_batch_source")
 }
@@ -68,30 +66,23 @@ print.kerasfleet_batch_source <- function(x, ...) {
   invisible(x)
 }
 
-indexed_drawer <- function(source, control, call) {
-  if (source$workers > 0) {
-    return(pool_drawer(source, control, call))
-  }
-  plain_drawer(function(request) {
-    keeping_random_stream(make_batch(source$fn, batch_order(request, source$n)))
-  })
-}
-
-# All that a batch depends on. No two batches of a fit share a seed.
-batch_order <- function(request, n) {
+# Everything that decides a batch's content, so that any process makes the same batch from it.
+# No two batches of a fit share a seed.
+batch_spec <- function(request, n) {
   start <- request$seed * 2654435 + 2^30 * (request$name == "validation")
   seed <- (start + (request$epoch - 1) * n + request$index) %% .Machine$integer.max
   list(index = request$index, epoch = request$epoch, seed = seed, kinds = RNGkind())
 }
 
-make_batch <- function(fn, order) {
-  if (!identical(RNGkind(), order$kinds)) {
-    suppressWarnings(do.call(RNGkind, as.list(order$kinds)))
+make_batch <- function(fn, spec) {
+  if (!identical(RNGkind(), spec$kinds)) {
+    suppressWarnings(do.call(RNGkind, as.list(spec$kinds)))
   }
-  set.seed(order$seed)
-  as_core(fn(order$index, order$epoch))
+  set.seed(spec$seed)
+  as_core(fn(spec$index, spec$epoch))
 }
 
+# Evaluates `code`, and then restores the session's random number generator.
 keeping_random_stream <- function(code) {
   stream <- globalenv()$.Random.seed
   on.exit(

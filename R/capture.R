@@ -1,11 +1,12 @@
-# Records the variables that a function refers to, however deeply they are nested.
+# Makes a capture: a record of every variable that `fn` refers to, however indirectly, from
+# which a loader can build a copy of `fn` under the global name `name`.
 #
 # Each variable is recorded by itself, and an environment only by its parent and its
 # attributes. So a change to one field of an object is a change to that field alone,
 # and a variable that has not changed keeps its record from the `previous` capture.
 #
-# globals::globalsOf() does not serve here: it merges variables of the same name, and
-# does not look inside lists and environments.
+# globals::globalsOf() is not enough: it merges variables of the same name, and does not look
+# inside lists and environments.
 capture_function <- function(fn, name, previous, call) {
   capture <- rlang::new_environment(list(
     variables = rlang::new_environment(),
@@ -15,31 +16,33 @@ capture_function <- function(fn, name, previous, call) {
     folder = getwd(),
     call = call
   ))
-  root <- stand_in("global")
+  root <- placeholder_env("global")
   root[[name]] <- fn
   needs <- list(need(root, name))
   while (length(needs)) {
     needs <- unlist(lapply(needs, capture_need, capture), recursive = FALSE)
   }
-  # A package may be attached for its methods alone, but these few are slow to load.
+  # Loaders attach all that the session has attached, since `fn` may rely on a package's methods
+  # without naming it. These few are slow to load, so they are attached only if `fn` uses them.
   slow <- c("kerasfleet", "keras", "keras3", "reticulate", "tensorflow", "tfdatasets")
   capture$attach <- rev(setdiff(.packages(), setdiff(slow, capture$attach)))
   capture$previous <- NULL
   capture
 }
 
-# The `names` that code looks up from `env`, or with NULL, all that `env` holds. If the
-# need is `optional`, what cannot be sent is left out and not refused.
+# A need is a set of variables that are still to be recorded: the `names` as seen from `env`,
+# or with NULL, all that `env` holds. If it is `optional`, a variable that cannot be sent to a
+# loader is left out, and is not an error.
 need <- function(env, names = NULL, optional = FALSE) {
   list(env = env, names = names, optional = optional)
 }
 
-# Returns the further needs.
+# Records the variables of one need, and returns the needs that their values bring.
 capture_need <- function(need, capture) {
   env <- need$env
   more <- capture_environment(env, capture)
   names <- need$names
-  if (is.null(names) && !is_shared(env) && !isNamespace(env)) {
+  if (is.null(names) && !exists_in_loader(env) && !isNamespace(env)) {
     names <- names(env)
     names <- names[!(need$optional & rlang::env_binding_are_lazy(env, names))]
   }
@@ -48,7 +51,7 @@ capture_need <- function(need, capture) {
 
 capture_environment <- function(env, capture) {
   id <- environment_id(env)
-  if (is_shared(env) || id == "global" || !is.null(capture$environments[[id]])) {
+  if (exists_in_loader(env) || id == "global" || !is.null(capture$environments[[id]])) {
     return(NULL)
   }
   parent <- parent_of(env)
@@ -60,7 +63,7 @@ capture_environment <- function(env, capture) {
 
 capture_variable <- function(name, need, capture) {
   home <- binding_env(name, need$env)
-  if (is_shared(home) && !identical(home, globalenv())) {
+  if (exists_in_loader(home) && !identical(home, globalenv())) {
     capture$attach <- union(capture$attach, sub("^package:", "", environmentName(home)))
     return(NULL)
   }
@@ -103,7 +106,8 @@ binding_env <- function(name, env) {
   env
 }
 
-# NULL for an argument that was not given, and has no default.
+# Describes the variable `name` in `env`. NULL if it is an argument that was not given, and has
+# no default.
 read_binding <- function(name, env) {
   active <- bindingIsActive(name, env)
   value <- if (active) {
@@ -118,13 +122,14 @@ read_binding <- function(name, env) {
   }
 }
 
-# identical() takes no time for an object that is still the same one, however large.
+# Whether the earlier record `variable` still matches `binding`. This is cheap, since
+# identical() returns at once for the same object in memory, however large.
 is_current <- function(variable, binding) {
   identical(variable$binding, binding, num.eq = FALSE) &&
     identical(variable$hash, hash_tables(variable$tables))
 }
 
-# A data.table is changed in place, which only its content shows.
+# A data.table can be changed in place, so only a hash of its content shows a change.
 hash_tables <- function(tables) {
   if (length(tables)) rlang::hash(tables)
 }

@@ -1,11 +1,12 @@
-# What one value refers to: the `needs` of its functions and environments, its `classes`,
-# its data.tables, and the first part of it that is `unsendable`.
+# Searches one value for a capture (see capture.R). Returns the `needs` of its functions and
+# environments, its `classes`, its data.tables in `tables`, and in `unsendable` a description
+# of the first part that cannot be sent to a loader.
 references_in <- function(x, capture, optional = FALSE) {
   found <- list()
   add <- function(...) found$needs[[length(found$needs) + 1]] <<- need(...)
   visit <- function(x, optional) {
     if (isS4(x) && methods::is(x, "classRepresentation")) {
-      return() # It holds the whole environment in which the class was defined.
+      return() # An S4 class definition would bring the whole environment that it was made in.
     }
     if (is.object(x)) {
       kinds <- names(unsendable_classes)[inherits(x, unsendable_classes, which = TRUE) > 0]
@@ -23,10 +24,11 @@ references_in <- function(x, capture, optional = FALSE) {
       return()
     } else if (typeof(x) == "closure" && !is_package_function(x)) {
       add(environment(x), free_names(x, capture$free_names), optional)
-      # Methods read the environment of such a function, as those of ecdf() do.
+      # If a function has a class, as the result of ecdf() does, its methods may read any
+      # variable in its environment.
       if (is.object(x)) add(environment(x), optional = TRUE)
     } else if (is.call(x) && is.environment(others$.Environment)) {
-      # A formula's names may be columns, and no variables at all.
+      # The names in a formula are optional, since they may be columns and not variables.
       add(others$.Environment, all.names(x, unique = TRUE), optional = TRUE)
       others$.Environment <- NULL
     } else if (is.list(x)) {
@@ -54,17 +56,18 @@ abort_unsendable <- function(name, what, call) {
       "{.arg fn} refers to {.var {name}}, which holds {what} and cannot be sent to a loader.",
       i = "Make or open it inside {.arg fn}, or use {.code workers = 0}."
     ),
-    call
+    call = call
   )
 }
 
-# The parents in which get() may find a variable. By default, an environment's parent is
-# the frame that made it, so the search ends at one that holds `env` or is still running.
+# The parents of `env` in which get() might find a variable. By default, an environment's
+# parent is the frame of the function that made it, whose variables are unrelated and may be
+# large. So the search stops at a parent that holds `env` in a variable, or is still running.
 inherited_from <- function(env) {
   parents <- list()
-  while (!is_shared(env) && !isNamespace(env)) {
+  while (!exists_in_loader(env) && !isNamespace(env)) {
     parent <- parent_of(env)
-    if (is_shared(parent) || isNamespace(parent) || is_frame_of(parent, env)) {
+    if (exists_in_loader(parent) || isNamespace(parent) || is_frame_of(parent, env)) {
       break
     }
     parents <- c(parents, parent)
@@ -82,10 +85,11 @@ is_frame_of <- function(parent, env) {
 }
 
 is_package_function <- function(fn) {
-  isNamespace(environment(fn)) && is_shared(environment(fn))
+  isNamespace(environment(fn)) && exists_in_loader(environment(fn))
 }
 
-# The search is slow, and all objects of an R6 class have the same methods.
+# The names that `fn` uses and does not define. They are cached by its code, since the search
+# is slow, and all objects of an R6 class have the same methods.
 free_names <- function(fn, cache) {
   key <- rlang::hash(list(formals(fn), body(fn)))
   if (is.null(cache[[key]])) {

@@ -1,20 +1,20 @@
-# Brings a loader's copy of the captured variables up to date.
+# Brings a loader's copy of the captured variables (see capture.R) up to date.
 #
 # serialize() writes an id in place of each captured environment, and the loader keeps
 # one copy for each id. So two variables that share an environment still do there.
 
-# What turns the capture `old`, which may be NULL, into `new`. NULL if they are the same.
+# The changes that turn the capture `old`, which may be NULL, into `new`. NULL if there are none.
 capture_update <- function(old, new) {
   variables <- as.list(new$variables, all.names = TRUE)
   is_new <- function(key) !identical(new$variables[[key]], old$variables[[key]])
   changed <- variables[vapply(names(variables), is_new, TRUE)]
   gone <- lapply(setdiff(names(old$variables), names(variables)), \(key) old$variables[[key]])
-  if (!length(changed) && !length(gone) && identical(setting_of(old), setting_of(new))) {
+  if (!length(changed) && !length(gone) && identical(capture_context(old), capture_context(new))) {
     return(NULL)
   }
   content <- list(
     environments = lapply(as.list(new$environments), function(record) {
-      list(parent = by_id(record$parent), attributes = record$attributes)
+      list(parent = env_or_placeholder(record$parent), attributes = record$attributes)
     }),
     set = lapply(changed, \(variable) replace(variable$binding, "value", list(variable$value))),
     remove = lapply(gone, \(variable) variable$binding[c("home", "name")])
@@ -31,14 +31,14 @@ capture_update <- function(old, new) {
   )
 }
 
-setting_of <- function(capture) {
+capture_context <- function(capture) {
   environments <- as.list(capture$environments, sorted = TRUE)
   list(capture$folder, capture$load, capture$attach, environments)
 }
 
-# Whether a loader has this environment too. Our own namespace is copied instead,
-# since loading it would load reticulate.
-is_shared <- function(env) {
+# Whether a loader has its own version of this environment, so that it need not be copied.
+# Our own namespace is copied all the same, since loading it would load reticulate.
+exists_in_loader <- function(env) {
   if (isNamespace(env)) {
     return(environmentName(env) != "kerasfleet")
   }
@@ -48,31 +48,36 @@ is_shared <- function(env) {
     startsWith(environmentName(env), "package:")
 }
 
-# What attach() has put on the search path goes into the loader's global environment.
+# The id by which a loader knows its copy of `env`. What attach() has put on the search path
+# goes into the loader's global environment.
 environment_id <- function(env) {
   name <- environmentName(env)
   is_global <- identical(env, globalenv()) || (nzchar(name) && name %in% search())
   attr(env, "kerasfleet_id") %||% if (is_global) "global" else rlang::obj_address(env)
 }
 
-stand_in <- function(id) {
+# An empty environment that is serialized as `id`, and so becomes the loader's copy of that id.
+placeholder_env <- function(id) {
   structure(new.env(parent = emptyenv()), kerasfleet_id = id)
 }
 
-# serialize() asks for no id for a namespace, so our own needs a stand-in.
-by_id <- function(env) {
-  if (isNamespace(env) && !is_shared(env)) stand_in(environment_id(env)) else env
+# serialize() writes a namespace by name, without asking its `refhook` for an id. So a
+# placeholder takes the place of our own namespace.
+env_or_placeholder <- function(env) {
+  if (isNamespace(env) && !exists_in_loader(env)) placeholder_env(environment_id(env)) else env
 }
 
+# Prepares a value's functions to run in a loader.
 sendable <- function(x, compile) {
   if (rlang::is_bare_list(x) && any(vapply(x, is.recursive, TRUE))) {
     x[] <- lapply(x, sendable, compile)
   } else if (typeof(x) == "closure" && !is.object(x) && !is_package_function(x)) {
     if (compile) {
-      # R would not compile a second copy of a function by itself, and loops would crawl.
+      # R's just-in-time compiler passes over a second copy of a function, whose loops would
+      # then be slow.
       x <- compiler::cmpfun(utils::removeSource(x), list(suppressAll = TRUE))
     }
-    if (isNamespace(environment(x))) environment(x) <- by_id(environment(x))
+    if (isNamespace(environment(x))) environment(x) <- env_or_placeholder(environment(x))
   }
   x
 }

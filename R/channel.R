@@ -2,7 +2,7 @@
 # size, then its serialized value. Neither a frozen peer nor a large message holds up the
 # sender: what the pipe does not take waits in `unsent`.
 #
-# mirai does not serve here. In a fork of a process that has used it, as by mclapply(),
+# mirai is not used for this. In a fork of a process that has used it, as by mclapply(),
 # the next garbage collection aborts with "nng is not fork-reentrant safe".
 new_channel <- function(input, output) {
   channel <- new.env(parent = emptyenv())

@@ -1,8 +1,10 @@
-# Each of these returns its argument in the form that the core takes.
+# Checks of the user's arguments. An `as_*()` function returns its argument in the form that
+# the core takes, and a `check_*()` function returns nothing. As in rlang, `arg` is the name
+# that an error gives the argument, and `call` is the frame whose call the error shows.
 
-abort_must_be <- function(x, what, arg, call) {
+abort_must_be <- function(x, what, ..., arg = caller_arg(x), call = caller_env()) {
   came <- if (is.atomic(x) && length(x) == 1) "{.val {x}}" else "{.obj_type_friendly {x}}"
-  abort_argument(paste0("{.arg {arg}} must be {what}, not ", came, "."), call)
+  abort_argument(paste0("{.arg {arg}} must be {what}, not ", came, "."), call = call)
 }
 
 is_number <- function(x) {
@@ -10,114 +12,123 @@ is_number <- function(x) {
 }
 
 # Like keras3, this drops the fraction of a number such as `nrow(x) / 32`.
-as_count <- function(x, call, min = 1, null_ok = TRUE, arg = rlang::caller_arg(x)) {
+as_count <- function(x, ..., min = 1, null_ok = TRUE, arg = caller_arg(x), call = caller_env()) {
   force(arg)
   x <- from_python(x)
   if (is.null(x) && null_ok) {
     return(NULL)
   }
   if (!is_number(x) || x < min || x > .Machine$integer.max) {
-    abort_must_be(x, paste("a number of at least", min), arg, call)
+    abort_must_be(x, paste("a number of at least", min), arg = arg, call = call)
   }
   as.integer(x)
 }
 
-# Data of less than one full batch still makes a step. To Keras, -1 means all.
-as_steps <- function(x, call, arg = rlang::caller_arg(x)) {
+# A fraction between 0 and 1, as from data of less than one full batch, counts as one step.
+# To Keras, -1 means all the data.
+as_steps <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   steps <- from_python(x)
   if (is_number(steps) && steps == -1) {
     return(NULL)
   }
-  as_count(if (is_number(steps) && steps > 0) max(steps, 1) else steps, call, arg = arg)
+  as_count(if (is_number(steps) && steps > 0) max(steps, 1) else steps, arg = arg, call = call)
 }
 
 # To Keras, 0 means the default.
-as_batch_size <- function(x, call, arg = rlang::caller_arg(x)) {
+as_batch_size <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   size <- from_python(x)
-  if (!(is_number(size) && size == 0)) as_count(size, call, arg = arg)
+  if (!(is_number(size) && size == 0)) as_count(size, arg = arg, call = call)
 }
 
-as_seconds <- function(x, call, null_ok = FALSE, arg = rlang::caller_arg(x)) {
+as_seconds <- function(x, ..., null_ok = FALSE, arg = caller_arg(x), call = caller_env()) {
   if (is.null(x) && null_ok) {
     return(NULL)
   }
   if (!is_number(x) || x <= 0) {
-    abort_must_be(x, "a positive number of seconds", arg, call)
+    abort_must_be(x, "a positive number of seconds", arg = arg, call = call)
   }
   as.double(x)
 }
 
-as_flag <- function(x, call, arg = rlang::caller_arg(x)) {
+as_flag <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   if (!rlang::is_bool(x)) {
-    abort_must_be(x, "TRUE or FALSE", arg, call)
+    abort_must_be(x, "TRUE or FALSE", arg = arg, call = call)
   }
   x
 }
 
-# A flag that fit() leaves Python to judge, for which NULL and 0 are false.
-as_truth <- function(x, call, arg = rlang::caller_arg(x)) {
+# For a flag that fit() passes to Python unchecked, where NULL and 0 also count as false.
+as_truth <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   value <- from_python(x) %||% FALSE
-  as_flag(if (is_number(value)) value != 0 else value, call, arg)
+  as_flag(if (is_number(value)) value != 0 else value, arg = arg, call = call)
 }
 
-as_choice <- function(x, choices, call, arg = rlang::caller_arg(x)) {
-  if (!rlang::is_string(x, choices)) {
-    abort_must_be(x, paste("one of", toString(dQuote(choices, FALSE))), arg, call)
+as_choice <- function(x, choices, ..., arg = caller_arg(x), call = caller_env()) {
+  if (!rlang::is_string(x)) {
+    abort_must_be(x, paste("one of", toString(dQuote(choices, FALSE))), arg = arg, call = call)
   }
-  x
+  # arg_match0() suggests the nearest choice, but has no way to set the class of its error.
+  rlang::try_fetch(
+    rlang::arg_match0(x, choices, arg_nm = arg, error_call = call),
+    error = function(cnd) {
+      class(cnd) <- c(error_class("argument"), class(cnd))
+      rlang::cnd_signal(cnd)
+    }
+  )
 }
 
 max_devices <- 64L
 
-as_devices <- function(devices, call) {
-  if (is.character(devices) && length(devices) && !anyNA(devices)) {
-    # To have CPU:n, a trainer makes all the devices before it.
-    numbers <- as.numeric(regmatches(devices, regexpr("(?<=:)[0-9]+$", devices, perl = TRUE)))
-    check_device_count(max(length(devices), numbers + 1), call)
-    return(as.list(unname(devices)))
+as_devices <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  if (is.character(x) && length(x) && !anyNA(x)) {
+    # To provide "CPU:n", a trainer must make the devices 0 to n, so they all count.
+    numbers <- as.numeric(regmatches(x, regexpr("(?<=:)[0-9]+$", x, perl = TRUE)))
+    check_device_count(max(length(x), numbers + 1), arg = arg, call = call)
+    return(as.list(unname(x)))
   }
-  if (is.null(devices)) {
+  if (is.null(x)) {
     return(NULL)
   }
-  if (!is_number(devices) || devices < 1 || devices != trunc(devices)) {
+  if (!is_number(x) || x < 1 || x != trunc(x)) {
     what <- 'a whole number of devices, or names such as "GPU:0"'
-    abort_must_be(devices, what, "devices", call)
+    abort_must_be(x, what, arg = arg, call = call)
   }
-  check_device_count(devices, call)
-  as.integer(devices)
+  check_device_count(x, arg = arg, call = call)
+  as.integer(x)
 }
 
-check_device_count <- function(count, call) {
-  if (count > max_devices) {
+check_device_count <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  if (x > max_devices) {
     abort_argument(
       c(
-        "{.arg devices} can be at most {max_devices} devices, numbered 0 to {max_devices - 1}.",
+        "{.arg {arg}} can be at most {max_devices} devices, numbered 0 to {max_devices - 1}.",
         i = 'It counts those of one worker. For more, see {.code vignette("clusters")}.'
       ),
-      call
+      call = call
     )
   }
 }
 
-as_seed <- function(seed, call) {
-  if (!is.null(seed) && !rlang::is_scalar_integerish(seed, finite = TRUE)) {
-    abort_must_be(seed, "a whole number", "seed", call)
+as_seed <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  if (!is.null(x) && !rlang::is_scalar_integerish(x, finite = TRUE)) {
+    abort_must_be(x, "a whole number", arg = arg, call = call)
   }
-  if (!is.null(seed)) as.integer(seed %% .Machine$integer.max)
+  if (!is.null(x)) as.integer(x %% .Machine$integer.max)
 }
 
-as_verbose <- function(verbose, call) {
-  verbose <- from_python(verbose) %||% "auto"
-  if (identical(verbose, "auto")) {
+as_verbose <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  force(arg)
+  x <- from_python(x) %||% "auto"
+  if (identical(x, "auto")) {
     if (identical(Sys.getenv("TESTTHAT"), "true")) {
       return(0L)
     }
     has_bar <- cli::is_dynamic_tty() && !isTRUE(getOption("knitr.in.progress"))
     return(if (has_bar) 1L else 2L)
   }
-  level <- if (is.atomic(verbose)) suppressWarnings(as.integer(verbose))
+  level <- if (is.atomic(x)) suppressWarnings(as.integer(x))
   if (!isTRUE(level %in% 0:2)) {
-    abort_must_be(verbose, '"auto", 0, 1 or 2', "verbose", call)
+    abort_must_be(x, '"auto", 0, 1 or 2', arg = arg, call = call)
   }
   level
 }
@@ -138,25 +149,25 @@ as_callbacks <- function(callbacks) {
   }
 }
 
-check_model <- function(object, call) {
-  classes <- if (inherits(object, "python.builtin.object")) class(object)
+check_model <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  classes <- if (inherits(x, "python.builtin.object")) class(x)
   if (!any(grepl("keras.*\\.Model$", classes))) {
-    abort_must_be(object, "a Keras model", "object", call)
+    abort_must_be(x, "a Keras model", arg = arg, call = call)
   }
-  if (reticulate::py_is_null_xptr(object)) {
+  if (reticulate::py_is_null_xptr(x)) {
     abort_argument(
       c(
-        "{.arg object} is a model of an earlier R session.",
+        "{.arg {arg}} is a model of an earlier R session.",
         i = "Keep models with {.fn save_model} and {.fn load_model}."
       ),
-      call
+      call = call
     )
   }
-  check_backend(classes, call)
+  check_backend(classes, call = call)
 }
 
-# Here rather than in the core, which cannot be imported without TensorFlow.
-check_backend <- function(classes, call) {
+# This is checked in R, since a session on another backend may lack TensorFlow.
+check_backend <- function(classes, call = caller_env()) {
   pattern <- "^keras[.]src[.]backend[.]([a-z]+)[.].*"
   backend <- setdiff(
     sub(pattern, "\\1", grep(pattern, classes, value = TRUE)),
@@ -174,38 +185,57 @@ check_backend <- function(classes, call) {
   }
 }
 
-check_no_dots <- function(names, known, call) {
-  if (!length(names)) {
+# `dots` are the unevaluated `...` of the function whose frame is `call`. Unlike
+# rlang::check_dots_empty(), this suggests the argument that a misspelt name is nearest to.
+check_no_dots <- function(dots, call = caller_env()) {
+  if (!length(dots)) {
     return(invisible())
   }
-  name <- names[[1]]
+  name <- rlang::names2(dots)[[1]]
   if (!nzchar(name)) {
-    abort_argument("The arguments that follow the data must be named.", call)
+    abort_argument("The arguments that follow the data must be named.", call = call)
   }
+  known <- names(formals(rlang::frame_fn(call)))
   distances <- utils::adist(name, known)
   abort_argument(
     c(
       "There is no argument {.arg {name}}.",
       i = if (min(distances) <= 3) "Did you mean {.arg {known[which.min(distances)]}}?"
     ),
-    call
+    call = call
   )
 }
 
-# The arguments that the three *_distributed() functions share.
-common_arguments <- function(fn, dots, object, callbacks, verbose, devices, control, call) {
-  check_no_dots(rlang::names2(dots), names(formals(fn)), call)
-  if (!inherits(control, "kerasfleet_control")) {
-    abort_must_be(control, "made by fleet_control()", "control", call)
+# The core has no defaults, so it gets every field. One that `x` lacks, as when it was saved by
+# an older release, gets the default of fleet_control().
+as_control <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  if (!inherits(x, "kerasfleet_control")) {
+    abort_must_be(x, "made by fleet_control()", arg = arg, call = call)
   }
+  fields <- unclass(fleet_control())
+  fields[names(x)] <- unclass(x)
+  fields
+}
+
+# The arguments that the three *_distributed() functions share.
+common_arguments <- function(
+  dots,
+  object,
+  callbacks,
+  verbose,
+  devices,
+  control,
+  call = caller_env()
+) {
+  check_no_dots(dots, call = call)
   arguments <- list(
-    control = unclass(control)[names(control) != "on_interrupt"],
-    devices = as_devices(devices, call),
+    control = as_control(control, call = call),
+    devices = as_devices(devices, call = call),
     callbacks = as_callbacks(callbacks),
-    verbose = as_verbose(verbose, call),
+    verbose = as_verbose(verbose, call = call),
     env = as.list(Sys.getenv()),
     config_folder = tools::R_user_dir("kerasfleet", "config")
   )
-  check_model(object, call)
+  check_model(object, call = call)
   arguments
 }

@@ -3,29 +3,31 @@ error_class <- function(kind) {
   c(paste0("kerasfleet_error_", kinds), "kerasfleet_error")
 }
 
-abort_argument <- function(message, call, env = parent.frame()) {
+abort_argument <- function(message, ..., call = caller_env(), env = caller_env()) {
   cli::cli_abort(
     message,
+    ...,
     class = error_class("argument"),
     call = call,
     .envir = env
   )
 }
 
-# An error that the core has described, as a condition.
-core_error <- function(error, call) {
+# Makes an R condition from the core's description of an error.
+core_error <- function(error, call = caller_env()) {
   hints <- as.character(error$hints)
   rlang::error_cnd(
     error_class(error$kind),
     message = error$message,
     body = rlang::set_names(hints, rep_len("i", length(hints))),
     parent = as_parent(error$parent),
-    call = call,
+    call = rlang::error_call(call),
     use_cli_format = FALSE
   )
 }
 
-# An R error that has passed through Python gets its own class back.
+# An R error that has passed through Python, as from a callback, arrives as a Python
+# exception. This gives it its own class and fields back.
 as_parent <- function(condition) {
   if (!inherits(condition, "python.builtin.BaseException")) {
     return(condition)
@@ -40,22 +42,24 @@ as_parent <- function(condition) {
   structure(fields, class = r_class)
 }
 
-generator_error <- function(name, number, parent, call) {
+generator_error <- function(name, number, parent, call = caller_env()) {
   rlang::error_cnd(
     error_class("generator"),
     message = sprintf("The %s generator failed at batch %d.", name, number),
     batch = number,
     parent = parent,
-    call = call
+    call = rlang::error_call(call)
   )
 }
 
+# A notice is a message or a warning for the user, as a list: `what` says which of the two,
+# `kind` ends its class, and `once` limits it to one showing in a session.
 signal_notice <- function(notice) {
   if (isTRUE(notice$once)) {
-    if (notice$kind %in% the$said_once) {
+    if (notice$kind %in% the$shown_notices) {
       return(invisible())
     }
-    the$said_once <- c(the$said_once, notice$kind)
+    the$shown_notices <- c(the$shown_notices, notice$kind)
   }
   class <- paste0("kerasfleet_", notice$what, c(paste0("_", notice$kind), ""))
   signal <- if (notice$what == "warning") rlang::warn else rlang::inform

@@ -1,10 +1,20 @@
-# Describes what the user gave as data. Returns `core`, for the core's `Data`,
-# and, where R makes the batches, the function or batch_source() in `source`.
-describe_data <- function(name, x, y, sample_weight, batch_size, steps, call, arg = "x") {
+# Describes what the user gave as data. Returns a list of `core`, which has the fields of the
+# core's class `Data`, and `source`, which is the R generator or batch_source() if there is one.
+describe_data <- function(
+  name,
+  x,
+  y,
+  sample_weight,
+  batch_size,
+  steps,
+  ...,
+  arg = "x",
+  call = caller_env()
+) {
   if (is.null(x)) {
-    abort_argument("{.arg {arg}} must be given.", call)
+    abort_argument("{.arg {arg}} must be given.", call = call)
   }
-  kind <- data_kind(x, arg, call)
+  kind <- data_kind(x, arg = arg, call = call)
   core <- list(kind = kind, steps = steps, batch_size = batch_size)
   if (kind == "arrays") {
     parts <- list(x, y, sample_weight)
@@ -18,10 +28,12 @@ describe_data <- function(name, x, y, sample_weight, batch_size, steps, call, ar
         "{.arg y} and {.arg sample_weight} can only be given if {.arg x} is an array.",
         i = "Put them in each batch: {.code list(x, y, sample_weight)}."
       ),
-      call
+      call = call
     )
   }
   if (kind == "dataset") {
+    # A dataset's threads may call R. reticulate can deadlock if the first two such calls
+    # come together, so this makes the first one alone.
     suspendInterrupts(core()$open_the_way(do_nothing))
   }
   if (!kind %in% c("generator", "indexed")) {
@@ -32,7 +44,7 @@ describe_data <- function(name, x, y, sample_weight, batch_size, steps, call, ar
   list(core = core, source = x)
 }
 
-# `size` is the argument `arg`, as the user gave it.
+# Warns if a batch size was given for a dataset. `size` is the value of the argument `arg`.
 warn_if_batched <- function(data, size, arg) {
   if (!is.null(size) && isTRUE(data$core$kind %in% c("dataset", "keras dataset"))) {
     text <- sprintf(
@@ -46,7 +58,7 @@ warn_if_batched <- function(data, size, arg) {
 
 do_nothing <- function(...) NULL
 
-data_kind <- function(x, arg, call) {
+data_kind <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   if (inherits(x, "python.builtin.object")) {
     return(core()$kind_of_object(x))
   }
@@ -54,25 +66,26 @@ data_kind <- function(x, arg, call) {
     return("indexed")
   }
   if (is.function(x)) {
-    check_generator(x, arg, call)
+    check_generator(x, arg = arg, call = call)
     return("generator")
   }
   "arrays"
 }
 
-check_generator <- function(x, arg, call) {
+check_generator <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   if (!is.function(x)) {
-    abort_must_be(x, "a function", arg, call)
+    abort_must_be(x, "a function", arg = arg, call = call)
   }
   if (inherits(x, "coro_generator")) {
     abort_argument(
       c("{.arg {arg}} makes generators.", i = "Call it, and pass the result."),
-      call
+      call = call
     )
   }
 }
 
-# Whole factors have all their levels, so they count from 0, as under fit().
+# A factor that is given whole, and not batch by batch, has all its levels. So it can be sent
+# as class numbers from 0, as under fit().
 arrays_as_core <- function(x) {
   if (is.factor(x)) {
     x <- array(as.integer(x) - 1L, dim(x) %||% length(x))
@@ -82,14 +95,14 @@ arrays_as_core <- function(x) {
   as_core(x)
 }
 
-describe_validation <- function(data, batch_size, steps, call) {
+describe_validation <- function(data, batch_size, steps, call = caller_env()) {
   parts <- list(data, NULL, NULL)
   if (rlang::is_bare_list(data) || is_python_sequence(data)) {
     data <- if (is.list(data)) data else python_items(data)
     if (!length(data) %in% 1:3) {
       abort_argument(
         "{.arg validation_data} must be {.code list(x, y)} or {.code list(x, y, sample_weight)}.",
-        call
+        call = call
       )
     }
     place <- match(tolower(rlang::names2(data)), c("x", "y", "sample_weight"))
@@ -103,23 +116,23 @@ describe_validation <- function(data, batch_size, steps, call) {
     parts[[3]],
     batch_size,
     steps,
-    call,
-    arg = "validation_data"
+    arg = "validation_data",
+    call = call
   )
 }
 
-as_class_weight <- function(class_weight, call) {
-  if (is.null(class_weight)) {
+as_class_weight <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  if (is.null(x)) {
     return(NULL)
   }
-  weights <- lapply(as.list(from_python(class_weight)), from_python)
+  weights <- lapply(as.list(from_python(x)), from_python)
   if (!all(grepl("^[0-9]+$", rlang::names2(weights)), vapply(weights, is_number, TRUE))) {
     abort_argument(
       c(
-        "{.arg class_weight} must be numbers, named by class from 0.",
+        "{.arg {arg}} must be numbers, named by class from 0.",
         i = 'For example, {.code list("0" = 1, "1" = 5)}.'
       ),
-      call
+      call = call
     )
   }
   weights

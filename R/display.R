@@ -1,35 +1,35 @@
-# Shows a run's progress: a bar if `verbose` is 1, and a line for each epoch
-# unless it is 0. Returns a function of the core's notices. `record` gets
-# the notice of each finished epoch, and that of the run's end.
+# Returns a function that shows a run's progress: a bar if `verbose` is 1, and a line for each
+# epoch unless it is 0. It takes the core's "progress", "epoch", "pass" and "done" requests, and
+# passes the "epoch" and "done" ones on to `record`.
 new_display <- function(verbose, epochs = NULL, record = do_nothing) {
   bar <- new.env()
-  function(notice) {
-    if (notice$what == "progress") {
-      title <- if (is.null(epochs)) notice$phase else epoch_title(notice, epochs)
-      return(update_bar(bar, title, notice))
+  function(request) {
+    if (request$what == "progress") {
+      title <- if (is.null(epochs)) request$phase else epoch_title(request, epochs)
+      return(update_bar(bar, title, request))
     }
     clear_bar(bar)
-    if (notice$what != "done" && verbose > 0) {
-      cat(summary_line(notice, epochs), "\n", sep = "")
+    if (request$what != "done" && verbose > 0) {
+      cat(summary_line(request, epochs), "\n", sep = "")
       utils::flush.console()
     }
-    if (notice$what %in% c("epoch", "done")) {
-      record(notice)
+    if (request$what %in% c("epoch", "done")) {
+      record(request)
     }
   }
 }
 
-epoch_title <- function(notice, epochs) {
-  phase <- if (identical(notice$phase, "validation")) " validation" else ""
-  sprintf("Epoch %d/%d%s", notice$epoch, epochs, phase)
+epoch_title <- function(request, epochs) {
+  phase <- if (identical(request$phase, "validation")) " validation" else ""
+  sprintf("Epoch %d/%d%s", request$epoch, epochs, phase)
 }
 
-summary_line <- function(notice, epochs) {
+summary_line <- function(request, epochs) {
   parts <- c(
-    if (notice$what == "epoch") epoch_title(notice, epochs),
-    cli::pluralize("{notice$steps} step{?s}"),
-    if (!is.null(notice$seconds)) sprintf("%.1fs", notice$seconds),
-    format_logs(notice$logs)
+    if (request$what == "epoch") epoch_title(request, epochs),
+    cli::pluralize("{request$steps} step{?s}"),
+    if (!is.null(request$seconds)) sprintf("%.1fs", request$seconds),
+    format_logs(request$logs)
   )
   paste(parts, collapse = " - ")
 }
@@ -39,7 +39,7 @@ format_logs <- function(logs) {
   sprintf("%s: %s", names(logs), values)
 }
 
-# cli's own is so wide that it leaves no room for the metrics in RStudio's console.
+# cli's own bar is so wide that it leaves no room for the metrics in RStudio's console.
 short_bar <- function(done, total, width = 12) {
   filled <- min(width, round(width * done / total))
   paste0(
@@ -48,11 +48,12 @@ short_bar <- function(done, total, width = 12) {
   )
 }
 
-# `bar` is an environment. cli looks up the format's functions from it.
-update_bar <- function(bar, title, notice) {
+# `bar` is an environment that holds the current bar's `id` and `title`. cli also evaluates
+# the format in it, and so finds short_bar().
+update_bar <- function(bar, title, request) {
   if (!identical(title, bar$title)) {
     clear_bar(bar)
-    counter <- if (is.null(notice$steps)) {
+    counter <- if (is.null(request$steps)) {
       "{cli::pb_spin} {cli::pb_current}"
     } else {
       c(
@@ -63,7 +64,7 @@ update_bar <- function(bar, title, notice) {
     bar$title <- title
     bar$id <- cli::cli_progress_bar(
       title,
-      total = notice$steps %||% NA,
+      total = request$steps %||% NA,
       format = paste(c("{cli::pb_name}", counter, "{cli::pb_status}"), collapse = " "),
       current = FALSE,
       auto_terminate = FALSE,
@@ -73,9 +74,9 @@ update_bar <- function(bar, title, notice) {
   }
   cli::cli_progress_update(
     id = bar$id,
-    set = notice$step,
+    set = request$step,
     force = cli::is_dynamic_tty(),
-    status = paste(format_logs(notice$logs), collapse = " - "),
+    status = paste(format_logs(request$logs), collapse = " - "),
     .envir = bar
   )
 }

@@ -1,5 +1,5 @@
-# The checks of fleet_doctor() that run in its disposable process. If a `vital`
-# one fails, the later ones are skipped.
+# A probe is a check of fleet_doctor() that needs Python, and so runs in a disposable process.
+# If a `vital` one fails, the later ones are skipped.
 doctor_probes <- function() {
   probe <- function(run, fix, vital = FALSE) list(run = run, fix = fix, vital = vital)
   list(
@@ -42,12 +42,13 @@ doctor_probes <- function() {
   )
 }
 
+# Runs in the disposable process, and writes each probe's finding to a numbered file.
 serve_probes <- function(folder) {
-  order <- readRDS(file.path(folder, "order.rds"))
+  plan <- readRDS(file.path(folder, "plan.rds"))
   loadNamespace("keras3")
-  for (i in seq_along(order[[1]])) {
+  for (i in seq_along(plan$names)) {
     found <- tryCatch(
-      doctor_probes()[[order[[1]][[i]]]]$run(order[[2]]),
+      doctor_probes()[[plan$names[[i]]]]$run(plan$devices),
       error = function(cnd) finding("failed", cli::ansi_strip(conditionMessage(cnd)))
     )
     saveRDS(found, file.path(folder, "partial"))
@@ -94,8 +95,8 @@ probe_devices <- function(devices) {
   finding("warning", "TensorFlow sees no GPU, so replicas run on the CPU", fix)
 }
 
-# Trains one weight for each unit, from 0, and returns the first. The doctor's own
-# deadline covers a hang.
+# Fits a model that has one input, no bias and weights that start at 0. Returns its first
+# `weight`, and the `devices` used. If it hangs, the `timeout` of fleet_doctor() ends it.
 trial_fit <- function(loss, rate, ..., devices, remedies = character(), classes = NULL) {
   model <- keras3::keras_model_sequential(1) |>
     keras3::layer_dense(
@@ -105,14 +106,14 @@ trial_fit <- function(loss, rate, ..., devices, remedies = character(), classes 
       kernel_initializer = "zeros"
     )
   keras3::compile(model, optimizer = keras3::optimizer_sgd(rate), loss = loss)
-  fit_distributed(
+  history <- fit_distributed(
     model,
     ...,
     devices = devices %||% if (!gpu_count()) 2,
     verbose = 0,
     control = fleet_control("process", max_restarts = 0, remedies = remedies, cluster = FALSE)
   )
-  keras3::get_weights(model)[[1]][[1]]
+  list(weight = keras3::get_weights(model)[[1]][[1]], devices = fit_report(history)$devices)
 }
 
 probe_all_reduce <- function(devices, remedies) {
@@ -120,8 +121,8 @@ probe_all_reduce <- function(devices, remedies) {
     return(finding("skipped", "needs two GPUs"))
   }
   # One step of this loss adds the mean of all replicas' rows to the weight.
-  weight <- trial_fit("mae", 1, matrix(1:32), rep(1, 32), devices = devices, remedies = remedies)
-  compared_with(weight, 16.5)
+  trial <- trial_fit("mae", 1, matrix(1:32), rep(1, 32), devices = devices, remedies = remedies)
+  compared_with(trial, 16.5)
 }
 
 probe_fit <- function(devices) {
@@ -133,13 +134,15 @@ probe_fit <- function(devices) {
 # On a GPU a seed turns op determinism on, which the usual cross-entropy kernels refuse.
 probe_seeded_fit <- function(devices) {
   loss <- "sparse_categorical_crossentropy"
-  # Both classes start at one half, so one step adds the other half to the true one's weight.
-  weight <- trial_fit(loss, 1, matrix(1, 32), rep(0L, 32), seed = 1, devices = devices, classes = 2)
-  compared_with(weight, 0.5)
+  # Both classes start with a probability of 0.5, so one step adds 1 - 0.5 to the weight of the
+  # true class.
+  trial <- trial_fit(loss, 1, matrix(1, 32), rep(0L, 32), seed = 1, devices = devices, classes = 2)
+  compared_with(trial, 0.5)
 }
 
-compared_with <- function(weight, expected) {
+compared_with <- function(trial, expected) {
+  weight <- trial$weight
   verdict <- if (isTRUE(abs(weight - expected) < 1e-2)) "ok" else "failed"
   answer <- if (verdict == "ok") "the right answer" else paste(weight, "for", expected)
-  finding(verdict, paste(answer, "on", toString(fit_report()$devices)))
+  finding(verdict, paste(answer, "on", toString(trial$devices)))
 }

@@ -1,64 +1,76 @@
-# Runs a job in the core to its end, and returns its outcome.
+# Has the core run a `job` ("fit", "evaluate" or "predict") to its end. Returns the run's
+# `report`, and its `value`: the logs of an evaluation, or the predictions.
 #
-# Interrupts are held back throughout, except in the user's own code and at the
-# points where the core is ready for one. So none can land in the middle of
-# tracing, or of writing a snapshot into the model.
-drive <- function(job, object, arguments, sources, display, control, call) {
+# `sources` are the R generators and batch_source() objects, under the names by which the core
+# asks for their batches. `display` is from new_display().
+#
+# Interrupts are suspended throughout, except in the user's own code and at the points where
+# the core is ready for one. So none can land in the middle of tracing, or of writing a
+# snapshot into the model.
+drive <- function(job, object, arguments, sources, display, call = caller_env()) {
   state <- new.env(parent = emptyenv())
-  state$call <- call
+  state$call <- rlang::error_call(call)
   sources <- Filter(Negate(is.null), sources)
-  state$drawers <- lapply(sources, new_drawer, control, call)
+  state$suppliers <- lapply(sources, new_supplier, arguments$control, state$call)
+  # What follows Ctrl-C is for R to do, so this is the one setting that the core is not sent.
+  on_interrupt <- arguments$control$on_interrupt
+  arguments$control$on_interrupt <- NULL
   if (is_inside_run()) {
-    arguments$control$cluster <- FALSE # The others are in the outer run, and so is the port.
-    control$on_interrupt <- "signal" # Ctrl-C is meant for the outer run too.
+    # The cluster's other workers are busy with the outer run, which also holds its port.
+    arguments$control$cluster <- FALSE
+    on_interrupt <- "signal" # Ctrl-C is meant for the outer run too.
   }
   suspendInterrupts({
     outer <- Sys.getenv("KERASFLEET_INSIDE_RUN", NA)
     on.exit(mark_inside_run(outer))
     mark_inside_run(cluster_identity())
     state$run <- core()$Run(job, object, arguments)
-    # Even if a handler of a warning or a message jumps out, the work is kept.
-    on.exit(suspendInterrupts(finish_if_left(state)), add = TRUE, after = FALSE)
-    finish(state, display)
+    on.exit(suspendInterrupts(stop_if_unfinished(state)), add = TRUE, after = FALSE)
+    run_to_end(state, display)
     outcome <- state$outcome
     if (!is.null(outcome$signal)) {
-      end_process(outcome)
+      quit_after_signal(outcome)
     }
   })
   if (outcome$status == "preempted") {
-    rlang::interrupt() # This run is inside another, which has the signal and will end R.
+    # Only a run inside another gets here. The outer run has seen the signal, and will end R.
+    rlang::interrupt()
   }
   if (!is.null(state$error)) {
     rlang::cnd_signal(state$error)
   }
   if (outcome$status == "interrupted") {
-    pass_on_interrupt(outcome, control, arguments$verbose)
+    pass_on_interrupt(outcome, on_interrupt, arguments$verbose)
   }
-  outcome
+  list(report = state$report, value = outcome$value)
 }
 
-finish <- function(state, display) {
-  serve(state, display)
-  for (drawer in state$drawers) {
-    drawer$close()
+run_to_end <- function(state, display) {
+  answer_requests(state, display)
+  for (supplier in state$suppliers) {
+    supplier$close()
   }
   state$outcome <- state$run$outcome()
   if (!is.null(state$outcome$error)) {
-    state$error <- state$error %||% core_error(state$outcome$error, state$call)
+    state$error <- state$error %||% core_error(state$outcome$error, call = state$call)
   }
-  the$report <- new_report(state$outcome)
+  state$report <- new_report(state$outcome)
+  the$report <- state$report # For fit_report() with no argument.
   display(list(what = "done"))
 }
 
-finish_if_left <- function(state) {
+# R can leave the loop early, as when the user's tryCatch() catches one of our warnings. The
+# run is then ended as after Ctrl-C, so that its work is kept and its processes are ended.
+stop_if_unfinished <- function(state) {
   if (is.null(state$outcome)) {
     state$run$stop("interrupted")
-    finish(state, display = do_nothing)
+    run_to_end(state, display = do_nothing)
   }
 }
 
-# The one loop: ask the core what is wanted, and provide it.
-serve <- function(state, display) {
+# Asks the core for its next request and carries it out, until the run is done. Each kind of
+# request is a class in inst/python/kerasfleet/requests.py, which lists its fields.
+answer_requests <- function(state, display) {
   advance <- state$run$advance
   batch <- NULL
   repeat {
@@ -67,28 +79,44 @@ serve <- function(state, display) {
     switch(
       request$what,
       done = break,
-      draw = batch <- interruptibly(state, draw(state, request), request),
+      # Make a batch, which goes to the core with the next advance().
+      draw = batch <- interruptibly(state, draw_batch(state, request), request),
+      # Run the user's code that the core has ready, such as a callback.
       call = interruptibly(state, state$run$call()),
-      open = interruptibly(state, suspendInterrupts(open_drawers(state))),
+      # Start the loaders, if there are any.
+      open = interruptibly(state, suspendInterrupts(open_suppliers(state))),
+      # The core is waiting, and gives R the chance to notice Ctrl-C.
       wait = interruptibly(state, NULL),
       print = cat(request$text, file = if (request$stream == "stdout") stdout() else stderr()),
       message = ,
       warning = signal_notice(request),
-      display(request)
+      # Show the end of a step, of an epoch, or of an evaluation or a prediction.
+      progress = ,
+      epoch = ,
+      pass = display(request),
+      cli::cli_abort(
+        "The Python core made a request of the unknown kind {.val {request$what}}.",
+        class = error_class("internal"),
+        call = state$call,
+        .internal = TRUE
+      )
     )
   }
 }
 
+# Evaluates `code` with interrupts allowed. An interrupt or an error does not leave the loop:
+# the core is told to stop, and drive() raises it once the work is safe. `request` is given if
+# `code` draws a batch, so that an error can name the batch.
 interruptibly <- function(state, code, request = NULL) {
   tryCatch(
     allowInterrupts({
-      Sys.sleep(0) # Takes an interrupt that was held back, before `code` begins.
+      Sys.sleep(0) # Makes R act on an interrupt that came while they were suspended.
       code
     }),
     interrupt = function(condition) state$run$stop("interrupted"),
     error = function(condition) {
       if (!is.null(request)) {
-        condition <- generator_error(request$name, request$number, condition, state$call)
+        condition <- generator_error(request$name, request$number, condition, call = state$call)
       }
       state$error <- state$error %||% condition
       state$run$stop("failed", cli::ansi_strip(conditionMessage(condition)))
@@ -96,48 +124,37 @@ interruptibly <- function(state, code, request = NULL) {
   )
 }
 
-draw <- function(state, request) {
-  drawer <- state$drawers[[request$source]]
-  if (is.null(drawer)) {
+# A source that is not among the run's own is the generator of a generator_dataset().
+draw_batch <- function(state, request) {
+  supplier <- state$suppliers[[request$source]]
+  if (is.null(supplier)) {
     drawn_as_core(the$generators[[request$source]]())
   } else {
-    drawer$draw(request)
+    supplier$draw(request)
   }
 }
 
-# What answers the core's requests for one source's batches.
-new_drawer <- function(source, control, call) {
-  if (is.function(source)) {
-    plain_drawer(function(request) drawn_as_core(source()))
-  } else {
-    indexed_drawer(source, control, call)
+open_suppliers <- function(state) {
+  for (supplier in state$suppliers) {
+    supplier$open()
   }
 }
 
-plain_drawer <- function(draw) {
-  list(open = do_nothing, draw = draw, close = do_nothing)
-}
-
-open_drawers <- function(state) {
-  for (drawer in state$drawers) {
-    drawer$open()
-  }
-}
-
-pass_on_interrupt <- function(outcome, control, verbose) {
+pass_on_interrupt <- function(outcome, on_interrupt, verbose) {
   if (verbose > 0) {
     cli::cli_inform(
       "Interrupted after {outcome$steps %||% 0} step{?s}; see {.fn fit_report}.",
       class = c("kerasfleet_message_interrupted", "kerasfleet_message")
     )
   }
-  if (control$on_interrupt == "signal") {
+  if (on_interrupt == "signal") {
     rlang::interrupt()
   }
 }
 
-# No later line of the script may take the model for finished.
-end_process <- function(outcome) {
+# After SIGTERM or SIGUSR1, R exits, so that no later line of the script uses a half-trained
+# model as if it were finished. The status is the one that a shell gives for that signal.
+quit_after_signal <- function(outcome) {
   problem <- outcome$error$message
   cat(
     sprintf("Ended by signal %d after %d steps.", outcome$signal, outcome$steps %||% 0L),

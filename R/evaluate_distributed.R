@@ -4,6 +4,8 @@
 #' guarantees of [fit_distributed()].
 #'
 #' @inheritSection fit_distributed What the model gets
+#' @inheritSection fit_distributed Cost of starting a trainer
+#' @inheritSection fit_distributed Errors
 #' @inheritParams fit_distributed
 #' @param object A Keras model. It must be compiled to be evaluated.
 #' @param x The data, of any kind that [fit_distributed()] takes.
@@ -38,27 +40,16 @@ evaluate_distributed <- function(
   devices = NULL,
   control = fleet_control()
 ) {
-  call <- sys.call()
-  arguments <- common_arguments(
-    evaluate_distributed,
-    rlang::enexprs(...),
-    object,
-    callbacks,
-    verbose,
-    devices,
-    control,
-    call
-  )
+  arguments <- common_arguments(rlang::enexprs(...), object, callbacks, verbose, devices, control)
   data <- describe_data(
     "evaluation",
     x,
     y,
     sample_weight,
-    as_batch_size(batch_size, call),
-    as_steps(steps, call),
-    call
+    as_batch_size(batch_size),
+    as_steps(steps)
   )
-  logs <- drive_once("evaluate", object, arguments, data, control, call)
+  logs <- drive_one_pass("evaluate", object, arguments, data)
   if (in_tfruns() && !is.null(logs)) {
     tfruns::write_run_metadata("evaluation", unlist(logs))
   }
@@ -78,33 +69,23 @@ predict_distributed <- function(
   devices = NULL,
   control = fleet_control()
 ) {
-  call <- sys.call()
-  arguments <- common_arguments(
-    predict_distributed,
-    rlang::enexprs(...),
-    object,
-    callbacks,
-    verbose,
-    devices,
-    control,
-    call
-  )
+  arguments <- common_arguments(rlang::enexprs(...), object, callbacks, verbose, devices, control)
   data <- describe_data(
     "prediction",
     if (!missing(x)) x,
     NULL,
     NULL,
-    as_batch_size(batch_size, call),
-    as_steps(steps, call),
-    call
+    as_batch_size(batch_size),
+    as_steps(steps)
   )
-  drive_once("predict", object, arguments, data, control, call)
+  drive_one_pass("predict", object, arguments, data)
 }
 
-drive_once <- function(job, object, arguments, data, control, call) {
+# Runs an evaluation or a prediction, and returns its logs or its predictions.
+drive_one_pass <- function(job, object, arguments, data, call = caller_env()) {
   warn_if_batched(data, data$core$batch_size, "batch_size")
   arguments$data <- data$core
   arguments <- within_limits(arguments, object)
   sources <- if (!is.null(data$source)) rlang::set_names(list(data$source), data$core$value)
-  drive(job, object, arguments, sources, new_display(arguments$verbose), control, call)$value
+  drive(job, object, arguments, sources, new_display(arguments$verbose), call = call)$value
 }

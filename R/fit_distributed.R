@@ -1,8 +1,14 @@
 #' Train a Keras model on several devices
 #'
 #' `fit_distributed()` is [keras3::fit()] for several GPUs or machines. The
-#' model is traced once, R code and all, and trained by a separate process that
-#' never calls back into R. The model needs no `strategy$scope()`.
+#' model is traced, R code and all: its steps are recorded as TensorFlow graphs.
+#' A separate process, the trainer, runs those and never calls back into R. The
+#' model needs no `strategy$scope()`.
+#'
+#' R code in a model thus runs while a step is traced, and not for each batch. A
+#' step may be traced again: for a new shape of batch, for a loss that needs the
+#' whole batch, to check that splitting a batch does not change the result, or
+#' after the model is compiled again.
 #'
 #' Each batch is split by rows over the replicas, which together make the
 #' update that one device would. `vignette("moving-from-fit")` lists the few
@@ -24,12 +30,36 @@
 #' [keras3::config_set_max_epochs()] and
 #' [keras3::config_set_max_steps_per_epoch()] hold.
 #'
+#' @section Cost of starting a trainer:
+#' Each call of `fit_distributed()`, `evaluate_distributed()` or
+#' `predict_distributed()` starts its own trainer, a process that imports
+#' TensorFlow. That takes about 3 seconds, which adds up over many short calls.
+#' `control = fleet_control(isolation = "session")` avoids it, by running the
+#' trainer on a thread of this session. Such a trainer has only the session's
+#' devices, and cannot be replaced if it stalls or crashes.
+#'
 #' @section Errors:
-#' Every error has the class `kerasfleet_error`, and one of
-#' `kerasfleet_error_argument`, `_generator`, `_batch`, `_model`, `_trainer` and
-#' `_checkpoint`. An error in your own code is its `parent`. One in a callback
-#' is both a `_callback` and a `_model` error. The model keeps the steps before
-#' the error, and [fit_report()] has the history.
+#' Every error has the class `kerasfleet_error`, and one that gives its cause:
+#'
+#' * `kerasfleet_error_argument`: an argument cannot be used.
+#' * `kerasfleet_error_generator`: a generator or a [batch_source()] failed.
+#' * `kerasfleet_error_batch`: a batch cannot be used.
+#' * `kerasfleet_error_model`: the model cannot be used, or its code failed. An
+#'   error in a callback also has the class `kerasfleet_error_callback`.
+#' * `kerasfleet_error_trainer`: the trainer failed, and was not recovered.
+#' * `kerasfleet_error_checkpoint`: a checkpoint cannot be resumed or written.
+#' * `kerasfleet_error_python`: Python is older than 3.10.
+#' * `kerasfleet_error_loader`: a loader, which is a process of a
+#'   [batch_source()], could not be started or set up, or three died or froze on
+#'   the same batch.
+#' * `kerasfleet_error_temporary_folder`: loaders need [tempdir()], and it is
+#'   full or read-only.
+#' * `kerasfleet_error_internal`: a bug in kerasfleet.
+#'
+#' An error in your own code is the error's `parent`. A `_loader` or
+#' `_temporary_folder` error that arises while a batch is awaited is the `parent`
+#' of a `_generator` error. The model keeps the steps before the error, and
+#' [fit_report()] has the history.
 #'
 #' @param object A compiled Keras model. It is updated in place, with its
 #'   optimizer.
@@ -115,47 +145,37 @@ fit_distributed <- function(
   seed = NULL,
   control = fleet_control()
 ) {
-  call <- sys.call()
   arguments <- list(
-    epochs = as_count(epochs, call, min = 0, null_ok = FALSE),
-    initial_epoch = max(as_count(initial_epoch, call, min = 0) - 1L, 0L),
-    validation_split = as_fraction(validation_split, call),
-    validation_freq = as_frequency(validation_freq, call),
-    seed = as_seed(seed, call),
-    checkpoint = as_folder(checkpoint, call)
+    epochs = as_count(epochs, min = 0, null_ok = FALSE),
+    initial_epoch = max(as_count(initial_epoch, min = 0) - 1L, 0L),
+    validation_split = as_fraction(validation_split),
+    validation_freq = as_frequency(validation_freq),
+    seed = as_seed(seed),
+    checkpoint = as_folder(checkpoint)
   )
-  batch_size <- as_batch_size(batch_size, call)
-  steps <- as_steps(steps_per_epoch, call)
-  validation_batch_size <- as_batch_size(validation_batch_size, call)
+  batch_size <- as_batch_size(batch_size)
+  steps <- as_steps(steps_per_epoch)
+  validation_batch_size <- as_batch_size(validation_batch_size)
   validation_size <- validation_batch_size %||% batch_size
-  validation_steps <- as_steps(validation_steps, call)
+  validation_steps <- as_steps(validation_steps)
   mixing <- list(
-    shuffle = identical(shuffle, "batch") || as_truth(shuffle, call),
-    class_weight = as_class_weight(class_weight, call)
+    shuffle = identical(shuffle, "batch") || as_truth(shuffle),
+    class_weight = as_class_weight(class_weight)
   )
   if (!is.null(class_weight) && !is.null(sample_weight)) {
-    abort_argument("Give {.arg class_weight} or {.arg sample_weight}, not both.", call)
+    abort_argument("Give {.arg class_weight} or {.arg sample_weight}, not both.")
   }
   arguments <- c(
     arguments,
-    common_arguments(
-      fit_distributed,
-      rlang::enexprs(...),
-      object,
-      callbacks,
-      verbose,
-      devices,
-      control,
-      call
-    )
+    common_arguments(rlang::enexprs(...), object, callbacks, verbose, devices, control)
   )
-  view <- as_view_metrics(view_metrics, arguments$verbose, arguments$epochs, call)
+  view <- as_view_metrics(view_metrics, arguments$verbose, arguments$epochs)
 
-  training <- describe_data("training", x, y, sample_weight, batch_size, steps, call)
+  training <- describe_data("training", x, y, sample_weight, batch_size, steps)
   validation <- if (!is.null(validation_data)) {
-    describe_validation(validation_data, validation_size, validation_steps, call)
+    describe_validation(validation_data, validation_size, validation_steps)
   } else if (arguments$validation_split > 0) {
-    describe_split(training, validation_size, validation_steps, call)
+    describe_split(training, validation_size, validation_steps)
   }
   warn_if_batched(training, batch_size, "batch_size")
   warn_if_batched(validation, validation_batch_size, "validation_batch_size")
@@ -165,7 +185,7 @@ fit_distributed <- function(
   arguments$loss_code <- if (!is.null(checkpoint)) loss_code(object)
   arguments$callbacks <- with_run_logs(arguments$callbacks, object)
 
-  drive(
+  result <- drive(
     "fit",
     object,
     arguments,
@@ -174,49 +194,49 @@ fit_distributed <- function(
       arguments$verbose,
       arguments$epochs,
       metrics_recorder(view, arguments$epochs)
-    ),
-    control = control,
-    call = call
+    )
   )
   record_run(object, arguments)
-  invisible(the$report$history)
+  invisible(result$report$history)
 }
 
-as_fraction <- function(validation_split, call) {
-  validation_split <- from_python(validation_split) %||% 0
-  if (isFALSE(validation_split)) {
+as_fraction <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  force(arg)
+  x <- from_python(x) %||% 0
+  if (isFALSE(x)) {
     return(0)
   }
-  if (!is_number(validation_split) || validation_split < 0 || validation_split >= 1) {
-    abort_must_be(validation_split, "at least 0 and below 1", "validation_split", call)
+  if (!is_number(x) || x < 0 || x >= 1) {
+    abort_must_be(x, "at least 0 and below 1", arg = arg, call = call)
   }
-  as.double(validation_split)
+  as.double(x)
 }
 
-as_frequency <- function(validation_freq, call) {
-  validation_freq <- from_python(validation_freq) %||% 1L
-  epochs <- lapply(validation_freq, as_count, call, null_ok = FALSE, arg = "validation_freq")
-  if (length(epochs) == 1 && !is.list(validation_freq)) epochs[[1]] else unname(epochs)
+as_frequency <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  force(arg)
+  x <- from_python(x) %||% 1L
+  epochs <- lapply(x, as_count, null_ok = FALSE, arg = arg, call = call)
+  if (length(epochs) == 1 && !is.list(x)) epochs[[1]] else unname(epochs)
 }
 
-as_folder <- function(checkpoint, call) {
-  if (is.null(checkpoint)) {
+as_folder <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  if (is.null(x)) {
     return(NULL)
   }
-  if (!rlang::is_string(checkpoint) || !nzchar(checkpoint)) {
-    abort_must_be(checkpoint, "the path of a folder", "checkpoint", call)
+  if (!rlang::is_string(x) || !nzchar(x)) {
+    abort_must_be(x, "the path of a folder", arg = arg, call = call)
   }
-  path.expand(as.character(checkpoint))
+  path.expand(as.character(x))
 }
 
-describe_split <- function(training, batch_size, steps, call) {
+describe_split <- function(training, batch_size, steps, call = caller_env()) {
   if (training$core$kind != "arrays") {
     abort_argument(
       c(
         "{.arg validation_split} only works if {.arg x} is arrays.",
         i = "Give {.arg validation_data} instead."
       ),
-      call
+      call = call
     )
   }
   list(core = list(kind = "split", batch_size = batch_size, steps = steps))

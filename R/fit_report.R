@@ -30,13 +30,12 @@
 #' plot(fit_report())
 #' @export
 fit_report <- function(history = NULL) {
-  call <- sys.call()
   if (is.null(history)) {
-    return(the$report %||% abort_argument("There has been no fit in this session.", call))
+    return(the$report %||% abort_argument("There has been no fit in this session."))
   }
   report <- attr(history, "report")
   if (!inherits(report, "kerasfleet_report")) {
-    abort_must_be(history, "a history from fit_distributed()", "history", call)
+    abort_must_be(history, "a history from fit_distributed()")
   }
   report$history <- history
   report

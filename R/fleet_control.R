@@ -68,27 +68,32 @@ fleet_control <- function(
   time_limit = NULL,
   sync_batch_norm = FALSE
 ) {
-  call <- sys.call()
   has_user <- interactive() || isTRUE(getOption("jupyter.in_kernel"))
   on_interrupt <- on_interrupt %||% if (has_user) "return" else "signal"
   known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device")
   control <- list(
-    isolation = as_choice(isolation, c("auto", "process", "session"), call),
-    on_interrupt = as_choice(on_interrupt, c("return", "signal"), call),
-    allow_na = as_flag(allow_na, call),
-    prefetch = as_count(prefetch, call),
-    step_timeout = as_seconds(step_timeout, call, null_ok = TRUE),
-    startup_timeout = as_seconds(startup_timeout, call),
-    max_restarts = as_count(max_restarts, call, min = 0, null_ok = FALSE),
-    checkpoint_every = as_seconds(checkpoint_every, call),
-    step_reduction = as_choice(step_reduction, c("auto", "mean", "sum"), call),
-    remedies = lapply(unname(remedies), as_choice, known, call, arg = "remedies"),
-    cluster = as_flag(cluster, call),
-    worker_timeout = as_seconds(worker_timeout, call),
-    resume = as_choice(resume, c("auto", "always", "never"), call),
-    shard = as_flag(shard, call),
-    time_limit = as_seconds(time_limit, call, null_ok = TRUE),
-    sync_batch_norm = as_flag(sync_batch_norm, call)
+    isolation = as_choice(isolation, c("auto", "process", "session")),
+    on_interrupt = as_choice(on_interrupt, c("return", "signal")),
+    allow_na = as_flag(allow_na),
+    prefetch = as_count(prefetch),
+    step_timeout = as_seconds(step_timeout, null_ok = TRUE),
+    startup_timeout = as_seconds(startup_timeout),
+    max_restarts = as_count(max_restarts, min = 0, null_ok = FALSE),
+    checkpoint_every = as_seconds(checkpoint_every),
+    step_reduction = as_choice(step_reduction, c("auto", "mean", "sum")),
+    remedies = lapply(
+      unname(remedies),
+      as_choice,
+      known,
+      arg = "remedies",
+      call = rlang::current_env()
+    ),
+    cluster = as_flag(cluster),
+    worker_timeout = as_seconds(worker_timeout),
+    resume = as_choice(resume, c("auto", "always", "never")),
+    shard = as_flag(shard),
+    time_limit = as_seconds(time_limit, null_ok = TRUE),
+    sync_batch_norm = as_flag(sync_batch_norm)
   )
   structure(control, class = "kerasfleet_control")
 }

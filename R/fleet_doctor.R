@@ -7,6 +7,13 @@
 #' Whatever needs Python runs in a disposable process, so a Python that is
 #' missing, hangs or crashes is a finding, and does this session no harm.
 #'
+#' @section Cost of starting a trainer:
+#' Each trial fit starts a trainer, a process that imports TensorFlow, which
+#' takes about 3 seconds. There are three such fits, or five with several GPUs,
+#' and the disposable process imports TensorFlow too. Your own calls can avoid
+#' this cost with `fleet_control(isolation = "session")`. The doctor always uses
+#' a process, since that is what it checks.
+#'
 #' @param devices The devices to try. `NULL` is every GPU, or two CPU replicas.
 #' @param timeout The seconds that each check may take. The first may have to
 #'   download Python and TensorFlow.
@@ -18,9 +25,8 @@
 #' any(findings$verdict == "failed")
 #' @export
 fleet_doctor <- function(devices = NULL, timeout = 300) {
-  call <- sys.call()
-  as_devices(devices, call)
-  timeout <- as_seconds(timeout, call)
+  as_devices(devices)
+  timeout <- as_seconds(timeout)
   findings <- NULL
   note <- function(check, found) {
     row <- data.frame(check = check, found)
@@ -99,7 +105,7 @@ check_session_memory <- function() {
 run_probes <- function(probes, devices, timeout, note) {
   folder <- tempfile("doctor")
   dir.create(folder)
-  saveRDS(list(names(probes), devices), file.path(folder, "order.rds"))
+  saveRDS(list(names = names(probes), devices = devices), file.path(folder, "plan.rds"))
   child <- start_r(
     "kerasfleet:::serve_probes(commandArgs(TRUE))",
     folder,
@@ -139,8 +145,12 @@ await_finding <- function(child, path, timeout) {
   if (file.exists(path)) {
     return(readRDS(path))
   }
-  ending <- if (child$is_alive()) sprintf("gave no answer in %g s", timeout) else ending_of(child)
-  finding("failed", paste(c(paste("the check", ending), last_words(child, 3)), collapse = "; "))
+  ending <- if (child$is_alive()) {
+    sprintf("gave no answer in %g s", timeout)
+  } else {
+    describe_exit(child)
+  }
+  finding("failed", paste(c(paste("the check", ending), log_tail(child, 3)), collapse = "; "))
 }
 
 # The Python that this session has started, or was told to use. NULL leaves it to reticulate.

@@ -12,16 +12,16 @@
 #' files[seq_along(files) %% fleet_size() == fleet_rank() - 1]
 #' @export
 fleet_rank <- function() {
-  place_in_cluster(sys.call())$rank
+  place_in_cluster()$rank
 }
 
 #' @rdname fleet_rank
 #' @export
 fleet_size <- function() {
-  place_in_cluster(sys.call())$size
+  place_in_cluster()$size
 }
 
-place_in_cluster <- function(call) {
+place_in_cluster <- function(call = caller_env()) {
   if (Sys.getenv("TF_CONFIG") == "" && Sys.getenv("SLURM_STEP_NUM_TASKS") %in% c("", "1")) {
     return(list(rank = 1L, size = 1L))
   }
@@ -30,7 +30,7 @@ place_in_cluster <- function(call) {
   }
   place <- core()$place_in_cluster(as.list(Sys.getenv()))
   if (!is.null(place$error)) {
-    rlang::cnd_signal(core_error(place$error, call))
+    rlang::cnd_signal(core_error(place$error, call = call))
   }
   place
 }

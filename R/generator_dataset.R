@@ -26,29 +26,18 @@
 #' model |> fit_distributed(dataset, steps_per_epoch = 20)
 #' @export
 generator_dataset <- function(generator, prefetch = 4) {
-  call <- sys.call()
-  check_generator(generator, "generator", call)
-  prefetch <- as_count(prefetch, call, null_ok = FALSE)
+  check_generator(generator)
+  prefetch <- as_count(prefetch, null_ok = FALSE)
+  first <- draw_first_batches(generator, prefetch)
 
-  first <- list()
-  for (number in seq_len(prefetch)) {
-    batch <- rlang::try_fetch(
-      drawn_as_core(generator()),
-      error = function(cnd) rlang::cnd_signal(generator_error("dataset's", number, cnd, call))
-    )
-    first[number] <- list(batch)
-    if (is.null(batch)) {
-      break
-    }
-  }
-
-  # R keeps the generator, since Python might free it on another thread.
+  # The dataset knows its generator only by an id; see `the`. First forget the generators whose
+  # datasets Python has freed.
   the$generators <- the$generators[names(the$generators) %in% unlist(core()$live_sources())]
   the$datasets <- (the$datasets %||% 0L) + 1L
   id <- paste("dataset", the$datasets)
   made <- core()$make_dataset(id, first, prefetch)
   if (!is.null(made$error)) {
-    rlang::cnd_signal(core_error(made$error, call))
+    rlang::cnd_signal(core_error(made$error))
   }
   the$generators[[id]] <- generator
   if (requireNamespace("tfdatasets", quietly = TRUE)) {
@@ -56,4 +45,22 @@ generator_dataset <- function(generator, prefetch = 4) {
     class(made$dataset) <- c("tf_dataset", class(made$dataset))
   }
   made$dataset
+}
+
+# Up to `count` batches. If the pass ends sooner, the last element is NULL.
+draw_first_batches <- function(generator, count, call = caller_env()) {
+  first <- list()
+  for (number in seq_len(count)) {
+    batch <- rlang::try_fetch(
+      drawn_as_core(generator()),
+      error = function(cnd) {
+        rlang::cnd_signal(generator_error("dataset's", number, cnd, call = call))
+      }
+    )
+    first[number] <- list(batch)
+    if (is.null(batch)) {
+      break
+    }
+  }
+  first
 }

@@ -1,7 +1,15 @@
 #' @keywords internal
-#' @importFrom rlang %||%
+#' @importFrom rlang %||% caller_arg caller_env
 "_PACKAGE"
 
+# The state that outlasts a run. Whatever belongs to one run is held by drive().
+#
+# * `core`: the Python module that R calls, once it has been imported.
+# * `report`: the latest run's report, for fit_report() with no argument.
+# * `shown_notices`: the kinds of message that are shown once in a session, and have been.
+# * `generators`: the generator of each generator_dataset(), by id. The dataset cannot hold it,
+#   since Python might then free an R object on another thread, which can freeze the session.
+# * `datasets`: how many of those have been made, so that no id is used twice.
 the <- new.env(parent = emptyenv())
 the$generators <- list()
 
@@ -9,7 +17,7 @@ the$generators <- list()
   if (!reticulate::py_available()) {
     reticulate::py_require("keras>=3.10")
   }
-  # Otherwise the session reserves all GPU memory, and none is left for a trainer.
+  # Otherwise TensorFlow in this session reserves all GPU memory, leaving none for a trainer.
   if (!nzchar(Sys.getenv("TF_FORCE_GPU_ALLOW_GROWTH"))) {
     Sys.setenv(TF_FORCE_GPU_ALLOW_GROWTH = "true")
   }
@@ -19,7 +27,8 @@ python_dir <- function() {
   system.file("python", package = "kerasfleet", mustWork = TRUE)
 }
 
-# The Python core, imported on first use.
+# The core is the part of this package that is written in Python, in inst/python. It is
+# imported on first use.
 core <- function() {
   the$core <- the$core %||% suspendInterrupts(import_core("kerasfleet.api"))
   the$core
@@ -29,7 +38,7 @@ core <- function() {
 # share a session with it. This tells `R CMD check` that it is needed all the same.
 uses_keras3 <- function() keras3::fit
 
-# Here rather than in the core, which an older Python cannot parse.
+# This is checked in R, since an older Python cannot even parse the core.
 check_python <- function(config = reticulate::py_config()) {
   if (numeric_version(config$version) < "3.10") {
     cli::cli_abort(

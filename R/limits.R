@@ -4,7 +4,7 @@ within_limits <- function(arguments, object) {
   limits <- core()$limits(object)
   if (isTRUE(arguments$epochs > limits$epochs)) {
     arguments$epochs <- as.integer(limits$epochs)
-    tell_limit("config_set_max_epochs() limits this fit to {limits$epochs} epoch{?s}.", limits)
+    inform_limit("config_set_max_epochs() limits this fit to {limits$epochs} epoch{?s}.", limits)
   }
   is_over <- function(data) !is.null(data) && isTRUE((data$steps %||% Inf) > limits$steps)
   over <- Filter(function(name) is_over(arguments[[name]]), c("data", "validation"))
@@ -13,7 +13,7 @@ within_limits <- function(arguments, object) {
     arguments[[name]]$steps <- as.integer(limits$steps)
   }
   if (length(over)) {
-    tell_limit(
+    inform_limit(
       "config_set_max_steps_per_epoch() limits each pass to {limits$steps} step{?s}.",
       limits
     )
@@ -21,6 +21,6 @@ within_limits <- function(arguments, object) {
   arguments
 }
 
-tell_limit <- function(template, limits) {
+inform_limit <- function(template, limits) {
   signal_notice(list(what = "message", kind = "limit", text = cli::pluralize(template)))
 }

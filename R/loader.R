@@ -1,43 +1,46 @@
 # The session's side of a loader: one R process that makes the batches of a batch_source().
 #
-# It answers requests in order; `awaited` are the answers still to come. Each of its
-# `slots` is a file with no name that holds one batch's large arrays.
-start_loader <- function(folder, depth, call) {
+# A loader answers requests in order, and `awaited` are the answers still to come. It passes a
+# batch's large arrays through a slot: a temporary file that both processes hold open, and that
+# is deleted at once so that it cannot be left behind. `free` numbers the slots not in use.
+start_loader <- function(folder, slot_count, call) {
   dir.create(folder, showWarnings = FALSE, recursive = TRUE)
   check_temporary_folder(folder, call)
   loader <- new.env(parent = emptyenv())
-  loader$free <- seq_len(depth)
+  loader$free <- seq_len(slot_count)
   loader$awaited <- list()
-  loader$arrived <- FALSE
+  loader$started <- FALSE
   loader$starting_for <- loader$frozen_for <- 0
-  tryCatch(launch_loader(loader, folder, depth), error = function(condition) {
+  tryCatch(launch_loader(loader, folder, slot_count), error = function(condition) {
     end_loader(loader)
     abort_loader("A loader could not be started.", folder, call, parent = condition)
   })
   loader
 }
 
-launch_loader <- function(loader, folder, depth) {
+launch_loader <- function(loader, folder, slot_count) {
   if (.Platform$OS.type == "unix") {
-    loader$slots <- replicate(depth, new_slot(), simplify = FALSE)
+    loader$slots <- replicate(slot_count, new_slot(), simplify = FALSE)
   }
-  # The first end of a pair is for writing. Only the loader's writes may wait.
+  # The first end of a pair is for writing. Only the loader's writes may block, so that a
+  # frozen loader cannot hold up the session.
   requests <- processx::conn_create_pipepair(nonblocking = c(TRUE, TRUE))
   answers <- processx::conn_create_pipepair(nonblocking = c(FALSE, TRUE))
   loader$channel <- new_channel(answers[[2]], requests[[1]])
-  its_ends <- list(requests[[2]], answers[[1]])
-  on.exit(lapply(its_ends, close))
+  loader_ends <- list(requests[[2]], answers[[1]])
+  on.exit(lapply(loader_ends, close))
   main <- tempfile("main", folder)
   saveRDS(loader_main(), main, compress = FALSE)
   loader$process <- start_r(
     "readRDS(commandArgs(TRUE))()",
     normalizePath(main),
     folder,
-    connections = c(its_ends, loader$slots)
+    connections = c(loader_ends, loader$slots)
   )
 }
 
-# serve_session() and what it calls, apart from our namespace, which would load reticulate.
+# The function that a loader runs: serve_session() and what it calls, copied out of our
+# namespace, since loading that would load reticulate.
 loader_main <- function() {
   env <- new.env(parent = baseenv())
   channel <- c("new_channel", "as_message", "channel_send", "channel_flush", "channel_receive")
@@ -66,7 +69,7 @@ end_loader <- function(loader) {
   loader$process <- loader$slots <- loader$channel <- NULL
 }
 
-# Returns an environment, in which exchange() will put the answer as `value`.
+# Returns an environment, in which poll_loaders() will put the answer as `value`.
 ask_loader <- function(loader, message) {
   answer <- new.env(parent = emptyenv())
   loader$awaited <- c(loader$awaited, answer)
@@ -83,16 +86,19 @@ send_update <- function(loaders, update) {
   }
 }
 
-send_order <- function(loader, order, slot) {
-  # A process's slots follow its three standard connections and its two pipes.
+# Asks a loader to make the batch that `spec` describes; see batch_spec().
+send_order <- function(loader, spec, slot) {
+  # In the loader, file descriptors 0 to 2 are the standard ones, 3 and 4 are its pipes, and
+  # its slots follow.
   place <- if (length(loader$slots)) {
     list(path = paste0("/dev/fd/", 4 + slot), fd = processx::conn_get_fileno(loader$slots[[slot]]))
   }
-  ask_loader(loader, as_message(list(order = order, place = place)))
+  ask_loader(loader, as_message(list(spec = spec, place = place)))
 }
 
-# Sends what is unsent, and takes the answers that come within `milliseconds`.
-exchange <- function(loaders, milliseconds) {
+# Writes the requests that are waiting to be sent, and takes the answers that come within
+# `milliseconds`.
+poll_loaders <- function(loaders, milliseconds) {
   loaders <- Filter(function(loader) loader$channel$is_open, loaders)
   for (loader in loaders) {
     if (length(loader$channel$unsent)) {
@@ -111,7 +117,7 @@ take_answers <- function(loader) {
     answer <- loader$awaited[[1]]
     answer$value <- value
     loader$awaited <- loader$awaited[-1]
-    loader$arrived <- TRUE
+    loader$started <- TRUE
   }
 }
 

@@ -1,26 +1,28 @@
-# Tells a loader that is frozen, late or dead from one that is slow, and names the cause.
+# Detects a loader that is frozen, has died or has not started in time, and describes the cause.
+# A loader that is merely slow is left alone.
 
 seconds_until_frozen <- 5
-seconds_between_looks <- 0.25
+seconds_between_checks <- 0.25
 
-# Counts only time that the session has seen pass. So if the whole job is suspended
-# and continued, no loader is frozen or late because of it.
+# Updates how long each loader has been frozen or starting. A long gap between two checks counts
+# for little, so that no loader is blamed if the session was suspended along with it.
 watch_loaders <- function(pool) {
   now <- proc.time()[["elapsed"]]
   passed <- abs(now - (pool$watched %||% 0))
-  if (passed >= seconds_between_looks) {
+  if (passed >= seconds_between_checks) {
     pool$watched <- now
-    lapply(pool$loaders, watch_loader, min(passed, 4 * seconds_between_looks))
+    lapply(pool$loaders, watch_loader, min(passed, 4 * seconds_between_checks))
   }
 }
 
 watch_loader <- function(loader, passed) {
-  # A tracer or a throttle stops a process again and again, but its processor time grows.
+  # Tools such as strace and cpulimit stop a process again and again. It is frozen only if its
+  # processor time has not grown either.
   stopped_at <- time_when_stopped(loader$process)
   is_still <- !is.null(stopped_at) && identical(stopped_at, loader$stopped_at)
   loader$stopped_at <- stopped_at
   loader$frozen_for <- if (is_still) loader$frozen_for + passed else 0
-  if (!loader$arrived) {
+  if (!loader$started) {
     loader$starting_for <- loader$starting_for + passed
   }
 }
@@ -36,8 +38,8 @@ time_when_stopped <- function(process) {
   )
 }
 
-# R quits from within its handler of SIGUSR1 and SIGUSR2, and can deadlock there. Linux
-# shows this: while a handler runs, its signal is blocked.
+# Whether R is inside its handler of SIGUSR1 or SIGUSR2, where it quits and can deadlock. A
+# signal is blocked while its handler runs, and Linux lists the blocked signals in /proc.
 is_quitting <- function(process) {
   is_blocked <- function(pid) {
     mask <- grep("^SigBlk:", readLines(file.path("/proc", pid, "status")), value = TRUE)
@@ -53,18 +55,18 @@ is_frozen <- function(loader) {
     identical(time_when_stopped(loader$process), loader$stopped_at)
 }
 
-check_arrival <- function(loader, timeout) {
-  if (!loader$arrived && loader$starting_for > timeout) {
+check_loader_started <- function(loader, timeout) {
+  if (!loader$started && loader$starting_for > timeout) {
     abort_loader("A loader did not start within `startup_timeout`.", tempdir())
   }
 }
 
-loader_ending <- function(loader) {
+describe_lost_loader <- function(loader) {
   if (is_frozen(loader)) {
     return(sprintf("was frozen for %g s, by a signal or a debugger", seconds_until_frozen))
   }
   loader$process$wait(1000)
-  paste(c(ending_of(loader$process), last_words(loader$process, 10)), collapse = "\n")
+  paste(c(describe_exit(loader$process), log_tail(loader$process, 10)), collapse = "\n")
 }
 
 abort_loader <- function(message, folder, call = NULL, parent = NULL) {

@@ -1,13 +1,14 @@
-# A text for each R function in a model's loss, by which a checkpoint knows it.
+# A text for each R function in a model's loss. A checkpoint keeps these, to tell whether a
+# later fit has the same loss.
 loss_code <- function(object) {
   lapply(core()$r_functions_in_loss(object), function(fn) {
     paste(describe_code(fn), collapse = "\n")
   })
 }
 
-# A function's code without comments or layout, and the functions and plain
-# values of the user's that it refers to. Two losses that one factory has made
-# differ only in those. It is the same in every session.
+# A function's code without comments or layout, followed by the user's functions and plain
+# values that it refers to. Those are needed to tell apart two losses that one function factory
+# has made. The result is the same in every session.
 describe_code <- function(value, depth = 0) {
   if (depth > 5 || inherits(value, "python.builtin.object")) {
     return(NULL)
@@ -27,8 +28,8 @@ describe_code <- function(value, depth = 0) {
   }
 }
 
-# The names that code reads and never binds or assigns. `a$b` reads only `a`,
-# or the field `b` where `a` is a list.
+# The names that `code` reads and never binds or assigns. `a$b` gives `c("a", "b")`, so that a
+# change to another field of `a` does not count.
 outer_names <- function(code) {
   found <- new.env(parent = emptyenv())
   walk <- function(code) {
@@ -58,7 +59,7 @@ bound_by <- function(code) {
   }
 }
 
-# The value of a name or of its field, or NULL if it is a package's.
+# The value at a `path` from outer_names(), or NULL if it belongs to a package.
 users_value <- function(path, env) {
   while (!isNamespace(env) && !identical(env, baseenv()) && !identical(env, emptyenv())) {
     if (exists(path[[1]], env, inherits = FALSE)) {

@@ -2,17 +2,17 @@ in_tfruns <- function() {
   isNamespaceLoaded("tfruns") && tfruns::is_run_active()
 }
 
-as_view_metrics <- function(view_metrics, verbose, epochs, call) {
-  if (!identical(view_metrics, "auto")) {
-    return(as_truth(view_metrics, call))
+as_view_metrics <- function(x, verbose, epochs, ..., arg = caller_arg(x), call = caller_env()) {
+  if (!identical(x, "auto")) {
+    return(as_truth(x, arg = arg, call = call))
   }
   in_rstudio <- nzchar(Sys.getenv("RSTUDIO")) && !is.null(getOption("viewer"))
   in_rstudio && verbose > 0 && epochs > 1
 }
 
-# A function of each finished epoch and of the fit's end, which updates
-# RStudio's live plot and the records of a tfruns run. An update writes out all
-# epochs, so a long fit makes one for each hundredth of them, or each second.
+# Returns the `record` function for new_display(), which updates RStudio's live plot and the
+# records of a tfruns run. Each update writes out all epochs, which is slow for a long fit. So
+# finished epochs are collected until they make 1% of the fit, a second has passed, or it ends.
 metrics_recorder <- function(view, epochs) {
   if (!view && !in_tfruns()) {
     return(do_nothing)
@@ -21,12 +21,12 @@ metrics_recorder <- function(view, epochs) {
   state$metrics <- data.frame(row.names = seq_len(epochs))
   state$waiting <- list()
   state$due <- -Inf
-  function(notice) {
-    if (notice$what == "epoch") {
-      state$waiting <- c(state$waiting, list(notice))
+  function(request) {
+    if (request$what == "epoch") {
+      state$waiting <- c(state$waiting, list(request))
     }
     count <- length(state$waiting)
-    due <- notice$what == "done" || count >= epochs / 100 || proc.time()[["elapsed"]] >= state$due
+    due <- request$what == "done" || count >= epochs / 100 || proc.time()[["elapsed"]] >= state$due
     if (count && due) {
       publish_metrics(state, view)
       state$due <- proc.time()[["elapsed"]] + 1
@@ -35,9 +35,9 @@ metrics_recorder <- function(view, epochs) {
 }
 
 publish_metrics <- function(state, view) {
-  for (notice in state$waiting) {
-    for (name in names(notice$logs)) {
-      state$metrics[notice$epoch, name] <- mean(unlist(notice$logs[[name]]))
+  for (request in state$waiting) {
+    for (name in names(request$logs)) {
+      state$metrics[request$epoch, name] <- mean(unlist(request$logs[[name]]))
     }
   }
   state$waiting <- list()

@@ -1,7 +1,8 @@
-# Whether a run was started by another run's callback, generator or loader.
+# Whether this run was started by another run's callback, generator or loader.
 #
-# The mark is an environment variable, so that child processes have it too. It
-# names the cluster, so that it does not hold for a new one that a callback starts.
+# A run marks itself in an environment variable, which child processes inherit. The value
+# identifies the cluster, so the workers of a new cluster that a callback starts do not count
+# as being inside the run.
 is_inside_run <- function() {
   Sys.getenv("KERASFLEET_INSIDE_RUN") == cluster_identity()
 }

@@ -31,7 +31,7 @@ end_r <- function(process) {
   process$wait(5000)
 }
 
-ending_of <- function(process) {
+describe_exit <- function(process) {
   status <- process$get_exit_status()
   if (is.null(status)) {
     "closed its connection"
@@ -42,7 +42,7 @@ ending_of <- function(process) {
   }
 }
 
-last_words <- function(process, count) {
+log_tail <- function(process, count) {
   log <- process$get_output_file()
   lines <- if (file.exists(log)) readLines(log, warn = FALSE) else character()
   utils::tail(trimws(lines[nzchar(trimws(lines))]), count)
@@ -52,7 +52,8 @@ free_shared_memory <- function() {
   if (dir.exists("/dev/shm")) ps::ps_disk_usage("/dev/shm")$available else NA
 }
 
-# Free space does not tell of a quota, or of a lack of inodes, so this tries a write.
+# Whether a file can be written in `folder`. This tries it, since the free space does not show a
+# quota or a lack of inodes.
 has_room <- function(folder) {
   path <- tempfile("probe", folder)
   on.exit(unlink(path))

@@ -4,7 +4,7 @@ is_python_sequence <- function(x) {
   inherits(x, paste0("python.builtin.", c("list", "tuple", "range")))
 }
 
-# The items stay Python's, so that arrays keep their types.
+# A Python sequence as an R list. Its items are not converted, so that arrays keep their types.
 python_items <- function(x) {
   lapply(seq_len(reticulate::py_len(x)) - 1L, function(i) {
     item <- reticulate::py_get_item(x, i)

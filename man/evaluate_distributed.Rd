@@ -87,6 +87,42 @@ so.
 \code{\link[keras3:config_set_max_steps_per_epoch]{keras3::config_set_max_steps_per_epoch()}} hold.
 }
 
+\section{Cost of starting a trainer}{
+
+Each call of \code{fit_distributed()}, \code{evaluate_distributed()} or
+\code{predict_distributed()} starts its own trainer, a process that imports
+TensorFlow. That takes about 3 seconds, which adds up over many short calls.
+\code{control = fleet_control(isolation = "session")} avoids it, by running the
+trainer on a thread of this session. Such a trainer has only the session's
+devices, and cannot be replaced if it stalls or crashes.
+}
+
+\section{Errors}{
+
+Every error has the class \code{kerasfleet_error}, and one that gives its cause:
+\itemize{
+\item \code{kerasfleet_error_argument}: an argument cannot be used.
+\item \code{kerasfleet_error_generator}: a generator or a \code{\link[=batch_source]{batch_source()}} failed.
+\item \code{kerasfleet_error_batch}: a batch cannot be used.
+\item \code{kerasfleet_error_model}: the model cannot be used, or its code failed. An
+error in a callback also has the class \code{kerasfleet_error_callback}.
+\item \code{kerasfleet_error_trainer}: the trainer failed, and was not recovered.
+\item \code{kerasfleet_error_checkpoint}: a checkpoint cannot be resumed or written.
+\item \code{kerasfleet_error_python}: Python is older than 3.10.
+\item \code{kerasfleet_error_loader}: a loader, which is a process of a
+\code{\link[=batch_source]{batch_source()}}, could not be started or set up, or three died or froze on
+the same batch.
+\item \code{kerasfleet_error_temporary_folder}: loaders need \code{\link[=tempdir]{tempdir()}}, and it is
+full or read-only.
+\item \code{kerasfleet_error_internal}: a bug in kerasfleet.
+}
+
+An error in your own code is the error's \code{parent}. A \verb{_loader} or
+\verb{_temporary_folder} error that arises while a batch is awaited is the \code{parent}
+of a \verb{_generator} error. The model keeps the steps before the error, and
+\code{\link[=fit_report]{fit_report()}} has the history.
+}
+
 \examples{
 \dontshow{if (identical(Sys.getenv("NOT_CRAN"), "true")) withAutoprint(\{ # examplesIf}
 library(keras3)

@@ -98,10 +98,16 @@ A \code{keras_training_history} of the finished epochs, invisibly.
 }
 \description{
 \code{fit_distributed()} is \code{\link[keras3:fit]{keras3::fit()}} for several GPUs or machines. The
-model is traced once, R code and all, and trained by a separate process that
-never calls back into R. The model needs no \code{strategy$scope()}.
+model is traced, R code and all: its steps are recorded as TensorFlow graphs.
+A separate process, the trainer, runs those and never calls back into R. The
+model needs no \code{strategy$scope()}.
 }
 \details{
+R code in a model thus runs while a step is traced, and not for each batch. A
+step may be traced again: for a new shape of batch, for a loss that needs the
+whole batch, to check that splitting a batch does not change the result, or
+after the model is compiled again.
+
 Each batch is split by rows over the replicas, which together make the
 update that one device would. \code{vignette("moving-from-fit")} lists the few
 exceptions, and \code{vignette("recovery")} says what each kind of ending keeps.
@@ -124,13 +130,40 @@ so.
 \code{\link[keras3:config_set_max_steps_per_epoch]{keras3::config_set_max_steps_per_epoch()}} hold.
 }
 
+\section{Cost of starting a trainer}{
+
+Each call of \code{fit_distributed()}, \code{evaluate_distributed()} or
+\code{predict_distributed()} starts its own trainer, a process that imports
+TensorFlow. That takes about 3 seconds, which adds up over many short calls.
+\code{control = fleet_control(isolation = "session")} avoids it, by running the
+trainer on a thread of this session. Such a trainer has only the session's
+devices, and cannot be replaced if it stalls or crashes.
+}
+
 \section{Errors}{
 
-Every error has the class \code{kerasfleet_error}, and one of
-\code{kerasfleet_error_argument}, \verb{_generator}, \verb{_batch}, \verb{_model}, \verb{_trainer} and
-\verb{_checkpoint}. An error in your own code is its \code{parent}. One in a callback
-is both a \verb{_callback} and a \verb{_model} error. The model keeps the steps before
-the error, and \code{\link[=fit_report]{fit_report()}} has the history.
+Every error has the class \code{kerasfleet_error}, and one that gives its cause:
+\itemize{
+\item \code{kerasfleet_error_argument}: an argument cannot be used.
+\item \code{kerasfleet_error_generator}: a generator or a \code{\link[=batch_source]{batch_source()}} failed.
+\item \code{kerasfleet_error_batch}: a batch cannot be used.
+\item \code{kerasfleet_error_model}: the model cannot be used, or its code failed. An
+error in a callback also has the class \code{kerasfleet_error_callback}.
+\item \code{kerasfleet_error_trainer}: the trainer failed, and was not recovered.
+\item \code{kerasfleet_error_checkpoint}: a checkpoint cannot be resumed or written.
+\item \code{kerasfleet_error_python}: Python is older than 3.10.
+\item \code{kerasfleet_error_loader}: a loader, which is a process of a
+\code{\link[=batch_source]{batch_source()}}, could not be started or set up, or three died or froze on
+the same batch.
+\item \code{kerasfleet_error_temporary_folder}: loaders need \code{\link[=tempdir]{tempdir()}}, and it is
+full or read-only.
+\item \code{kerasfleet_error_internal}: a bug in kerasfleet.
+}
+
+An error in your own code is the error's \code{parent}. A \verb{_loader} or
+\verb{_temporary_folder} error that arises while a batch is awaited is the \code{parent}
+of a \verb{_generator} error. The model keeps the steps before the error, and
+\code{\link[=fit_report]{fit_report()}} has the history.
 }
 
 \examples{

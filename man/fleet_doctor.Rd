@@ -26,6 +26,15 @@ softmax classifier with a seed.
 Whatever needs Python runs in a disposable process, so a Python that is
 missing, hangs or crashes is a finding, and does this session no harm.
 }
+\section{Cost of starting a trainer}{
+
+Each trial fit starts a trainer, a process that imports TensorFlow, which
+takes about 3 seconds. There are three such fits, or five with several GPUs,
+and the disposable process imports TensorFlow too. Your own calls can avoid
+this cost with \code{fleet_control(isolation = "session")}. The doctor always uses
+a process, since that is what it checks.
+}
+
 \examples{
 \dontshow{if (identical(Sys.getenv("NOT_CRAN"), "true")) withAutoprint(\{ # examplesIf}
 findings <- fleet_doctor()

@@ -3,14 +3,14 @@ local_loaders <- function(fn, n = 2, workers = 2, ..., frame = parent.frame()) {
   testthat::skip_on_cran()
   testthat::skip_on_os("windows")
   source <- kerasfleet::batch_source(fn, n, workers)
-  drawer <- asNamespace("kerasfleet")$indexed_drawer(source, kerasfleet::fleet_control(...), NULL)
-  withr::defer(drawer$close(), frame)
-  drawer$open()
+  supplier <- asNamespace("kerasfleet")$new_supplier(source, kerasfleet::fleet_control(...), NULL)
+  withr::defer(supplier$close(), frame)
+  supplier$open()
   function(epoch = 1) {
     setTimeLimit(elapsed = 90)
     on.exit(setTimeLimit())
     request <- list(name = "training", seed = 1, epoch = epoch, stride = 1L, last = n)
-    lapply(seq_len(n), function(i) drawer$draw(c(request, index = i)))
+    lapply(seq_len(n), function(i) supplier$draw(c(request, index = i)))
   }
 }
 

@@ -87,10 +87,10 @@ test_that("a variable is sent to a loader once, and a large batch stays out of t
   trained_from(source, epochs = 3)
   expect_equal(sum(sent > object.size(large)), 2)
 
-  drawer <- new_drawer(source, fleet_control(), NULL)
-  withr::defer(drawer$close())
-  drawer$open()
-  batch <- drawer$draw(list(
+  supplier <- new_supplier(source, fleet_control(), NULL)
+  withr::defer(supplier$close())
+  supplier$open()
+  batch <- supplier$draw(list(
     name = "training",
     seed = 1,
     epoch = 1,

@@ -38,8 +38,8 @@ test_that("too many devices are refused by every function, without Python", {
       )
     }
   }
-  expect_identical(as_devices(64, NULL), 64L)
-  expect_length(as_devices(paste0("CPU:", 0:63), NULL), 64)
+  expect_identical(as_devices(64), 64L)
+  expect_length(as_devices(paste0("CPU:", 0:63)), 64)
 })
 
 test_that("fleet_control() checks its settings", {
@@ -50,5 +50,42 @@ test_that("fleet_control() checks its settings", {
 })
 
 test_that("a fraction of steps is dropped, but leaves one step", {
-  expect_identical(lapply(c(45, 20) / 32 * c(2, 1), as_steps, NULL), list(2L, 1L))
+  expect_identical(lapply(c(45, 20) / 32 * c(2, 1), as_steps), list(2L, 1L))
+})
+
+test_that("an error shows the call that the user wrote", {
+  calls <- alist(
+    fit_distributed("model", validation_freq = c(1, -1)),
+    evaluate_distributed("model", step = 1),
+    predict_distributed("model", devices = 65),
+    fleet_control(isolation = "proces"),
+    fleet_control(remedies = "pray"),
+    fleet_control(remedies = 1),
+    fleet_doctor(timeout = 0),
+    fit_report(list()),
+    batch_source(identity, 1),
+    batch_source(\(i, epoch) NULL, n = 0),
+    batch_source(\(i, epoch) NULL, n = 1, workers = 1000),
+    generator_dataset(1),
+    generator_dataset(\() stop("no file"))
+  )
+  for (call in calls) {
+    error <- expect_error(eval(call), class = "kerasfleet_error")
+    expect_equal(error$call, call, ignore_attr = TRUE)
+  }
+})
+
+test_that("a misspelt choice gets a suggestion", {
+  expect_error(
+    fleet_control(isolation = "proces"),
+    'Did you mean "process"',
+    class = "kerasfleet_error_argument"
+  )
+})
+
+test_that("a control that lacks a field gets its default, and keeps its other values", {
+  control <- fleet_control(max_restarts = 1, remedies = "no_p2p")
+  whole <- unclass(control)
+  control$time_limit <- control$resume <- NULL
+  expect_identical(as_control(control), whole)
 })

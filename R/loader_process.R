@@ -1,4 +1,4 @@
-# What runs in a loader.
+# The code that runs inside a loader. The session's side is in loader.R.
 
 # Answers each request, for as long as the session holds its end of the channel.
 serve_session <- function() {
@@ -6,8 +6,8 @@ serve_session <- function() {
   sink(nullfile())
   answer <- function(request) {
     if (is.null(request$update)) {
-      job <- globalenv()$.kerasfleet_job # Absent if the first update has failed.
-      return(if (is.null(job)) list() else job(request$order, request$place))
+      make <- globalenv()$.kerasfleet_make # Absent if the first update has failed.
+      return(if (is.null(make)) list() else make(request$spec, request$place))
     }
     tryCatch(list(done = apply_update(request$update)), error = \(cnd) list(error = cnd))
   }
@@ -24,22 +24,24 @@ serve_session <- function() {
   }
 }
 
-loader_job <- function(fn) {
-  function(order, place) {
-    said <- list()
+# Wraps the `fn` of a batch_source() for a loader. The result has the `batch` or the `error`,
+# and in `conditions` the warnings and messages, which the session signals again.
+batch_maker <- function(fn) {
+  function(spec, place) {
+    conditions <- list()
     keep <- function(condition) {
-      said[[length(said) + 1]] <<- condition
+      conditions[[length(conditions) + 1]] <<- condition
       tryInvokeRestart(if (inherits(condition, "warning")) "muffleWarning" else "muffleMessage")
     }
     result <- tryCatch(
-      withCallingHandlers(list(batch = make_batch(fn, order)), warning = keep, message = keep),
+      withCallingHandlers(list(batch = make_batch(fn, spec)), warning = keep, message = keep),
       error = function(condition) list(error = condition)
     )
     if (!is.null(place) && is.list(result$batch)) {
-      # If the slot has no room, the batch takes the slower way.
+      # If the slot has no room, the arrays go through the pipe, which is slower.
       result$batch <- tryCatch(put_in_slot(result$batch, place), condition = \(cnd) result$batch)
     }
-    c(result, list(said = said))
+    c(result, list(conditions = conditions))
   }
 }
 

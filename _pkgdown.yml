@@ -14,4 +14,4 @@ reference:
 articles:
   - title: Guides
     navbar: ~
-    contents: [moving-from-fit, recovery, performance, clusters]
+    contents: [moving-from-fit, examples, recovery, performance, clusters]

@@ -70,7 +70,6 @@ fleet_control <- function(
 ) {
   has_user <- interactive() || isTRUE(getOption("jupyter.in_kernel"))
   on_interrupt <- on_interrupt %||% if (has_user) "return" else "signal"
-  known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device")
   control <- list(
     isolation = as_choice(isolation, c("auto", "process", "session")),
     on_interrupt = as_choice(on_interrupt, c("return", "signal")),
@@ -81,13 +80,7 @@ fleet_control <- function(
     max_restarts = as_count(max_restarts, min = 0, null_ok = FALSE),
     checkpoint_every = as_seconds(checkpoint_every),
     step_reduction = as_choice(step_reduction, c("auto", "mean", "sum")),
-    remedies = lapply(
-      unname(remedies),
-      as_choice,
-      known,
-      arg = "remedies",
-      call = rlang::current_env()
-    ),
+    remedies = as_remedies(remedies),
     cluster = as_flag(cluster),
     worker_timeout = as_seconds(worker_timeout),
     resume = as_choice(resume, c("auto", "always", "never")),
@@ -96,6 +89,11 @@ fleet_control <- function(
     sync_batch_norm = as_flag(sync_batch_norm)
   )
   structure(control, class = "kerasfleet_control")
+}
+
+as_remedies <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device")
+  lapply(unname(x), as_choice, known, arg = arg, call = call)
 }
 
 #' @export

@@ -1,7 +1,10 @@
 # Knits each vignettes/*.Rmd.orig into an .Rmd with its results and no code to run,
-# so that building the package needs no Python.
+# so that building the package needs no Python. To knit only some, name them:
+# `Rscript tools/render-vignettes.R examples recovery`.
 setwd("vignettes")
-for (source in dir(pattern = "[.]Rmd[.]orig$")) {
+chosen <- commandArgs(trailingOnly = TRUE)
+sources <- if (length(chosen)) paste0(chosen, ".Rmd.orig") else dir(pattern = "[.]Rmd[.]orig$")
+for (source in sources) {
   callr::r(args = list(source), timeout = 900, function(source) {
     options(keras.verbose = 2, width = 90)
     knitr::opts_chunk$set(collapse = TRUE, comment = "#>", error = FALSE, fig.path = "figures/")

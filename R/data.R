@@ -34,7 +34,8 @@ describe_data <- function(
   if (kind == "dataset") {
     # A dataset's threads may call R. reticulate can deadlock if the first two such calls
     # come together, so this makes the first one alone.
-    suspendInterrupts(core()$open_the_way(do_nothing))
+    suspendInterrupts(core()$call_r_from_a_thread(do_nothing))
+    core$feeders <- the$feeders
   }
   if (!kind %in% c("generator", "indexed")) {
     return(list(core = c(core, value = list(x))))

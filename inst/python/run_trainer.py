@@ -10,15 +10,12 @@ from kerasfleet import posix
 def main(parent: int, channel_fd: int, *feed_fds: int) -> None:
     posix.become_child(parent)
     posix.print_stacks_on_request()
-    # TensorFlow imports Keras if it can, which would double the start-up time.
-    sys.modules["keras"] = None  # type: ignore[assignment]
 
     from kerasfleet.channel import Channel, Pickled
-    from kerasfleet.trainer.devices import claim_devices
-    from kerasfleet.trainer.loop import Trainer
+    from kerasfleet.trainer.loop import serve
 
     channel = Channel(socket.socket(fileno=channel_fd), Pickled())
-    Trainer(channel, feed_fds, claim_devices, on_close=lambda: os._exit(0)).serve()
+    serve(channel, feed_fds, on_close=lambda: os._exit(0))
 
 
 if __name__ == "__main__":

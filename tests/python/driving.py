@@ -29,7 +29,8 @@ make_devices(os.environ.get("KERASFLEET_TEST_DEVICES", "CPU"))
 
 import keras  # noqa: E402
 
-from kerasfleet.api import Run  # noqa: E402
+from defaults import CONTROL  # noqa: E402
+from kerasfleet.bridge.api import Run  # noqa: E402
 
 ROWS = (7, 8, 1, 5, 6)
 
@@ -38,7 +39,7 @@ def drive(job, model, batches, control=None, **arguments):
     """The outcome, with the texts of "warnings", of "messages" and of what was "printed"."""
     arguments = {
         "data": {"kind": "iterator", "value": iter(batches)},
-        "control": {"isolation": "session", "step_timeout": 60, **(control or {})},
+        "control": {**CONTROL, "isolation": "session", "step_timeout": 60, **(control or {})},
         "env": dict(os.environ),
         **arguments,
     }

@@ -1,38 +1,107 @@
-"""What may import what; ARCHITECTURE.md says why."""
+"""What may import what, and where private APIs may be used. ARCHITECTURE.md says why."""
 
 import ast
+import re
+import subprocess
+import sys
 from pathlib import Path
+
+import pytest
 
 import kerasfleet
 
-BELOW = {
-    "batches": set(),
-    "checkpoint": set(),
-    "feed": set(),
-    "trainer": {"feed"},
-    "supervisor": {"trainer"},
-    "program": {"batches"},
-    "sources": {"batches", "checkpoint"},
-    "cluster": {"supervisor"},
+ROOT = Path(kerasfleet.__file__).parent
+MODULES = {path.relative_to(ROOT).as_posix(): path for path in sorted(ROOT.rglob("*.py"))}
+
+# A folder imports only those on later lines. The modules at the top come last.
+LAYERS = [
+    {"bridge"},
+    {"ending"},
+    {"jobs"},
+    {"engine"},
+    {"cluster"},
+    {"supervisor"},
+    {"trainer"},
+    {"backends"},
+    {"program"},
+    {"sources"},
+    {"batches", "feed", "checkpoint"},
+    {path.stem for path in ROOT.glob("*.py")},
+]
+LIBRARIES = {
+    "tensorflow": ("backends/tensorflow/", "sources/tf_data/"),
+    "jax": ("backends/jax/",),
+    "keras": (),  # It is reached through the model, which may be of Keras 2 or 3.
+    "tf_keras": (),
 }
+PRIVATE = ("program/keras_private.py", "backends/tensorflow/private.py")
 
 
-def imports_of(folder):
-    for path in (Path(kerasfleet.__file__).parent / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
-            elif isinstance(node, ast.Import):
-                yield from (alias.name.split(".") for alias in node.names)
+def nodes(module):
+    return ast.walk(ast.parse(MODULES[module].read_text()))
 
 
-def test_each_folder_imports_only_those_below_it_and_never_keras():
-    for folder, allowed in BELOW.items():
-        names = list(imports_of(folder))
-        ours = {name[1] for name in names if name[0] == "kerasfleet"} & {
-            *BELOW,
-            "session",
-            "ending",
-        }
-        assert ours - {folder} == allowed, folder
-        assert not any(name[0] == "keras" for name in names), folder
+def imports(module):
+    for node in nodes(module):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def layer(name):
+    (number,) = (i for i, names in enumerate(LAYERS) if name in names)
+    return number
+
+
+def test_imports_go_down_the_layers():
+    for module in MODULES:
+        own = module.removesuffix(".py").split("/")[0]
+        for other in {name[1] for name in imports(module) if name[0] == "kerasfleet"} - {own}:
+            both_at_top = layer(own) == layer(other) == len(LAYERS) - 1
+            assert both_at_top or layer(other) > layer(own), f"{module} imports {other}"
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_a_library_is_imported_only_in_its_own_folders(library):
+    folders = LIBRARIES[library]
+    for module in MODULES:
+        for name in () if module.startswith(folders) else imports(module):
+            assert name[0] != library, module
+            assert not "/".join([*name[1:], ""]).startswith(folders), module
+
+
+def private_names(module):
+    """Attributes of other objects, and whole strings, that begin with an underscore."""
+    every = list(nodes(module))
+    in_text = {
+        id(part) for node in every if isinstance(node, ast.JoinedStr) for part in node.values
+    }
+    for node in every:
+        name = None
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()"):
+            name = node.attr
+        if isinstance(node, ast.Constant) and id(node) not in in_text:
+            name = str(node.value)
+        if name and re.fullmatch(r"_[a-z]\w+", name):
+            yield name
+
+
+def test_private_apis_are_used_in_two_modules_only():
+    documented = {"_exit", "_current_frames"}  # of Python itself
+    for module in MODULES.keys() - PRIVATE:
+        assert set(private_names(module)) <= documented, module
+        assert not any(name[1:2] in (["python"], ["_src"]) for name in imports(module)), module
+
+
+def test_the_core_and_its_policies_need_no_backend():
+    tests = Path(__file__).parent
+    policies = ["supervisor/test_policies", "supervisor/test_diagnosis", "ending/test_states"]
+    policies += ["cluster/test_membership", "sources/test_cursor", "feed/test_store"]
+    code = (
+        f"import sys; sys.modules.update(dict.fromkeys({list(LIBRARIES)}));"
+        "import pytest, kerasfleet.bridge.api; sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    command = [sys.executable, "-B", "-c", code, *(f"{tests / name}.py" for name in policies)]
+    run = subprocess.run(command, cwd=ROOT.parent, capture_output=True, text=True, timeout=120)
+    assert run.returncode == 0, run.stdout + run.stderr

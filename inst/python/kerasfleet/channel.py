@@ -110,10 +110,10 @@ class Channel:
         messages, self._inbox = self._inbox, []
         return messages
 
-    def exchange(self, timeout: float, bell: socket.socket | None = None) -> list[Any]:
-        """Like `receive`, but goes on sending too. A readable `bell` ends the wait."""
+    def exchange(self, timeout: float, wakeup: socket.socket | None = None) -> list[Any]:
+        """Like `receive`, but goes on sending too. A readable `wakeup` ends the wait."""
         if timeout and not self.closed:
-            others = {bell: selectors.EVENT_READ} if bell else {}
+            others = {wakeup: selectors.EVENT_READ} if wakeup else {}
             wait_for({self.socket: self.events, **others}, timeout)
         self._write()
         return self.receive(0)

@@ -19,13 +19,12 @@ AVAILABLE = os.name == "posix"
 SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if AVAILABLE else ()
 _SESSION_SIGNALS = (signal.SIGINT, *SCHEDULER_SIGNALS)
 _PR_SET_PDEATHSIG = 1
-_locked: set[Path] = set()
 
 
 def spawn(
     command: Sequence[str], env: Mapping[str, str], log: IO[bytes], fds: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
-    """Starts a child that is deaf, from birth, to the signals meant for the session."""
+    """Starts a child in which the signals meant for the session are blocked from the start."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _SESSION_SIGNALS)
     try:
         return subprocess.Popen(
@@ -111,16 +110,13 @@ def locking(folder: Path) -> Iterator[None]:
     """Holds a folder's lock, if its file system has locks. Raises BlockingIOError if it is taken.
 
     A record lock ends with its process, and no fork inherits it. But it does not keep a
-    process out of its own locks, so those are listed.
+    process out of its own locks, so the process's open files are searched too.
     """
     path = folder.resolve() / ".lock"
-    if path in _locked:
-        raise BlockingIOError
     with contextlib.ExitStack() as stack:
-        _locked.add(path)
-        stack.callback(_locked.remove, path)
         try:
             if AVAILABLE:
+                _refuse_if_open(path)
                 _lock(stack.enter_context(path.open("ab")), path)
                 stack.callback(path.unlink, missing_ok=True)
         except BlockingIOError:
@@ -128,6 +124,16 @@ def locking(folder: Path) -> Iterator[None]:
         except OSError:
             pass  # A folder that is read-only, or cannot be locked, can still be used.
         yield
+
+
+def _refuse_if_open(path: Path) -> None:
+    for name in os.listdir("/dev/fd") if path.exists() else ():
+        try:
+            is_open = os.path.samestat(os.fstat(int(name)), path.stat())
+        except OSError:  # such as the descriptor by which the folder was listed
+            continue
+        if is_open:
+            raise BlockingIOError
 
 
 def _lock(file: IO[bytes], path: Path) -> None:

@@ -7,14 +7,14 @@ The trainer carries out commands in the order sent, and answers each with `Done`
     Load     add a step, and the variables it brings  -
     Clear    drop all steps and variables             -
     Assign   set variables                            -
-    Run      run a step on a batch from the feed      predictions, or a Reading
+    RunStep  run a step on a batch from the feed      predictions, or a Reading
     Read     send what changed                        Reading
 
-Consecutive `Run`s may share one `Done`. `Halt` alone jumps the queue: from then
-on all `Run`s are skipped. After `Failed` the trainer does nothing more.
+Consecutive `RunStep`s may share one `Done`. `Halt` alone jumps the queue: from then
+on all `RunStep`s are skipped. After `Failed` the trainer does nothing more.
 
-A trainer counts the `counted` runs that its variables hold, and each `Reading` has
-that number. The session takes its position from there alone.
+The trainer counts the steps of the user's call that have gone into its variables, and each
+`Reading` has that number. The session takes its position from there alone.
 """
 
 from __future__ import annotations
@@ -51,7 +51,11 @@ class TensorType:
 
 @dataclass(frozen=True)
 class Variable:
-    """A variable of the program. An idle replica's change to a `per_row` one is undone."""
+    """A variable of the program.
+
+    A `per_row` one is updated from a replica's own rows. A replica that has none in a step
+    runs a spare row, and what that did to the variable is undone.
+    """
 
     key: str
     type: TensorType
@@ -72,22 +76,22 @@ class Constant:
 
 @dataclass(frozen=True)
 class Step:
-    """One traced step of one replica, as the function `entry` of a graph's library.
+    """One traced step, whose `code` only the backend that wrote it can read.
 
-    Its inputs are the fields of `program.collectives.Group`, the batch's arrays,
-    then `captures`. Steps with the same `plan` run the same collective operations.
+    It takes a batch's arrays and its `captures`, and changes the variables in `writes`. Steps
+    with the same `plan` exchange the same values between replicas.
     """
 
     number: int
     kind: Kind
-    graph: bytes
-    entry: str
+    code: bytes
     batch: tuple[TensorType, ...]
     captures: tuple[Variable | Table | Constant, ...]
     writes: frozenset[str]
     plan: str
-    raw_random: bool
     xla: Xla = Xla.OFF
+    entry: str = ""  # the name of the function to call, if `code` has several
+    raw_random: bool = False  # whether it draws random numbers that no variable decides
 
 
 @dataclass(frozen=True)
@@ -121,9 +125,13 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Start:
-    """In a cluster, `peers` has the address of each trainer, and this is number `rank`."""
+    """In a cluster, `peers` has the address of each trainer, and this is number `rank`.
+
+    A GPU that `devices` names more than once is divided into parts of `part_mb` megabytes.
+    """
 
     devices: tuple[str, ...]
+    backend: str = "tensorflow"
     nccl: bool = True
     deterministic: bool = False
     peers: tuple[str, ...] = ()
@@ -131,6 +139,7 @@ class Start:
     in_session: bool = False  # on a thread, where the devices keep the session's names
     tf32: bool = True
     op_libraries: tuple[str, ...] = ()
+    part_mb: float | None = None
 
 
 @dataclass(frozen=True)
@@ -145,24 +154,24 @@ class Clear:
 
 @dataclass(frozen=True)
 class Assign:
-    """`steps` is given with a whole snapshot: the counted runs that it holds."""
+    """With a whole snapshot, `steps` says how many of the call's steps it holds."""
 
     values: dict[str, Copies]
     steps: int | None = None
 
 
 @dataclass(frozen=True)
-class Run:
-    """`rows` of the batch count here, out of `total` in all.
+class RunStep:
+    """This worker has `rows` of the batch, and `all_rows` has that number for each worker.
 
-    With a `guard`, the trainer skips runs once that variable is not finite, up to a `Read`
-    with `resume`. A `counted` run is a step of the user's call, and no validation of a fit.
+    `guard` is the key of a variable. Once that is not finite, the trainer skips all runs up to
+    a `Read` with `resume`. All runs are `counted` except those of a fit's validation.
     """
 
     step: int
     ticket: Ticket
     rows: int
-    total: int
+    all_rows: tuple[int, ...]
     guard: str | None = None
     counted: bool = False
 
@@ -180,7 +189,7 @@ class Halt:
     pass
 
 
-Command = Start | Load | Clear | Assign | Run | Read
+Command = Start | Load | Clear | Assign | RunStep | Read
 
 Printed = tuple[tuple[str, str], ...]
 """What steps have printed: "stdout" or "stderr", and the text."""
@@ -198,13 +207,13 @@ class Reading:
 
 @dataclass(frozen=True)
 class Done:
-    """`count` commands took `seconds`, after the trainer had been `idle` for want of one."""
+    """`count` commands took `seconds`. Before them, the trainer had waited for `idle` seconds."""
 
     count: int
     seconds: float
     result: Reading | tuple[Array, ...] | None = None
     skipped: bool = False
-    halted: bool = False
+    guard_tripped: bool = False
     idle: float = 0.0
     printed: Printed = ()
 

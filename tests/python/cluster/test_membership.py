@@ -8,13 +8,9 @@ from pathlib import Path
 import pytest
 
 from kerasfleet.cluster.membership import find_cluster
+from kerasfleet.cluster.slurm_lists import expand_counts, expand_nodes
 
 GPUS = ["GPU:0", "GPU:1", "GPU:2", "GPU:3"]
-
-
-@pytest.fixture(autouse=True)
-def _own_environment(monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
 
 
 def slurm(task, node, local, **more):
@@ -94,3 +90,9 @@ def test_a_chief_comes_first_and_one_task_is_no_cluster():
     assert cluster.share_of(GPUS) == GPUS[2:]
     assert find_cluster({"TF_CONFIG": "{}"}) is None
     assert find_cluster({"SLURM_STEP_NUM_TASKS": "1", "SLURM_NTASKS": "4"}) is None
+
+
+def test_slurms_short_lists_are_expanded():
+    names = "a08 a09 a10 a12 b r1n1 r1n2 r2n1 r2n2"
+    assert expand_nodes("a[08-10,12],b,r[1-2]n[1-2]") == names.split()
+    assert expand_counts("2(x3),1") == [2, 2, 2, 1]

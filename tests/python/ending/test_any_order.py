@@ -13,16 +13,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from defaults import SETTINGS
 from kerasfleet import protocol
 from kerasfleet.cluster.team import Team
 from kerasfleet.ending.ending import Ending
 from kerasfleet.ending.states import Event, Phase
 from kerasfleet.ending.winding_down import WindingDown
+from kerasfleet.engine import engine
 from kerasfleet.errors import GeneratorError, TrainerError
+from kerasfleet.notices import Notices
 from kerasfleet.routines import Status
-from kerasfleet.session import engine
-from kerasfleet.session.notices import Notices
-from kerasfleet.session.settings import Settings
 from kerasfleet.supervisor.replay import ReplayLog
 from kerasfleet.supervisor.supervisor import Recovery, Supervisor
 from kerasfleet.supervisor.watchdog import Watchdog
@@ -52,9 +52,9 @@ class FakeTrainer:
 
     def carry_out(self, command):
         match command:
-            case protocol.Run() if self.halted:
+            case protocol.RunStep() if self.halted:
                 return protocol.Done(1, 0, skipped=True)
-            case protocol.Run():
+            case protocol.RunStep():
                 self.trained.append(self.feed.batches[command.ticket])
                 self.steps += command.counted
             case protocol.Assign(values, steps):
@@ -112,8 +112,8 @@ class AnyOrder(RuleBasedStateMachine):
         watchdog.limit = lambda _: -1 if self.trainer.stalled else np.inf
         recovery = Recovery(launch, protocol.Start(("CPU:0",)), {}, max_restarts=3)
         self.supervisor = Supervisor(recovery, watchdog, ReplayLog(feed.release))
-        program = SimpleNamespace(state=state)
-        parts = program, self.supervisor, feed, self.team, Settings(None, {}), self.notices
+        program = SimpleNamespace(state=state, steps=[])
+        parts = program, self.supervisor, feed, self.team, SETTINGS, self.notices
         self.engine = engine.Engine(*parts)
         self.engine.start()
         self.ending, self.causes = Ending(), set()
@@ -146,13 +146,15 @@ class AnyOrder(RuleBasedStateMachine):
         step = SimpleNamespace(number=0, plan="")
         traced = SimpleNamespace(step=step, signature=SimpleNamespace(dtypes=()))
         for _ in range(count):
-            list(self.engine.submit(traced, SimpleNamespace(arrays=self.submitted), 1, True))
+            self.engine.submit(traced, SimpleNamespace(arrays=self.submitted, rows=1), True, None)
             self.submitted += 1
 
     @precondition(is_free)
     @rule()
     def snapshot(self):
-        self.engine.snapshots.request()
+        self.engine.snapshot_by(0)
+        self.submit(1)
+        self.engine.snapshot_by(np.inf)
 
     @precondition(is_free)
     @rule()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from kerasfleet import posix
-from kerasfleet.feed.dataset import split_rows
+from kerasfleet.feed.chunks import split_rows
 from kerasfleet.feed.store import Blocks, Feed
 
 

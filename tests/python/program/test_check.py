@@ -14,7 +14,7 @@ from driving import (
     tf,
     twins,
 )
-from kerasfleet.program.rows.check import Check
+from kerasfleet.backends.tensorflow.rows.check import Check
 
 layers, ops = keras.layers, keras.ops
 

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from tensorflow.python.distribute import values_util
+from tensorflow.python.ops import nn_ops
 
 from driving import assert_same_answer, dense, drive, fit, keras, regression, tf, twins
 
@@ -217,7 +219,14 @@ def test_a_trace_leaves_keras_and_tensorflow_as_they_were(wrap, status):
     bases = [keras.Loss, keras.Metric, keras.Layer, keras.Optimizer, keras.random.SeedGenerator]
     bases += [tf.GradientTape, type(tf.function(lambda: None))]
     owners = [cls for base in bases for cls in classes(base)]
-    before = methods()
+    owners += [values_util, nn_ops, tf.compat.v1.nn, model.optimizer]
+    graph = tf.compat.v1.get_default_graph()
+
+    def private_state():
+        stacks = graph._distribution_strategy_stack, graph._variable_creator_stack
+        return nn_ops.config, model.optimizer._distribution_strategy, *map(list, stacks)
+
+    before = methods(), private_state()
     outcome = drive("fit", model, regression(), {"step_reduction": "sum"}, devices=2)
     assert outcome["status"] == status
-    assert methods() == before
+    assert (methods(), private_state()) == before

@@ -140,7 +140,8 @@ def test_plain_batch_normalisation_ignores_idle_replicas():
     reference.train_on_batch(*batches[0])
     ours, theirs = model.layers[2], reference.layers[2]
     assert all(np.isfinite(weight).all() for weight in model.get_weights())
-    np.testing.assert_allclose(ours.moving_mean, theirs.moving_mean / 3, atol=1e-6)
+    np.testing.assert_allclose(ours.moving_mean, theirs.moving_mean, atol=1e-6)
+    np.testing.assert_allclose(ours.moving_variance, theirs.moving_variance, atol=1e-6)
 
 
 def test_lookup_tables():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from driving import ROWS, assert_same_answer, dense, keras, regression, tf
-from kerasfleet.program.collectives import Collectives
+from kerasfleet.backends.tensorflow.graph.collectives import Collectives
 
 layers, losses, metrics, ops = keras.layers, keras.losses, keras.metrics, keras.ops
 

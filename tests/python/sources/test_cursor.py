@@ -11,6 +11,7 @@ from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.record import Position, Stage
 from kerasfleet.protocol import TensorType
+from kerasfleet.settings import Data
 from kerasfleet.sources.fingerprint import fingerprint
 from kerasfleet.sources.indexed import Arrays
 
@@ -33,9 +34,8 @@ def result_of(routine):
 
 def arrays(array, size=None, steps=None, dtype="float32"):
     whole = Batch([0], (array,), (TensorType(dtype, (None,)),))
-    source = Arrays(whole, range(len(array)), size, steps, True, AsTheyAre())
-    source.stride = steps
-    return source
+    data = Data("arrays", steps=steps, batch_size=size, shuffle=True)
+    return Arrays(whole, range(len(array)), data, steps, AsTheyAre())
 
 
 def run(position, size, steps, workers, budget, seen):
@@ -43,7 +43,7 @@ def run(position, size, steps, workers, budget, seen):
     sources = [arrays(np.arange(ROWS), size, steps) for _ in range(workers)]
     for rank, source in enumerate(sources):
         source.divide(rank, workers)
-        source.resumed = position
+        source.start_at(0, 0, position)
     first, epoch, step, stage = sources[0], position.epoch, position.step, position.stage
     for _ in range(budget):
         if stage is Stage.VALIDATING:

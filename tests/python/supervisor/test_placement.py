@@ -11,17 +11,18 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
+from defaults import SETTINGS
 from driving import assert_same_weights, dense, drive, fit, one_device, regression, twins
+from kerasfleet.backends.choose import backend_of
+from kerasfleet.backends.tensorflow.op_libraries import loaded_op_libraries
+from kerasfleet.backends.tensorflow.running.devices import claim_devices, local_names
 from kerasfleet.cluster.membership import Cluster
+from kerasfleet.engine import placement
 from kerasfleet.errors import ArgumentError
+from kerasfleet.notices import Notices
 from kerasfleet.protocol import Start
-from kerasfleet.session import placement
-from kerasfleet.session.notices import Notices
-from kerasfleet.session.op_libraries import loaded_op_libraries
-from kerasfleet.session.settings import Settings
 from kerasfleet.supervisor.devices import Gpu
 from kerasfleet.supervisor.remedies import Remedy, apply
-from kerasfleet.trainer.devices import claim_devices, local_names
 
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(3)]
 CLUSTER = Cluster(1, 2, "a", ("a", 1), "job", frozenset("a"), neighbours=(1, 2), crowd=2)
@@ -29,11 +30,12 @@ CLUSTER = Cluster(1, 2, "a", ("a", 1), "job", frozenset("a"), neighbours=(1, 2),
 
 @pytest.fixture
 def place(monkeypatch):
-    def run(gpus, cluster=None, exclusive=False):
+    def run(gpus, cluster=None, exclusive=False, parts=None):
+        monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: parts)
         monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:gpus])
         monkeypatch.setattr(placement, "query_gpus", lambda _: [Gpu(9, 10, exclusive)] * gpus)
-        model, settings = keras.Sequential(), Settings(None, {})
-        return placement.place(model, settings, [], Notices(), cluster, bool(cluster)).start
+        session = backend_of(keras.Sequential()).devices()
+        return placement.place(session, SETTINGS, [], Notices(), cluster, bool(cluster)).start
 
     return run
 
@@ -53,6 +55,7 @@ def test_a_child_sees_only_its_own_gpus(remedies, own, monkeypatch):
 
 def test_a_child_without_its_gpu_names_the_variable(monkeypatch):
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:1])
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: None)
     env = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
     outcome = drive("fit", dense(), regression(), {"isolation": "process"}, env=env)
     assert [incident["remedy"] for incident in outcome["incidents"]] == ["none"]
@@ -66,6 +69,17 @@ def test_workers_that_share_a_card_use_the_ring(place):
         (("GPU:0",), False),
         (("GPU:1",), True),
     ]
+
+
+def test_a_card_that_the_session_has_divided_is_divided_alike_and_uses_the_ring(place, monkeypatch):
+    parts, divided = [tf.config.LogicalDeviceConfiguration(512)] * 3, []
+    start = place(1, parts=parts)
+    assert (start.devices, start.nccl) == (("GPU:0",) * 3, False)
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: GPUS)
+    monkeypatch.setattr(tf.config, "set_visible_devices", lambda *_: None)
+    monkeypatch.setattr(tf.config, "set_logical_device_configuration", lambda *a: divided.append(a))
+    claim_devices(start)
+    assert divided == [(GPUS[0], parts)]
 
 
 def test_exclusive_mode_is_refused_in_a_cluster(place):

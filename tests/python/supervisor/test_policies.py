@@ -3,15 +3,28 @@ from types import SimpleNamespace
 import pytest
 
 from kerasfleet.errors import ArgumentError
-from kerasfleet.protocol import Block, Cell, Load, Read, Run, Start, Ticket, Xla
+from kerasfleet.protocol import (
+    Block,
+    Cell,
+    Load,
+    Read,
+    RunStep,
+    Start,
+    TensorType,
+    Ticket,
+    Variable,
+    Xla,
+)
 from kerasfleet.supervisor.devices import choose_devices
 from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
+from kerasfleet.supervisor.pacing import Backlog, snapshot_due
 from kerasfleet.supervisor.remedies import Remedy, next_remedy
-from kerasfleet.supervisor.watchdog import Backlog, Watchdog, snapshot_due
+from kerasfleet.supervisor.watchdog import Watchdog
+from kerasfleet.values import Role
 
 
 def run(step=0, size=100):
-    return Run(step, Ticket(Block(0, 0, size), (), size), 1, 1)
+    return RunStep(step, Ticket(Block(0, 0, size), (), size), 1, (1,))
 
 
 def warmed(*seconds, step_timeout=None):
@@ -38,7 +51,8 @@ def test_a_first_call_has_the_startup_timeout_again_after_a_restart():
 
 def test_a_large_snapshot_gets_more_time():
     watchdog = warmed(1, step_timeout=5)
-    watchdog.state_bytes = 4e9
+    large = Variable("model/0", TensorType("float32", (10**9,)), Role.SHARED, False)
+    watchdog.finished(Load(SimpleNamespace(captures=[large], xla=Xla.OFF)), 0)
     assert watchdog.limit(Read()) > 200
 
 
@@ -75,9 +89,11 @@ def test_devices_come_from_the_argument_the_scope_or_the_machine():
 
 def test_compiling_for_a_new_shape_is_no_stall():
     def of_rows(rows):
-        return Run(0, Ticket(Block(0, 0, 9), (Cell(0, 9, "uint8", (rows,), False),), 9), rows, rows)
+        return RunStep(
+            0, Ticket(Block(0, 0, 9), (Cell(0, 9, "uint8", (rows,), False),), 9), rows, (rows,)
+        )
 
     watchdog = Watchdog(5, startup_timeout=900)
-    watchdog.finished(Load(SimpleNamespace(number=0, xla=Xla.ON)), 0)
+    watchdog.finished(Load(SimpleNamespace(number=0, captures=(), xla=Xla.ON)), 0)
     watchdog.finished(of_rows(8), 100)
     assert (watchdog.limit(of_rows(8)), watchdog.limit(of_rows(7))) == (5, 900)

@@ -10,11 +10,12 @@ import psutil
 import pytest
 import tensorflow as tf
 
+from defaults import SETTINGS
 from driving import assert_same_answer, assert_same_weights, dense, fit, regression, twins
+from kerasfleet.backends.choose import backend_of
 from kerasfleet.channel import Channel
-from kerasfleet.session import placement
-from kerasfleet.session.notices import Notices
-from kerasfleet.session.settings import Settings
+from kerasfleet.engine import placement
+from kerasfleet.notices import Notices
 from kerasfleet.supervisor import hosts
 from kerasfleet.supervisor.devices import Gpu
 
@@ -24,14 +25,14 @@ import os, runpy, sys
 sys.path.insert(0, os.path.dirname(sys.argv[2]))
 sys.modules["keras"] = None
 from tensorflow.python.framework.config import is_op_determinism_enabled
-from kerasfleet.trainer.replicas import Replicas
+from kerasfleet.backends.tensorflow.running.replicas import Replicas
 path, original = sys.argv[1], Replicas.__init__
 def init(self, start):
     original(self, start)
     state = os.environ.get("NCCL_P2P_DISABLE"), start.nccl, is_op_determinism_enabled()
     assert os.environ["NCCL_DEBUG"]
     with open(path, "w") as file:
-        print(len(self.devices), *state, file=file)
+        print(len(self._strategy.devices), *state, file=file)
 Replicas.__init__ = init
 sys.argv = sys.argv[2:]
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -78,14 +79,15 @@ def test_determinism_allows_raw_random_ops_and_keeps_replicas_apart():
 def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason, monkeypatch):
     gpus = [tf.config.LogicalDevice("/device:GPU:0", "GPU")]
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: gpus)
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: None)
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda: gpus)
     monkeypatch.setattr(placement, "query_gpus", lambda _: [card])
     monkeypatch.setattr(placement, "ProcessHost", lambda *_: "process")
     monkeypatch.setattr(placement, "ThreadHost", lambda *_: "thread")
     notices = Notices()
-    recovery = placement.place(keras.Sequential(), Settings(None, {}), [], notices)
+    recovery = placement.place(backend_of(keras.Sequential()).devices(), SETTINGS, [], notices)
     assert recovery.launch({}) == ("thread" if reason else "process")
-    assert [reason in notice["text"] for notice in notices.waiting] == [True] * bool(reason)
+    assert [reason in notice.text for notice in iter(notices.take, None)] == [True] * bool(reason)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

@@ -10,15 +10,18 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import config
 
 from driving import assert_same_answer, dense, fit, keras, regression, tf
+from kerasfleet.backends.choose import backend_of
+from kerasfleet.backends.tensorflow.running.dataset import chunk_dataset
+from kerasfleet.backends.tensorflow.running.library import Adaptation, adapted_functions
+from kerasfleet.backends.tensorflow.running.step import ReplicatedStep
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.matching import split_parts
-from kerasfleet.feed.dataset import Lane
+from kerasfleet.feed.chunks import ChunkQueue
 from kerasfleet.feed.store import Blocks, Feed
+from kerasfleet.notices import Notices
+from kerasfleet.program.backend import Target
 from kerasfleet.program.program import Program
-from kerasfleet.program.trace import Target
-from kerasfleet.protocol import Kind, Run, TensorType
-from kerasfleet.trainer.library import Adaptation, adapted_functions
-from kerasfleet.trainer.step import ReplicatedStep
+from kerasfleet.protocol import Kind, RunStep, TensorType
 
 layers = keras.layers
 IMAGES, LABELS = np.ones((4, 4, 4, 3), "f4"), np.arange(4) % 3
@@ -27,7 +30,8 @@ FUSED = {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
 
 def on_gpus(model, batch, seeded=False, deterministic=False):
     """The functions that a trainer with two GPUs would load."""
-    program = Program(model, Target(True, True, deterministic=seeded), None, lambda *_: None)
+    target = Target(True, True, seeded, seeded, "auto", False)
+    program = Program(model, backend_of(model), target, None, Notices())
     parts = split_parts(batch, any_length=False)
     conformed = Conformer(program.layout(Kind.TRAIN), False).conform(parts)
     step = program.trace_for(Kind.TRAIN, conformed).step
@@ -105,13 +109,12 @@ def test_bfloat16_trains():
 def test_no_replicas_rows_pass_through_another_replicas_device(monkeypatch):
     partitions, run = [], ReplicatedStep.run
 
-    def recording(self):
+    def recording(self, first):
         context.enable_run_metadata()
         with tf.device("CPU:1"):  # TensorFlow would prefer this device if it were a GPU.
-            count = run(self)
+            run(self, first)
         partitions.extend(context.export_run_metadata().function_graphs[-1].partition_graphs)
         context.disable_run_metadata()
-        return count
 
     monkeypatch.setattr(ReplicatedStep, "run", recording)
     fit(dense(), regression([6]), ["CPU:1", "CPU:2"])
@@ -130,15 +133,17 @@ def test_no_replicas_rows_pass_through_another_replicas_device(monkeypatch):
 def test_determinism_leaves_the_prefetching_on():
     with contextlib.ExitStack() as stack:
         feed = stack.enter_context(contextlib.closing(Feed()))
-        lane = Lane([TensorType("float32", (None,))], Blocks(feed.fds), 1)
-        stack.callback(lane.close)
+        batch_queue = ChunkQueue(Blocks(feed.fds))
+        stack.callback(batch_queue.close)
         config.enable_op_determinism()
         stack.callback(config.disable_op_determinism)
         for position in (0, 2):
-            lane.push(position, Run(0, feed.put([np.ones(2, "f4")], ["float32"]), 2, 2))
-        chunks = iter(lane.dataset())
+            batch_queue.push(
+                position, RunStep(0, feed.put([np.ones(2, "f4")], ["float32"]), 2, (2,))
+            )
+        chunks = iter(chunk_dataset(batch_queue, [TensorType("float32", (None,))], 1))
         next(chunks)
         deadline = time.monotonic() + 30
-        while lane._waiting:
+        while len(batch_queue):
             assert time.monotonic() < deadline
             time.sleep(0.01)

@@ -1,7 +1,5 @@
 """`jit_compile` on one replica."""
 
-import pytest
-
 from driving import (
     assert_same_answer,
     assert_same_weights,

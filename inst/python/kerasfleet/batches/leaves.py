@@ -73,7 +73,7 @@ def _dense(value: Any, label: str, text_wanted: bool = False) -> Array:
 
 
 def _from_slot(cell: dict[str, Any]) -> Array:
-    """An array that a worker has written into a file, in R's order; see R/worker.R."""
+    """An array that a loader has written into a file, in R's order; see R/loader_process.R."""
     memory = mmap.mmap(cell["fd"], 0, access=mmap.ACCESS_READ)
     array: Array = np.ndarray(cell["shape"], cell["dtype"], memory, int(cell["offset"]), order="F")
     return array.astype(bool) if cell["logical"] else array

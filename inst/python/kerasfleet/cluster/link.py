@@ -39,7 +39,7 @@ def listen(cluster: Cluster, port: int) -> socket.socket:
 
 
 class Link:
-    """`bell` is readable while `inbox` has news."""
+    """`wakeup` is readable while `inbox` has news."""
 
     def __init__(self, cluster: Cluster, key: bytes, timeout: float) -> None:
         self.inbox: deque[Message] = deque()
@@ -54,24 +54,24 @@ class Link:
         self._missed: list[Message] = []  # by those that are still awaited
         self._closing = threading.Event()
         self._listener = self._open_listener() if cluster.rank == 0 else None
-        self.bell, self._ringer = socket.socketpair()
-        self.bell.setblocking(False)
-        self._ringer.setblocking(False)
+        self.wakeup, self._thread_wakeup = socket.socketpair()
+        self.wakeup.setblocking(False)
+        self._thread_wakeup.setblocking(False)
         self._thread = threading.Thread(target=self._serve, name="kerasfleet-link", daemon=True)
         self._thread.start()
 
     def post(self, message: Message) -> None:
         self._outbox.append(message)
-        _ring(self.bell)
+        _wake(self.wakeup)
 
-    def hush(self) -> None:
-        _drain(self.bell)
+    def clear_wakeup(self) -> None:
+        _drain(self.wakeup)
 
     def close(self) -> None:
         self._closing.set()
-        _ring(self.bell)
+        _wake(self.wakeup)
         self._thread.join(3 * _GREETING_SECONDS)
-        self.bell.close()
+        self.wakeup.close()
 
     def _open_listener(self) -> socket.socket:
         try:
@@ -101,10 +101,12 @@ class Link:
             self._hang_up()
 
     def _wait(self) -> None:
-        events = {sock: selectors.EVENT_READ for sock in (self._ringer, self._listener) if sock}
+        events = {
+            sock: selectors.EVENT_READ for sock in (self._thread_wakeup, self._listener) if sock
+        }
         events.update({peer.socket: peer.events for peer in self._peers.values()})
         wait_for(events, _TICK)
-        _drain(self._ringer)
+        _drain(self._thread_wakeup)
 
     def _patience(self, seconds: float) -> Callable[[], bool]:
         deadline = time.monotonic() + seconds
@@ -177,7 +179,7 @@ class Link:
         if message["type"] in ("lost", "end"):
             self.alarmed_at = self.alarmed_at or time.monotonic()
         self.inbox.append(message)
-        _ring(self._ringer)
+        _wake(self._thread_wakeup)
 
     def _hang_up(self) -> None:
         """Closing with bytes unread would reset the connection, and lose the last messages."""
@@ -190,11 +192,11 @@ class Link:
             while not peer.closed and (left := deadline - time.monotonic()) > 0:
                 peer.receive(left)
             peer.close()
-        for sock in filter(None, (self._listener, self._ringer)):
+        for sock in filter(None, (self._listener, self._thread_wakeup)):
             hang_up(sock)
 
 
-def _ring(sock: socket.socket) -> None:
+def _wake(sock: socket.socket) -> None:
     with contextlib.suppress(OSError):
         sock.send(b".", getattr(socket, "MSG_NOSIGNAL", 0))
 

@@ -1,17 +1,15 @@
-"""Which cluster this process is in, by TensorFlow's resolvers."""
+"""Which cluster this process is in, by TF_CONFIG or by Slurm's environment variables."""
 
 from __future__ import annotations
 
-import os
+import json
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import tensorflow as tf
-from tensorflow.python.distribute.cluster_resolver.slurm_cluster_resolver import expand_hostlist
-
 from kerasfleet.cluster.slurm_gpus import gpu_binding, may_share_a_card
+from kerasfleet.cluster.slurm_lists import expand_counts, expand_nodes
 from kerasfleet.cluster.slurm_task import runs_alone
 from kerasfleet.errors import ArgumentError
 
@@ -28,7 +26,8 @@ class Cluster:
     address: tuple[str, int]
     job: str  # the same on all workers, and on no other job's
     hosts: frozenset[str]
-    neighbours: tuple[int, int] = (0, 1)  # its place among, and the number of, those on its GPUs
+    # Among the workers that divide this node's GPUs: this one's place, and their number.
+    neighbours: tuple[int, int] = (0, 1)
     crowd: int = 1  # the most workers that divide the GPUs of any one node
     bound_to_same_card: bool = False
 
@@ -45,8 +44,6 @@ class Cluster:
 
 
 def find_cluster(env: Mapping[str, str]) -> Cluster | None:
-    # The resolvers read Python's copy of the environment, which misses what R has set.
-    os.environ.update({k: v for k, v in env.items() if k.startswith(("TF_CONFIG", "SLURM"))})
     source = "TF_CONFIG" if env.get("TF_CONFIG") else "Slurm's environment"
     try:
         if env.get("TF_CONFIG"):
@@ -54,7 +51,7 @@ def find_cluster(env: Mapping[str, str]) -> Cluster | None:
         if int(env.get("SLURM_STEP_NUM_TASKS") or 1) <= 1 or runs_alone(env):
             return None
         return _from_slurm(env)
-    except (ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ArgumentError(
             f"{source} does not describe a cluster with this worker in it: {error}",
             'See `vignette("clusters")`, or unset it.',
@@ -62,14 +59,16 @@ def find_cluster(env: Mapping[str, str]) -> Cluster | None:
 
 
 def _from_tf_config(env: Mapping[str, str]) -> Cluster | None:
-    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
-    jobs = resolver.cluster_spec().as_dict()
+    config = json.loads(env["TF_CONFIG"])
+    jobs, own = config.get("cluster", {}), config.get("task", {})
     tasks = [(job, i) for job in ("chief", "worker") for i in range(len(jobs.get(job, ())))]
     if len(tasks) < 2:
         return None
-    if (task := (resolver.task_type, resolver.task_id)) not in tasks:
+    if (task := (own.get("type"), int(own.get("index", -1)))) not in tasks:
         raise ValueError(f"its task {task} is no chief or worker of it.")
-    rank, addresses = tasks.index(task), [jobs[job][i] for job, i in tasks]
+    # A job lists its addresses, or else has them under their numbers.
+    addresses = [jobs[job][i if isinstance(jobs[job], list) else str(i)] for job, i in tasks]
+    rank = tasks.index(task)
     hosts = [address.rpartition(":")[0].strip("[]") for address in addresses]
     address = hosts[0], int(addresses[0].rpartition(":")[2])
     neighbours = hosts[:rank].count(hosts[rank]), hosts.count(hosts[rank])
@@ -81,20 +80,18 @@ def _from_tf_config(env: Mapping[str, str]) -> Cluster | None:
 
 
 def _from_slurm(env: Mapping[str, str]) -> Cluster:
-    # Left to itself, the resolver calls nvidia-smi, and finds no tasks where there is no GPU.
-    resolver = tf.distribute.cluster_resolver.SlurmClusterResolver(
-        gpus_per_node=int(env["SLURM_STEP_NUM_TASKS"]), gpus_per_task=1, auto_set_gpu=False
-    )
-    hosts = [task.rpartition(":")[0] for task in resolver.cluster_spec().job_tasks("worker")]
-    # The resolver sorts nodes by name, whereas Slurm puts task 0 on the first that it lists.
-    first, host = expand_hostlist(env["SLURM_STEP_NODELIST"])[0], env["SLURMD_NODENAME"]
+    nodes = expand_nodes(env["SLURM_STEP_NODELIST"])
+    counts = expand_counts(env["SLURM_STEP_TASKS_PER_NODE"])
+    hosts = [node for node, count in zip(nodes, counts, strict=True) for _ in range(count)]
+    first, host = nodes[0], env["SLURMD_NODENAME"]  # Slurm puts task 0 on the first node.
     job = f"{env['SLURM_JOB_ID']}.{env.get('SLURM_STEP_ID')}"
     port = int(
         env.get("KERASFLEET_PORT") or _SLURM_PORTS[zlib.crc32(job.encode()) % len(_SLURM_PORTS)]
     )
     neighbours = int(env["SLURM_LOCALID"]), hosts.count(host)
     crowd = max(Counter(hosts).values())
-    cluster = Cluster(resolver.task_id, len(hosts), host, (first, port), job, frozenset(hosts))
+    rank = int(env["SLURM_PROCID"])
+    cluster = Cluster(rank, len(hosts), host, (first, port), job, frozenset(hosts))
     if binding := gpu_binding(env):
         return replace(cluster, bound_to_same_card=may_share_a_card(binding, crowd))
     return replace(cluster, neighbours=neighbours, crowd=crowd)

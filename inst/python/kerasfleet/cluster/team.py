@@ -23,7 +23,8 @@ from kerasfleet.channel import wait_for
 from kerasfleet.cluster.link import Link, Message, listen
 from kerasfleet.cluster.membership import Cluster
 from kerasfleet.errors import TrainerError
-from kerasfleet.routines import SLICE, Routine, Status, Stop, Wait
+from kerasfleet.requests import Wait
+from kerasfleet.routines import SLICE, Routine, Status, Stop
 from kerasfleet.supervisor.diagnosis import Diagnosis, Fault
 
 Then = Callable[[list[Any]], None]
@@ -64,8 +65,8 @@ class Team:
         self._thens: dict[str, Then] = {}
 
     @property
-    def bell(self) -> socket.socket | None:
-        return self.link.bell if self.link else None
+    def wakeup(self) -> socket.socket | None:
+        return self.link.wakeup if self.link else None
 
     def alarmed_at(self) -> float:
         """When a worker was first heard to end, or infinity. Any thread may ask."""
@@ -102,7 +103,7 @@ class Team:
 
     def sleep(self, timeout: float) -> None:
         if self.link is not None and not self.has_news:
-            wait_for({self.link.bell: selectors.EVENT_READ}, timeout)
+            wait_for({self.link.wakeup: selectors.EVENT_READ}, timeout)
 
     def assemble(self, timeout: float, inform: Callable[[str, str], None]) -> Routine[None]:
         if self._cluster is None:
@@ -114,7 +115,9 @@ class Team:
             lambda: self.whole or self._refused or time.monotonic() > began + timeout
         )
         if self._refused and not self.whole:
-            inform("cluster", f"Worker 1 has refused this worker, which tries on. {_SECRET_HINT}")
+            inform(
+                "cluster", f"Worker 1 has refused this worker, which keeps trying. {_SECRET_HINT}"
+            )
         yield from self.wait(lambda: self.whole or time.monotonic() > began + timeout)
         if not self.whole:
             absent = sorted(set(range(self.size)) - set(self._offers[key]))
@@ -154,7 +157,7 @@ class Team:
         """Takes in messages. Returns a failure for which all must replace their trainers."""
         if self.link is None:
             return None
-        self.link.hush()
+        self.link.clear_wakeup()
         while self.link.inbox:
             message = self.link.inbox.popleft()
             if message["type"] == "offer" and self._take_offer(message):

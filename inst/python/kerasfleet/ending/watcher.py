@@ -30,7 +30,7 @@ class Watcher:
         rescue: Callable[[], None],
     ) -> None:
         self.signal: int | None = None
-        self.patience = patience  # the seconds after which silent user code is named
+        self.patience = patience  # seconds before slow user code is reported
         self.writing = threading.RLock()  # held while a checkpoint is written
         self._signalled_at = math.inf
         self._limit_at = time.monotonic() + time_limit
@@ -99,7 +99,7 @@ class Watcher:
             for number in numbers:
                 self.take(number)
             self._break_into_user_code()
-            self._name_the_silent()
+            self._report_slow_user_code()
             if not self.writing.acquire(blocking=False):
                 written_at = time.monotonic()
                 continue
@@ -116,7 +116,7 @@ class Watcher:
                 self._has_interrupted = self._owes_interrupt = True
                 posix.interrupt_self()
 
-    def _name_the_silent(self) -> None:
+    def _report_slow_user_code(self) -> None:
         name, since = self._user_code or ("", time.monotonic())
         if time.monotonic() - since > self.patience and name not in self._named:
             self._named.add(name)

@@ -10,11 +10,11 @@ from kerasfleet.cluster.team import Alarm, Alarmed, Team
 from kerasfleet.ending.ending import Ending
 from kerasfleet.ending.states import Event, Phase
 from kerasfleet.ending.watcher import Watcher
+from kerasfleet.engine.engine import Engine
 from kerasfleet.errors import FleetError, TrainerError
+from kerasfleet.jobs.job import Job
+from kerasfleet.notices import Notices
 from kerasfleet.routines import Routine, Status
-from kerasfleet.session.engine import Engine
-from kerasfleet.session.jobs import Job
-from kerasfleet.session.notices import Notices
 
 _REASONS = {Status.INTERRUPTED: "was interrupted.", Status.STOPPED: "reached its time limit."}
 
@@ -34,6 +34,11 @@ class WindingDown:
     def run(self) -> Routine[None]:
         if self._ending.winds_down:
             yield from self._catch_up()
+        elif self._ending.status not in (Status.COMPLETED, Status.STOPPED):
+            # Several events have come at once, and left no time to catch up.
+            self._team.give_up()
+            if self._job is not None:
+                self._job.engine.update_model()
         self._save()
         if self._team.size > 1 and self._team.whole:
             with contextlib.suppress(Alarmed):
@@ -72,16 +77,15 @@ class WindingDown:
         """No worker leaves before the checkpoint is written: a scheduler may then end the rest."""
         histories = yield from self._team.gather(self._job.history if self._job else [])
         if self._job is not None:
-            longest = max(histories, key=len)
-            self._job.history[:] = longest
+            self._job.adopt_history(max(histories, key=len))
 
     def _alone(self, engine: Engine | None) -> Routine[None]:
-        if engine is None or not (engine.supervisor.alive and engine.has_steps_in_flight()):
+        if engine is None or not (engine.has_trainer and engine.has_steps_in_flight()):
             return
         yield from engine.poll(0)
 
         def worth_waiting() -> bool:
-            return self._ending.phase is Phase.DRAINING or engine.supervisor.halt()
+            return self._ending.phase is Phase.DRAINING or engine.halt()
 
         yield from _while(worth_waiting, engine.barrier())
 
@@ -92,12 +96,10 @@ class WindingDown:
         try:
             yield from team.wait(lambda: team.alarm is not None or not team.whole)
             self._adopt_alarm()
-            able = engine is not None and engine.supervisor.alive
+            able = engine is not None and engine.has_trainer
             if engine is not None:
-                engine.supervisor.forbid_restarts()
-                engine.snapshots.abandon()
-                engine.program.state.changes()  # Those that no round has shared will be undone.
-                able &= self._ending.status is Status.FAILED or engine.supervisor.watchdog.warm
+                engine.prepare_to_end_together()
+                able &= self._ending.status is Status.FAILED or engine.has_run_a_step
             if team.whole and all((yield from team.gather(able))):
                 assert engine is not None
                 if engine.has_steps_in_flight():
@@ -121,7 +123,7 @@ class WindingDown:
         return Alarm(rank, ending.status.value, f"failed: {ending.reason}", kind)
 
     def _adopt_alarm(self) -> None:
-        """Unless this worker has a reason of its own, it ends as the first to end did."""
+        """Takes over the first ending worker's reason, unless this one has its own."""
         if (alarm := self._team.alarm) is None:
             return
         text = f"Worker {alarm.rank + 1} of {self._team.size} {alarm.text}"

@@ -1,1 +1,1 @@
-"""The feed: batches in memory that the session writes and the trainer reads."""
+"""Batches in shared memory, and their queue in the trainer."""

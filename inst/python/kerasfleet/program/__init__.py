@@ -1,1 +1,1 @@
-"""Tracing a model into a program, and its state. The only code that knows Keras."""
+"""A Keras model's state, layout, logs and steps, for any backend."""

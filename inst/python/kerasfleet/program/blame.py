@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import tensorflow as tf
-
 from kerasfleet.batches.batch import Batch, Layout, Signature, pack
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.errors import BatchError, FleetError, ModelError
+from kerasfleet.program.nesting import leaves
 from kerasfleet.protocol import Kind, TensorType
+
+FIXED_ROWS_HINT = "Use `devices = 1`, or leave the batch's size open in `batch_shape` and the code."
 
 
 def blame(
@@ -28,7 +29,7 @@ def blame(
 ) -> FleetError:
     """`earlier` are the signatures of the steps so far, and `traces` tries another."""
     parts = batch.structure if isinstance(batch.structure, list) else [batch.structure]
-    x, y = (set(tf.nest.flatten(part)) - {None} for part in (parts[0], parts[1:2]))
+    x, y = (set(leaves(part)) - {None} for part in (parts[0], parts[1:2]))
     shapes = ", ".join(show_shape(array.shape) for array in batch.arrays)
     loss = getattr(model, "loss", None)
     if kind is not Kind.PREDICT and not y and loss and not layout.custom_step:
@@ -54,7 +55,7 @@ def _with_fitting_targets(layout: Layout, batch: Batch, y: Any) -> Iterator[Sign
     places = pack(y, range(len(batch.arrays)))
     if isinstance(places, dict):
         places = [places.get(port.name) for port in ports]
-    pairs = [pair for pair in zip(tf.nest.flatten(places), ports, strict=False) if pair[0]]
+    pairs = [pair for pair in zip(leaves(places), ports, strict=False) if pair[0]]
     yield _with_shapes(batch, {index: port.type.shape for index, port in pairs})
     yield _with_shapes(batch, {index: port.type.shape[:-1] or (None,) for index, port in pairs})
 

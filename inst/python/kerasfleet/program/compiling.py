@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
+from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.nesting import leaves
 from kerasfleet.protocol import Kind
 
 
@@ -33,9 +33,7 @@ def set_trainable_flags(model: Any, dialect: Keras3, flags: Sequence[bool]) -> N
 
 def learning_rate(model: Any, dialect: Keras3) -> Any:
     """The variable or the schedule. The public attribute would give a schedule's present value."""
-    optimizer = dialect.optimizers_in(model.optimizer)[-1]
-    rate = getattr(optimizer, "_learning_rate", None)
-    return getattr(optimizer, "learning_rate", None) if rate is None else rate
+    return keras_private.learning_rate(dialect.optimizers_in(model.optimizer)[-1])
 
 
 def compile_settings(model: Any) -> str:
@@ -50,7 +48,7 @@ def compile_settings(model: Any) -> str:
 
 def compile_again(model: Any, dialect: Keras3, settings: str) -> None:
     """Losses that the model has now are found by their names."""
-    losses = [loss for loss in tf.nest.flatten(getattr(model, "loss", None)) if callable(loss)]
+    losses = [loss for loss in leaves(getattr(model, "loss", None)) if callable(loss)]
     known = [loss if hasattr(loss, "__name__") else type(loss) for loss in losses]
     with dialect.keras.utils.custom_object_scope({part.__name__: part for part in known}):
         model.compile_from_config(json.loads(settings))

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.program import keras_private
 from kerasfleet.values import Array
 
 _COUNTERS = {
     "EarlyStopping": ("wait", "best", "best_epoch", "stopped_epoch"),
     "ReduceLROnPlateau": ("wait", "best", "cooldown_counter"),
-    "ModelCheckpoint": ("best", "_batches_seen_since_last_saving", "_last_batch_seen"),
+    "ModelCheckpoint": ("best", *keras_private.CHECKPOINT_COUNTERS),
 }
 
 
@@ -50,7 +51,8 @@ def write_counters(
             getattr(callback, "monitor_op", True) is None
             and counters.get(key, {}).get("best") is not None
         ):
-            callback._set_monitor_op()  # Left for later, it would reset `best`.
+            # The callback would do this at its next epoch, and reset `best` then.
+            keras_private.choose_monitor_direction(callback)
         for name, value in counters.get(key, {}).items():
             setattr(callback, name, value)
         if key in weights:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import dialect_of
 
 _KERAS = ("keras", "tf_keras")
@@ -92,7 +93,7 @@ class Describer:
         settings = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[0] != "_"}
         if hasattr(value, "func"):  # functools.partial()
             settings |= {k: getattr(value, k, None) for k in ("func", "args", "keywords")}
-        settings |= getattr(value, "_fn_kwargs", {})
+        settings |= keras_private.loss_arguments(value)
         for name in ("call", "__call__"):
             method = getattr(cls, name, None)
             if inspect.isfunction(method) and not _is_builtin(method):

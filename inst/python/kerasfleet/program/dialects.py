@@ -1,4 +1,4 @@
-"""Everything in which Keras 2 and Keras 3 differ, and every private attribute of theirs."""
+"""Everything in which Keras 2 and Keras 3 differ."""
 
 from __future__ import annotations
 
@@ -7,61 +7,50 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import tensorflow as tf
-
 from kerasfleet.errors import ModelError
-from kerasfleet.program.patching import definers
+from kerasfleet.patching import definers
+from kerasfleet.program import keras_private
 from kerasfleet.protocol import Xla
 
 OLDEST_KERAS_3 = (3, 10)
 
-MASK_TAG = "_keras_mask"
-TENSOR_TAGS = (MASK_TAG, "_keras_logits")
-"""The attributes in which Keras hangs one tensor on another."""
-
 Method = tuple[Any, str]
 Gradients = Callable[[Any, list[Any], list[Any]], list[Any]]
-
-
-def private(owner: Any, name: str) -> Any:
-    if not hasattr(owner, name):
-        raise ModelError(
-            f"This version of Keras lacks `{name}`, which kerasfleet needs.",
-            "Update kerasfleet, or use an earlier Keras.",
-        )
-    return getattr(owner, name)
 
 
 class Keras3:
     sums_added_losses = True  # whether what add_loss() is given is summed to one value
     floats_by_class = False  # see Layout
     short_lists_skip = True  # see Ports
+    fuses_normalisation = False  # whether it may call TensorFlow's fused_batch_norm()
 
     def __init__(self, keras: Any) -> None:
         self.keras = keras
 
-    def check(self) -> None:
+    def check(self, model: Any) -> None:
         if tuple(map(int, self.keras.__version__.split(".")[:2])) < OLDEST_KERAS_3:
             raise ModelError(
                 f"Keras {self.keras.__version__} is too old: kerasfleet needs 3.10 or later.",
                 'Call `reticulate::py_require("keras>=3.10")` first, or update Keras.',
             )
+        keras_private.check_keras_3(self.keras, model)
 
     def is_compiled(self, model: Any) -> bool:
         return bool(model.compiled)
 
     def compilation(self, model: Any) -> Any:
         """An object that each call of compile() replaces."""
-        return private(model, "_compile_config") if self.is_compiled(model) else None
+        return keras_private.compile_config(model) if self.is_compiled(model) else None
 
     def xla(self, model: Any) -> Xla:
         """Ask after a trace, in which a layer may find that it cannot be compiled.
 
-        Keras forgets whether it was given "auto". So where that would mean XLA, it is assumed.
+        Keras does not record whether it was given "auto" or TRUE. Where "auto" would have
+        meant XLA too, it is taken to have been "auto".
         """
         if not model.jit_compile or not all(layer.supports_jit for layer in self.layers(model)):
             return Xla.OFF
-        return Xla.AUTO if private(model, "_resolve_auto_jit_compile")() else Xla.ON
+        return Xla.AUTO if keras_private.auto_means_xla(model) else Xla.ON
 
     def input_order(self, inputs: dict[str, Any]) -> list[str]:
         """The keys of named inputs, in the order in which an unnamed list has them."""
@@ -71,11 +60,12 @@ class Keras3:
         return list(outputs) if isinstance(outputs, OrderedDict) else sorted(outputs)
 
     def layers(self, model: Any) -> list[Any]:
-        return list(private(model, "_flatten_layers")())
+        return keras_private.all_layers(model)
 
     def storage(self, variable: Any) -> Any:
         """The TensorFlow variable inside a Keras one."""
-        return getattr(variable, "_value", variable)
+        is_wrapped = isinstance(variable, self.keras.Variable)
+        return keras_private.value_of(variable) if is_wrapped else variable
 
     def optimizer_variables(self, optimizer: Any) -> list[Any]:
         return list(optimizer.variables)
@@ -102,7 +92,7 @@ class Keras3:
         """Calls an optimizer with the gradients that `combine` makes of those it was given."""
 
         def call(grads: Iterable[Any], trainable_variables: Iterable[Any] | None = None) -> Any:
-            variables = list(trainable_variables or private(optimizer, "_trainable_variables"))
+            variables = list(trainable_variables or keras_private.optimized_variables(optimizer))
             return original(optimizer, combine(optimizer, list(grads), variables), variables)
 
         return call(*args, **kwargs)
@@ -115,15 +105,13 @@ class Keras3:
         """Whether this is Keras's own holder of the compiled losses or metrics."""
         return type(loss_or_metric).__name__ in ("CompileLoss", "CompileMetrics", "MetricsList")
 
-    def fused_normalisations(self) -> list[Method]:
-        return []
-
     def seed_methods(self) -> list[Method]:
         return [(self.keras.random.SeedGenerator, "next")]
 
     def moments_arguments(self, layer: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool, Any]:
         """The axes, `keepdims` and mask of a call of a normalisation layer's `_moments`."""
-        return private(layer, "_reduction_axes"), False, kwargs.get("mask", *args[:1] or [None])
+        mask = kwargs.get("mask", *args[:1] or [None])
+        return keras_private.reduction_axes(layer), False, mask
 
     def finish_training(self, model: Any) -> None:
         if hasattr(model.optimizer, "finalize_variable_values") and (
@@ -141,12 +129,13 @@ class Keras2(Keras3):
     sums_added_losses = False
     floats_by_class = True
     short_lists_skip = False
+    fuses_normalisation = True
 
-    def check(self) -> None:
-        pass
+    def check(self, model: Any) -> None:
+        keras_private.check_keras_2(self.keras, model)
 
     def is_compiled(self, model: Any) -> bool:
-        return bool(private(model, "_is_compiled"))
+        return keras_private.is_compiled_in_keras_2(model)
 
     def xla(self, model: Any) -> Xla:
         return Xla.ON if model.jit_compile else Xla.OFF
@@ -158,8 +147,7 @@ class Keras2(Keras3):
         return sorted(outputs)
 
     def storage(self, variable: Any) -> Any:
-        # Under mixed precision, a variable is wrapped in one that casts.
-        return getattr(variable, "_variable", variable)
+        return keras_private.variable_in_keras_2(variable)
 
     def optimizer_variables(self, optimizer: Any) -> list[Any]:
         variables = optimizer.variables
@@ -170,7 +158,7 @@ class Keras2(Keras3):
         if hasattr(inner, "build"):
             inner.build(variables)
         else:
-            private(inner, "_create_all_weights")(variables)
+            keras_private.build_legacy_optimizer(inner, variables)
 
     def apply_methods(self) -> list[Method]:
         optimizers = self.keras.optimizers
@@ -191,9 +179,6 @@ class Keras2(Keras3):
 
     def compiled_methods(self, model: Any) -> list[Method]:
         return [] if model.compiled_loss is None else [(type(model.compiled_loss), "__call__")]
-
-    def fused_normalisations(self) -> list[Method]:
-        return [(tf.compat.v1.nn, "fused_batch_norm")]
 
     def seed_methods(self) -> list[Method]:
         return []

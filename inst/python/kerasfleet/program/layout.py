@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import tensorflow as tf
-
 from kerasfleet.batches.batch import Layout, Port, Ports
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.nesting import is_nested
 from kerasfleet.protocol import Kind, TensorType
 
 
@@ -28,17 +27,22 @@ def _declared(model: Any, *names: str) -> Any:
     return []
 
 
+def _dtype_name(dtype: Any) -> str:
+    """Keras 3 has names for types, and Keras 2 has TensorFlow's objects."""
+    return dtype if isinstance(dtype, str) else str(dtype.name)
+
+
 def _ports(tensors: Any, names: list[str], order: Callable[[Any], list[str]]) -> Ports:
     named = isinstance(tensors, dict)
     if named:
         tensors = {name: tensors[name] for name in order(tensors)}
-    flat = list(tensors.values()) if named else tensors if tf.nest.is_nested(tensors) else [tensors]
-    if any(tf.nest.is_nested(tensor) or getattr(tensor, "optional", False) for tensor in flat):
+    flat = list(tensors.values()) if named else tensors if is_nested(tensors) else [tensors]
+    if any(is_nested(tensor) or getattr(tensor, "optional", False) for tensor in flat):
         return Ports()
     if named or len(names) != len(flat):
         names = list(tensors) if named else [tensor.name for tensor in flat]
     ports = (
-        Port(name, TensorType(tf.as_dtype(tensor.dtype).name, (None, *tensor.shape[1:])))
+        Port(name, TensorType(_dtype_name(tensor.dtype), (None, *tensor.shape[1:])))
         for name, tensor in zip(names, flat, strict=True)
     )
     return Ports(tuple(ports), named)

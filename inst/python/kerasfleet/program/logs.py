@@ -7,10 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
-from kerasfleet.program.combining import scaled
-from kerasfleet.program.rows.splitting import Splitting
 from kerasfleet.values import Array
 
 
@@ -26,7 +23,7 @@ class MetricLog:
         return result if self.key is None else result[self.key]
 
 
-@dataclass
+@dataclass(frozen=True)
 class LogSources:
     """Each log is a metric's result, or else the step's output with that index."""
 
@@ -53,28 +50,3 @@ def flattened(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 def as_numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
     arrays = {name: np.asarray(value) for name, value in flattened(logs)}
     return {name: float(a.item()) if a.size == 1 else a for name, a in arrays.items()}
-
-
-def log_outputs(
-    result: Any,
-    sources: LogSources,
-    results: Sequence[tuple[Any, Any, str | None]],
-    splitting: Splitting | None,
-) -> list[Any]:
-    """Fills `sources` from what a step returned. The outputs add up over the replicas."""
-    outputs: list[Any] = []
-    logs = result if isinstance(result, Mapping) else {}
-    sources.returned = set(logs)
-    for name, value in dict(flattened(logs)).items():
-        if source := next((MetricLog(m, key) for t, m, key in results if t is value), None):
-            sources.by_name[name] = source
-            continue
-        value = tf.cast(value, tf.float32)
-        value = value if value.shape.is_fully_defined() else tf.reduce_mean(value)
-        if splitting is not None:
-            join = splitting.combiner.join_of(value)
-            splitting.claim(f"The log `{name}`", value, join, about_reduction=True)
-            value = scaled(value, splitting.combiner.weight_for(join))
-        sources.by_name[name] = len(outputs)
-        outputs.append(value)
-    return outputs

@@ -1,51 +1,33 @@
-"""The session's side of a program's state: its variables, under keys that last."""
+"""The session's side of a program's state: its variables, each under a key."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
-import tensorflow as tf
-
-from kerasfleet.program.dialects import Keras3, private
+from kerasfleet.program.dialects import Keras3
 from kerasfleet.values import Array, Copies, Role, merge, same
 
 
-def whole(variable: Any) -> Any:
-    """The mirrored variable that a copy belongs to, or else the variable itself."""
-    container = getattr(variable.handle, "_distributed_container", None)
-    return container() if container else variable
+class Variables(Protocol):
+    """How a backend's variables are read and written in the session."""
 
+    def storage(self, variable: Any) -> Any:
+        """What the other methods take for a variable of Keras."""
 
-def first_copy(variable: Any) -> Any:
-    mirrored = isinstance(variable, tf.distribute.DistributedValues)
-    return variable.values[0] if mirrored else variable
+    def is_summed(self, storage: Any) -> bool:
+        """Whether this is the state of a metric, of which each replica holds a part."""
 
+    def read(self, storage: Any) -> Array: ...
 
-def is_summed(variable: Any) -> bool:
-    """Whether this is the state of a metric, of which each replica holds a part."""
-    return bool(variable.aggregation == tf.VariableAggregation.SUM and not variable.trainable)
-
-
-def captured_variables(graph: Any) -> dict[Any, Any]:
-    """The variables that a graph in the making uses, by the `ref()` of its input for each."""
-    variables = map(whole, private(graph, "_watched_variables"))
-    by_handle = {id(first_copy(variable).handle): variable for variable in variables}
-    outer = graph.outer_graph
-    inherited = captured_variables(outer) if outer.building_function else {}
-    found = {
-        inside.ref(): by_handle.get(id(outside), inherited.get(outside.ref()))
-        for outside, inside in graph.captures
-        if outside.dtype == tf.resource
-    }
-    return {handle: variable for handle, variable in found.items() if variable is not None}
+    def write(self, storage: Any, value: Array) -> None: ...
 
 
 class State:
-    """Keys go by position, since Keras numbers its names anew in each session."""
+    """A key such as "model/3" goes by position, since Keras's names differ between sessions."""
 
-    def __init__(self, model: Any, dialect: Keras3) -> None:
+    def __init__(self, model: Any, dialect: Keras3, access: Variables) -> None:
+        self._access = access
         self._model = model
         self._dialect = dialect
         self._variables: dict[str, Any] = {}
@@ -65,7 +47,7 @@ class State:
             "metric": [variable for metric in model.metrics for variable in metric.variables],
         }
         return {
-            f"{group}/{i}": self._dialect.storage(variable)
+            f"{group}/{i}": self._access.storage(variable)
             for group, variables in groups.items()
             for i, variable in enumerate(variables)
         }
@@ -77,38 +59,35 @@ class State:
                 key = f"other/{sum(k.startswith('other/') for k in self._variables)}"
             self._keys[id(variable)] = key
             self._variables[key] = variable
-            self.roles[key] = Role.SUMMED if is_summed(variable) else Role.SHARED
+            self.roles[key] = Role.SUMMED if self._access.is_summed(variable) else Role.SHARED
         return self._keys[id(variable)]
 
     def key_of(self, keras_variable: Any) -> str:
-        return self.add(self._dialect.storage(keras_variable))
+        return self.add(self._access.storage(keras_variable))
+
+    def set_role(self, key: str, role: Role) -> None:
+        self.roles[key] = role
 
     def with_role(self, role: Role) -> list[str]:
         return [key for key, its in self.roles.items() if its is role]
 
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
-        values = {key: np.asarray(self._variables[key].numpy()) for key in keys}
+        values = {key: self._access.read(self._variables[key]) for key in keys}
         self.known.update(values)
         return {key: (value,) for key, value in values.items()}
 
     def write(self, values: Mapping[str, Copies]) -> None:
         for key, copies in values.items():
             value = merge(copies, self.roles[key])
-            variable = self._variables[key]
-            # Copy by copy, since a mirrored variable would divide a sum among them.
-            mirrored = isinstance(variable, tf.distribute.DistributedValues)
-            on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
-            for i, copy in enumerate(variable.values if mirrored else [variable]):
-                rest = i > 0 and on_read and self.roles[key] is Role.SUMMED
-                copy.assign(np.zeros_like(value) if rest else value, read_value=False)
+            self._access.write(self._variables[key], value)
             self.known[key] = value
 
     def changes(self) -> dict[str, Copies]:
         """What others, such as callbacks, have changed since the last read or write."""
-        changed = {}
+        changed: dict[str, Copies] = {}
         for key, before in self.known.items():
-            value = np.asarray(self._variables[key].numpy())
+            value = self._access.read(self._variables[key])
             if not same(value, before):
                 self.known[key] = value
                 changed[key] = (value,)
-        return dict(changed)
+        return changed

@@ -2,38 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import sys
+from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from kerasfleet.errors import ArgumentError, BatchError
+from kerasfleet.importing import import_late
 from kerasfleet.protocol import Kind
-from kerasfleet.sources.datasets import TfDataset
+from kerasfleet.settings import Data
 from kerasfleet.sources.generators import PythonIterator, RGenerator
 from kerasfleet.sources.indexed import Arrays, KerasDataset, RIndexed
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source, Stream
 
 
-@dataclass
-class Data:
-    """A source: `kind` says whether `value` is arrays, an R function's id or a Python object."""
-
-    kind: str
-    value: Any = None
-    length: int = 0
-    steps: int | None = None
-    capped: bool = False  # whether `steps` is Keras's limit, where the user gave none
-    batch_size: int | None = None
-    shuffle: bool = False
-    class_weight: Mapping[str, float] | None = None
-
-
 def kind_of_object(value: Any) -> str:
     """The kind of `Data` that a Python object is."""
-    if isinstance(value, tf.data.Dataset):
+    tf = sys.modules.get("tensorflow")  # Unless it has been imported, there is no dataset.
+    if tf is not None and isinstance(value, tf.data.Dataset):
         return "dataset"
     if any(
         cls.__name__ in ("PyDataset", "Sequence") and "keras" in cls.__module__
@@ -43,35 +29,40 @@ def kind_of_object(value: Any) -> str:
     return "iterator" if isinstance(value, Iterator) else "arrays"
 
 
+def make_generator_dataset(*arguments: Any) -> Any:
+    return import_late("sources.tf_data.generator_dataset").make_dataset(*arguments)
+
+
 def open_stream(kind: Kind, data: Data, reader: Reader) -> Stream:
-    source = _source(data, reader)
-    data.value = None  # The source alone holds it now, and lets go of it on R's thread.
-    source.stride = data.steps if kind is Kind.TRAIN else None
+    source = _source(data, data.take_value(), data.steps if kind is Kind.TRAIN else None, reader)
     weights = {int(label): weight for label, weight in (data.class_weight or {}).items()}
     return Stream(reader.name, source, data.steps, weights or None, data.capped)
 
 
-def _source(data: Data, reader: Reader) -> Source:
+def _source(data: Data, value: Any, stride: int | None, reader: Reader) -> Source:
     match data.kind:
         case "generator":
-            return RGenerator(data.value, reader)
+            return RGenerator(value, reader)
         case "indexed":
-            return RIndexed(data.value, data.length, data.steps, reader)
+            return RIndexed(value, data, stride, reader)
         case "iterator":
-            return PythonIterator(data.value, reader)
+            return PythonIterator(value, reader)
         case "keras dataset":
-            return KerasDataset(data.value, data.shuffle, reader)
+            return KerasDataset(value, data.shuffle, stride, reader)
         case "dataset":
-            # With nothing composed on it, no batch need be lost to reading ahead.
-            if feeder := getattr(data.value, "kerasfleet_feeder", None):
+            # A bare generator_dataset() is read without tf.data, which would lose the batches
+            # that it had read ahead when the run ended.
+            if feeder := getattr(value, "kerasfleet_feeder", None):
                 return RGenerator(feeder.source, reader, feeder.ahead)
-            return TfDataset(data.value, reader, data.steps is not None)
+            datasets = import_late("sources.tf_data.datasets")
+            source: Source = datasets.TfDataset(value, data, stride, reader)
+            return source
     try:
-        whole = reader.whole(data.value)
+        whole = reader.whole(value)
     except BatchError as error:
         message = f"The {reader.name} data cannot be used. {error.message}"
         raise BatchError(message, *error.hints) from None
-    return Arrays(whole, range(whole.rows), data.batch_size, data.steps, data.shuffle, reader)
+    return Arrays(whole, range(whole.rows), data, stride, reader)
 
 
 def split_off(training: Stream, validation: Data, fraction: float, reader: Reader) -> Stream:
@@ -84,7 +75,7 @@ def split_off(training: Stream, validation: Data, fraction: float, reader: Reade
         raise ArgumentError(
             f"`validation_split = {fraction}` leaves no rows on one side of {whole.rows}."
         )
-    arrays.hold(range(cut))
+    arrays.keep_rows(range(cut))
     rows = range(cut, whole.rows)
-    rest = Arrays(whole, rows, validation.batch_size, validation.steps, False, reader)
+    rest = Arrays(whole, rows, validation, None, reader)
     return Stream(reader.name, rest, validation.steps, None, validation.capped)

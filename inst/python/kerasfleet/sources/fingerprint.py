@@ -11,7 +11,8 @@ import numpy as np
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.identity import Fingerprint
-from kerasfleet.routines import SLICE, Routine, Wait
+from kerasfleet.requests import Wait
+from kerasfleet.routines import SLICE, Routine
 from kerasfleet.sources.indexed import Arrays
 from kerasfleet.sources.stream import Source
 from kerasfleet.values import Array

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kerasfleet.batches.batch import Batch
-from kerasfleet.routines import Call, Draw, Routine
+from kerasfleet.requests import Call, Draw
+from kerasfleet.routines import Routine
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source
 

@@ -10,7 +10,9 @@ import numpy as np
 from kerasfleet.batches.batch import Batch
 from kerasfleet.checkpoint.record import Cursor, Position, Stage
 from kerasfleet.errors import BatchError
-from kerasfleet.routines import Call, Draw, Routine
+from kerasfleet.requests import Call, Draw
+from kerasfleet.routines import Routine
+from kerasfleet.settings import Data
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source
 from kerasfleet.values import Array
@@ -34,7 +36,8 @@ class Indexed(Source):
     divisible = True
     unit, width = "batches", 1
 
-    def __init__(self, shuffle: bool) -> None:
+    def __init__(self, shuffle: bool, stride: int | None) -> None:
+        self.stride = stride
         self.epoch = 0
         self._shuffle = shuffle
         self._order: tuple[int, Array] | None = None
@@ -86,7 +89,7 @@ class Indexed(Source):
         if start.stage is Stage.VALIDATING:
             start = Position(start.epoch + 1, cursor=start.cursor)
         place = start.cursor
-        if place is None or place.unit != self.unit:  # Take all batches so far to be like ours.
+        if place is None or place.unit != self.unit:  # Assume that the batching was the same.
             per_epoch = (self.stride or 0) * self.workers
             part = start.epoch - self.first_epoch if per_epoch else 0
             part = part % _parts(self.length, per_epoch) if part and self.length else part
@@ -118,17 +121,16 @@ class Arrays(Indexed):
         self,
         whole: Batch,
         rows: range,
-        batch_size: int | None,
-        steps: int | None,
-        shuffle: bool,
+        data: Data,
+        stride: int | None,
         reader: Reader,
     ) -> None:
-        super().__init__(shuffle)
+        super().__init__(data.shuffle, stride)
         self.whole = whole
-        self._size_given = batch_size
-        self._steps = steps
+        self._size_given = data.batch_size
+        self._steps = data.steps
         self._reader = reader
-        self.hold(rows)
+        self.keep_rows(rows)
 
     @property
     def size(self) -> int:
@@ -137,7 +139,7 @@ class Arrays(Indexed):
     def describe(self) -> str:
         return f"{self.size} rows in batches of {self.width}"
 
-    def hold(self, rows: range) -> None:
+    def keep_rows(self, rows: range) -> None:
         self._rows = rows
         from_steps = self._steps and -(-len(rows) // (self._steps * self.workers))
         self.width = self._size_given or from_steps or _BATCH_SIZE
@@ -145,7 +147,7 @@ class Arrays(Indexed):
 
     def divide(self, rank: int, workers: int) -> None:
         super().divide(rank, workers)
-        self.hold(self._rows)
+        self.keep_rows(self._rows)
 
     def batch(self, place: Cursor, number: int) -> Routine[Batch]:
         places = slice(place.offset, place.offset + self.width)
@@ -164,10 +166,10 @@ class RIndexed(Indexed):
 
     length: int
 
-    def __init__(self, source: str, length: int, steps: int | None, reader: Reader) -> None:
-        super().__init__(shuffle=False)
-        self.length = length
-        self._steps = steps
+    def __init__(self, source: str, data: Data, stride: int | None, reader: Reader) -> None:
+        super().__init__(False, stride)
+        self.length = data.length
+        self._steps = data.steps
         self._source = source
         self._reader = reader
 
@@ -193,12 +195,12 @@ class KerasDataset(Indexed):
 
     rewinds = divisible = False  # It may shuffle itself between epochs.
 
-    def __init__(self, dataset: Any, shuffle: bool, reader: Reader) -> None:
+    def __init__(self, dataset: Any, shuffle: bool, stride: int | None, reader: Reader) -> None:
         try:
             self.length = dataset.num_batches if hasattr(dataset, "num_batches") else len(dataset)
         except NotImplementedError:
             self.length = None
-        super().__init__(shuffle and self.length is not None)
+        super().__init__(shuffle and self.length is not None, stride)
         self._dataset = dataset
         self._reader = reader
         self._name = f"the {reader.name} dataset"

@@ -6,31 +6,20 @@ serves between any two of its own instructions, one at a time.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _PendingCall = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
 
-_TURNS = 200  # of the main thread, each of which would have served a call if it could
+_TURNS = 200  # If a call is not served in so many short sleeps, it cannot be served now.
 
-# The queue is the interpreter's, so any run's source can disturb any other run's trace.
-_callers: set[object] = set()
-
-
-@contextlib.contextmanager
-def expecting_calls() -> Iterator[None]:
-    """Says that other threads may queue calls until the block ends."""
-    _callers.add(caller := object())
-    try:
-        yield
-    finally:
-        _callers.remove(caller)
+CALLER_THREAD = "kerasfleet-data"
+"""The name of each thread that reads a dataset, whose R code may then be queued at any time."""
 
 
 def without_pending_calls(function: Callable[[], T]) -> T:
@@ -38,7 +27,9 @@ def without_pending_calls(function: Callable[[], T]) -> T:
 
     Pending calls do not nest, so `function` is run as one.
     """
-    if not _callers or threading.current_thread() is not threading.main_thread():
+    # The queue is the interpreter's, so the dataset of any run counts.
+    expected = any(thread.name == CALLER_THREAD for thread in threading.enumerate())
+    if not expected or threading.current_thread() is not threading.main_thread():
         return function()
     waiting = [function]
     outcome: list[tuple[Any, BaseException | None]] = []
@@ -70,7 +61,7 @@ def without_pending_calls(function: Callable[[], T]) -> T:
     return result
 
 
-def open_the_way(r_function: Callable[[], None]) -> None:
+def call_r_from_a_thread(r_function: Callable[[], None]) -> None:
     """Calls R once from one other thread.
 
     reticulate sets this path up on first use, and deadlocks if two threads get there together.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
 
 import numpy as np
-import tensorflow as tf
 
 from kerasfleet.batches.batch import Batch, pack
 from kerasfleet.batches.conform import Conformer
@@ -15,22 +15,37 @@ from kerasfleet.batches.leaves import kind_of
 from kerasfleet.batches.matching import Parts
 from kerasfleet.batches.origins import map_leaves
 from kerasfleet.errors import ModelError
-from kerasfleet.routines import Call, Routine
+from kerasfleet.requests import Call
+from kerasfleet.routines import Routine
 from kerasfleet.values import Array
 
 _NAME = "`preprocess_samples`"
 
 
-def preprocessing_of(model: Any) -> Callable[..., Any] | None:
+class Tensors(Protocol):
+    """The part of a backend that preprocessing needs."""
+
+    def as_tensor(self, array: Array) -> Any: ...
+
+    def on_host(self) -> AbstractContextManager[object]: ...
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    method: Callable[..., Any]
+    tensors: Tensors
+
+
+def preprocessing_of(model: Any, tensors: Tensors) -> Preprocessing | None:
     method = getattr(model, "preprocess_samples", None)
-    return method if callable(method) else None
+    return Preprocessing(method, tensors) if callable(method) else None
 
 
 class Preprocessor:
     """For the batches of the source `name`. `conformer` knows nothing of the model's inputs."""
 
-    def __init__(self, method: Callable[..., Any], name: str, conformer: Conformer) -> None:
-        self._method = method
+    def __init__(self, preprocessing: Preprocessing, name: str, conformer: Conformer) -> None:
+        self._method, self._tensors = preprocessing.method, preprocessing.tensors
         self._name = name
         self._conformer = conformer
 
@@ -43,14 +58,14 @@ class Preprocessor:
 
     def arguments(self, batch: Batch) -> tuple[Any, ...]:
         """The tensors of a batch that `check` has passed."""
-        with tf.device("CPU"):
+        with self._tensors.on_host():
             pairs = zip(batch.arrays, batch.types, strict=True)
-            tensors = [_as_tensor(array, type_.dtype) for array, type_ in pairs]
+            tensors = [self._tensors.as_tensor(_cast(array, type_.dtype)) for array, type_ in pairs]
         return tuple(map(_with_tuples, pack(batch.structure, tensors)))
 
     def apply(self, arguments: Sequence[Any], number: int) -> Routine[Any]:
         def call() -> Any:
-            with tf.device("CPU"):
+            with self._tensors.on_host():
                 return self._method(*arguments)
 
         try:
@@ -84,10 +99,8 @@ def _with_tuples(value: Any) -> Any:
     return value
 
 
-def _as_tensor(array: Array, dtype: str) -> Any:
-    if dtype == "string":
-        return tf.constant(array, tf.string)
-    is_logical_or_raw = array.dtype in (np.bool_, np.uint8)
+def _cast(array: Array, dtype: str) -> Array:
+    """A copy, since a tensor may outlive the call and must not hold R's memory."""
+    keeps_type = dtype == "string" or array.dtype in (np.bool_, np.uint8)
     with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
-        # A copy, since a tensor may outlive the call and must not hold R's memory.
-        return tf.constant(np.array(array, None if is_logical_or_raw else dtype, order="C"))
+        return np.array(array, None if keeps_type else dtype, order="C")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from kerasfleet.batches.matching import Parts, split_parts
 from kerasfleet.batches.origins import mark_python, mark_within_r
 from kerasfleet.errors import BatchError
 from kerasfleet.routines import Routine
-from kerasfleet.sources.preprocessing import Preprocessor
+from kerasfleet.sources.preprocessing import Preprocessing, Preprocessor
 
 
 class Reader:
@@ -24,7 +24,7 @@ class Reader:
         name: str,
         conformer: Conformer,
         predicting: bool,
-        preprocess: Callable[..., Any] | None = None,
+        preprocess: Preprocessing | None = None,
     ) -> None:
         self.name = name
         self._conformer = conformer

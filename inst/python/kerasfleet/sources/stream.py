@@ -19,7 +19,6 @@ class Source:
     length: int | None = None  # batches in one pass, if known
     restarts = True  # whether it starts over after its end
     rewinds = False  # whether it can yield any batch again
-    in_background = False  # whether other threads may call R for it
     divisible = False  # whether workers that have the same source can each take their part
     rank, workers = 0, 1  # this worker's place, if the source is divided
     resumed: Position | None = None
@@ -30,6 +29,10 @@ class Source:
     def describe(self) -> str:
         """What must be the same on every worker of a cluster."""
         return "one that starts over" if self.restarts else "a generator"
+
+    def start_at(self, seed: int, first_epoch: int, resumed: Position | None) -> None:
+        """For a fit: its `seed`, its `initial_epoch`, and where its training is to go on."""
+        self.seed, self.first_epoch, self.resumed = seed, first_epoch, resumed
 
     def divide(self, rank: int, workers: int) -> None:
         self.rank, self.workers = rank, workers

@@ -43,7 +43,7 @@ def choose_devices(
     for name in names:
         if name.startswith("GPU") and int(name[4:]) >= gpus:
             raise ArgumentError(
-                f"`devices` asks for {name}, but TensorFlow sees {gpus} GPU(s).",
+                f"`devices` asks for {name}, but this session sees {gpus} GPU(s).",
                 "fleet_doctor() lists the devices.",
             )
     return names

@@ -1,4 +1,4 @@
-"""What a trainer's last words mean. No I/O."""
+"""What the log and the error of a failed trainer mean. No I/O."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ _ADVICE = {
 }
 
 
-def last_words(text: str, count: int = 30) -> str:
+def last_lines(text: str, count: int = 30) -> str:
     lines = [line for line in text.splitlines() if line.strip() and not _HARMLESS.search(line)]
     return "\n".join(line[:500] for line in lines[-count:])
 
@@ -125,12 +125,12 @@ def plain_error(text: str) -> str:
     """An error of the trainer's, once, however many replicas have raised it."""
     kind, colon, message = text.partition(": ")
     if not colon or "\n" in kind:
-        return last_words(text)  # a traceback
+        return last_lines(text)  # a traceback
     lines = (line.strip() for line in _WRAPPING.sub("", message).splitlines())
     distinct: dict[str, str] = {}
     for line in filter(None, lines):
         distinct.setdefault(re.split(r"\d", line)[0], line)  # Replicas differ in the numbers.
-    return last_words("\n".join(distinct.values()))
+    return last_lines("\n".join(distinct.values()))
 
 
 def _find_sign(signs: Sequence[tuple[Fault, str]], text: str) -> tuple[Fault, str] | None:
@@ -145,10 +145,10 @@ def _find_sign(signs: Sequence[tuple[Fault, str]], text: str) -> tuple[Fault, st
 def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
     log, error = (_SOURCE_LOCATIONS.sub("", text) for text in (failure.log, failure.error))
     if missing := _MISSING_GPU.search(error):
-        evidence = last_words(f"{log}\n{missing[1]}")
+        evidence = last_lines(f"{log}\n{missing[1]}")
         return Diagnosis(Fault.NO_GPU, "did not find its GPUs", evidence, _ADVICE[Fault.NO_GPU])
     text, fatal = f"{log}\n{error}", "" if failure.stalled else error or log
-    evidence = last_words(text)
+    evidence = last_lines(text)
     if found := _find_sign(_SIGNS, text) or _find_sign(_SIGNS_IF_FATAL, fatal):
         fault, line = found
         if fault is Fault.CONNECTION and not in_cluster:

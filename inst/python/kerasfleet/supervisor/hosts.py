@@ -13,12 +13,14 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
 from kerasfleet import posix
 from kerasfleet.channel import Channel, Pickled
 from kerasfleet.errors import TrainerError
+from kerasfleet.trainer.loop import serve
 
 _SCRIPTS = Path(__file__).parents[2]
 _LOG_TAIL = 1 << 16
@@ -105,28 +107,24 @@ class ProcessHost(Child):
 
 
 class ThreadHost:
-    """With `switch_determinism`, the whole session has op determinism until this is closed."""
+    """The session stays inside `meanwhile` until this is closed."""
 
-    def __init__(self, fds: Sequence[int], switch_determinism: bool = False) -> None:
-        # Policy is tested without TensorFlow.
-        from tensorflow.python.framework import config
-
-        from kerasfleet.trainer.loop import Trainer
-
+    def __init__(self, fds: Sequence[int], meanwhile: AbstractContextManager[object]) -> None:
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(meanwhile)
         ours, theirs = socket.socketpair()
         self.channel = Channel(ours, Pickled())
-        trainer = Trainer(Channel(theirs, Pickled()), fds)
-        self._thread = threading.Thread(target=trainer.serve, name="kerasfleet", daemon=True)
+        arguments = Channel(theirs, Pickled()), fds
+        self._thread = threading.Thread(
+            target=serve, args=arguments, name="kerasfleet", daemon=True
+        )
         self._thread.start()
-        self._undo = contextlib.ExitStack()
-        if switch_determinism:
-            config.enable_op_determinism()
-            self._undo.callback(config.disable_op_determinism)
 
     def ending(self) -> str:
         return "ended"
 
     def log(self, with_stacks: bool) -> str:
+        """The stack goes into the error's text, to show where a stalled trainer is."""
         frame = sys._current_frames().get(self._thread.ident or 0)
         return "".join(traceback.format_stack(frame)) if with_stacks and frame else ""
 

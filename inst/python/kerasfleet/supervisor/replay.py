@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from kerasfleet.protocol import Assign, Clear, Command, Load, Read, Reading, Run, Ticket
+from kerasfleet.protocol import Assign, Clear, Command, Load, Read, Reading, RunStep, Ticket
 from kerasfleet.values import Array, Copies
 
 
@@ -20,7 +20,13 @@ class Entry:
 
     @property
     def counted(self) -> bool:
-        return isinstance(self.command, Run) and self.command.counted
+        return isinstance(self.command, RunStep) and self.command.counted
+
+    def answer(self, result: Reading | tuple[Array, ...] | None) -> None:
+        self.done, self.result = True, result
+
+    def forget_answer(self) -> None:
+        self.done, self.result = False, None
 
 
 class ReplayLog:
@@ -31,8 +37,19 @@ class ReplayLog:
         self.snapshot: dict[str, Copies] = {}
         self.steps = 0  # in the snapshot, as the trainer counted them
 
-    def commit(self, read: Entry) -> None:
-        """Makes an answered `Read` the snapshot, and forgets the commands that it covers."""
+    def add(self, command: Command) -> Entry:
+        self.entries.append(Entry(command))
+        return self.entries[-1]
+
+    def runs(self) -> Iterator[RunStep]:
+        """Those since the snapshot."""
+        return (entry.command for entry in self.entries if isinstance(entry.command, RunStep))
+
+    def commit(self, read: Entry, of_all_workers: Mapping[str, Copies]) -> None:
+        """Makes an answered `Read` the snapshot, and forgets the commands that it covers.
+
+        `of_all_workers` has every replica's copy of the variables in which replicas differ.
+        """
         assert isinstance(read.result, Reading)
         while (entry := self.entries.popleft()) is not read:
             match entry.command:
@@ -43,17 +60,17 @@ class ReplayLog:
                 case Assign(values):
                     self.snapshot.update(values)
                 case Read(snapshot=True) if isinstance(entry.result, Reading):
-                    self.snapshot.update(entry.result.values)  # A later one has only what is newer.
-                case Run(ticket=ticket):
+                    self.snapshot.update(entry.result.values)  # `read` has only what changed since.
+                case RunStep(ticket=ticket):
                     self._release(ticket)
-        self.snapshot.update(read.result.values)
+        self.snapshot.update({**read.result.values, **of_all_workers})
         self.steps = read.result.steps_held
 
     def state(self) -> dict[str, Copies]:
         """The snapshot, with what the session has assigned before any further step."""
         state = dict(self.snapshot)
         for entry in self.entries:
-            if isinstance(entry.command, Run):
+            if isinstance(entry.command, RunStep):
                 break
             if isinstance(entry.command, Clear):
                 state.clear()

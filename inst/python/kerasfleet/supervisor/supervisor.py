@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from kerasfleet import protocol
 from kerasfleet.errors import TrainerError
-from kerasfleet.protocol import Command, Done, Read, Reading, Run, Start
+from kerasfleet.protocol import Command, Done, Read, Reading, RunStep, Start
 from kerasfleet.supervisor import remedies
 from kerasfleet.supervisor.diagnosis import Diagnosis, Failure, Fault
 from kerasfleet.supervisor.hosts import Host
@@ -49,16 +49,16 @@ class Effort:
 class Supervisor:
     def __init__(self, recovery: Recovery, watchdog: Watchdog, log: ReplayLog) -> None:
         self.log = log
-        self.watchdog = watchdog
+        self._watchdog = watchdog
         self.incidents: list[Incident] = []
-        self.remedies = set(recovery.remedies)
+        self._remedies = set(recovery.remedies)
         self.effort = Effort()
         self.steps_done = 0  # counted steps, whether or not a snapshot has them yet
         self.step_seconds = 0.0
         self.snapshot_seconds = 0.0
         self.progress: Reading | None = None
-        self.halted = False  # whether the trainer has halted at a guard
-        self.printed: list[tuple[str, str]] = []  # by steps, and not yet shown
+        self.guard_tripped = False
+        self._printed: list[tuple[str, str]] = []  # by steps, and not yet shown
         self._recovery = recovery
         self._failures = 0  # since the last progress
         self._may_restart = True
@@ -78,6 +78,15 @@ class Supervisor:
         return self._settings()[0].deterministic
 
     @property
+    def nccl(self) -> bool:
+        return self._recovery.start.nccl
+
+    @property
+    def warm(self) -> bool:
+        """Whether the present trainer has finished a step."""
+        return self._watchdog.warm
+
+    @property
     def backlog(self) -> int:
         """How many commands the trainer has yet to answer."""
         return len(self._unanswered)
@@ -86,54 +95,61 @@ class Supervisor:
     def transferring(self) -> bool:
         return self._host is not None and self._host.channel.busy
 
-    def launch(self, peers: Sequence[str] = ()) -> None:
+    def launch(self, peers: Sequence[str] = (), nccl: bool = True) -> None:
+        """In a cluster, `nccl` says whether all the `peers` can use it."""
         if len(peers) > 1:
-            start = replace(self._recovery.start, peers=tuple(peers))
+            start = replace(self._recovery.start, peers=tuple(peers), nccl=nccl)
             self._recovery = replace(self._recovery, start=start)
         start, env = self._settings()
         self._host = self._recovery.launch(env)
-        self.watchdog.restarted()
+        self._watchdog.restarted()
         for entry in [Entry(start), *self.log.replay()]:
             self._send(entry)
 
     def submit(self, command: Command) -> Entry:
-        entry = Entry(command)
-        self.log.entries.append(entry)
+        entry = self.log.add(command)
         self._send(entry)
         return entry
+
+    def begin_pass(self) -> None:
+        self.progress, self.guard_tripped = None, False
+
+    def take_printed(self) -> list[tuple[str, str]]:
+        printed, self._printed = self._printed, []
+        return printed
 
     def forbid_restarts(self) -> None:
         self._may_restart = False
 
     def halt(self) -> bool:
-        """Has the trainer skip the batches that it has not begun. There is no restart after.
+        """Has the trainer skip the batches that it has not begun, and forbids restarts.
 
-        Returns whether it is worth waiting for: one that is starting up has no work to give.
+        Returns whether to wait for its snapshot. One that is still starting has no new steps.
         """
         self.forbid_restarts()
-        if self._host is None or not self.watchdog.warm:
+        if self._host is None or not self._watchdog.warm:
             return False
         self._host.channel.send(protocol.Halt())
         return True
 
-    def poll(self, timeout: float, bell: socket.socket | None = None) -> Failure | None:
+    def poll(self, timeout: float, wakeup: socket.socket | None = None) -> Failure | None:
         """Takes in what the trainer has said, waiting up to `timeout` for it."""
         assert self._host is not None
         channel = self._host.channel
         began, moved = time.monotonic(), channel.bytes_read + channel.bytes_sent
-        for event in channel.exchange(timeout, bell):
+        for event in channel.exchange(timeout, wakeup):
             if isinstance(event, protocol.Failed):
-                self.printed += event.printed
+                self._printed += event.printed
                 return Failure("raised an error", self._host.log(False), error=event.text)
             self._answered(event)
         if channel.closed:
             return Failure(self._host.ending(), self._host.log(False))
         if channel.bytes_read + channel.bytes_sent != moved or not self._unanswered:
-            self.watchdog.heard()
+            self._watchdog.heard()
         elif timeout:
-            self.watchdog.waited(time.monotonic() - began)
-            limit = self.watchdog.limit(self._unanswered[0].command)
-            if self.watchdog.silence > limit:
+            self._watchdog.waited(time.monotonic() - began)
+            limit = self._watchdog.limit(self._unanswered[0].command)
+            if self._watchdog.silence > limit:
                 summary = f"made no progress for {limit:.3g} seconds"
                 return Failure(summary, self._host.log(True), stalled=True)
         return None
@@ -142,14 +158,14 @@ class Supervisor:
         """Ends a failed trainer and picks a remedy for the next, or raises if there is none."""
         self.close()
         again = any(earlier.diagnosis.fault is diagnosis.fault for earlier in self.incidents)
-        remedy = remedies.next_remedy(diagnosis.fault, again, self.remedies, self._recovery.start)
+        remedy = remedies.next_remedy(diagnosis.fault, again, self._remedies, self._recovery.start)
         if not self._may_restart or self._failures >= self._recovery.max_restarts:
             remedy = None
         self.incidents.append(Incident(self.steps_done + 1, diagnosis, remedy))
         if remedy is None:
             raise self._error(diagnosis)
         self._failures += 1
-        self.remedies.add(remedy)
+        self._remedies.add(remedy)
         return self.incidents[-1]
 
     def close(self) -> None:
@@ -159,7 +175,7 @@ class Supervisor:
             host.close()
 
     def _settings(self) -> tuple[Start, dict[str, str]]:
-        return remedies.apply(self.remedies, self._recovery.start, self._recovery.env)
+        return remedies.apply(self._remedies, self._recovery.start, self._recovery.env)
 
     def _send(self, entry: Entry) -> None:
         if self._host is not None:
@@ -169,35 +185,35 @@ class Supervisor:
     def _answered(self, done: Done) -> None:
         command = self._unanswered[0].command
         if not self._unanswered[done.count - 1].done:
-            self.printed += done.printed
+            self._printed += done.printed
         if not done.skipped:
             self._account(command, done)
         for _ in range(done.count):
             entry = self._unanswered.popleft()
             if entry.done:
                 continue  # A replay: the session has had this answer.
-            entry.done = True
-            if isinstance(command, Run) and not done.skipped:
+            if isinstance(command, RunStep) and not done.skipped:
                 self._failures = 0
                 self.steps_done += entry.counted
-                self.halted |= done.halted
-            if isinstance(command, Run) and isinstance(done.result, Reading):
+                self.guard_tripped |= done.guard_tripped
+            if isinstance(command, RunStep) and isinstance(done.result, Reading):
                 self.progress = done.result
+                entry.answer(None)
             else:
-                entry.result = done.result
+                entry.answer(done.result)
 
     def _account(self, command: Command, done: Done) -> None:
-        if self.watchdog.warm:
+        if self._watchdog.warm:
             self.effort.idle += done.idle
-        if not self.watchdog.is_startup(command):
-            if isinstance(command, Run):
+        if not self._watchdog.is_startup(command):
+            if isinstance(command, RunStep):
                 self.effort.computing += done.seconds
                 self.step_seconds = done.seconds / done.count
             else:
                 self.effort.snapshots += done.seconds
         if isinstance(command, Read) and command.snapshot:
             self.snapshot_seconds = done.seconds
-        self.watchdog.finished(command, done.seconds)
+        self._watchdog.finished(command, done.seconds)
 
     def _error(self, diagnosis: Diagnosis) -> TrainerError:
         kind = (

@@ -1,15 +1,15 @@
-"""When a trainer counts as stalled, and when a snapshot is due. No I/O, no clock."""
+"""When a trainer counts as stalled. No I/O, no clock."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
-from dataclasses import dataclass
 
-from kerasfleet.protocol import Assign, Clear, Command, Load, Read, Run
+from kerasfleet.protocol import Assign, Clear, Command, Load, Read, RunStep, Variable
 
 _STEP_FLOOR = 30.0
 _STEP_FACTOR = 10.0
-_SLOWEST_COPY = 20e6  # bytes of state per second
+_SLOWEST_COPY = 5e6  # values of the model's state per second
 
 # The session waits in short slices. A longer one means that it was not running
 # itself (the job was suspended), and that is no fault of the trainer.
@@ -27,7 +27,7 @@ class Watchdog:
         self._slowest = 0.0
         self._largest = 0
         self.silence = 0.0
-        self.state_bytes = 0
+        self._sizes: dict[str, int] = {}  # of each variable
 
     @property
     def warm(self) -> bool:
@@ -45,7 +45,7 @@ class Watchdog:
         self.heard()
 
     def is_startup(self, command: Command) -> bool:
-        if isinstance(command, Run):
+        if isinstance(command, RunStep):
             return self._kind_of(command) not in self._warm
         return not self._warm or not isinstance(command, Read | Assign)
 
@@ -53,9 +53,14 @@ class Watchdog:
         if isinstance(command, Clear):
             self._warm.clear()
             self._compiled.clear()
-        if isinstance(command, Load) and command.step.xla:
-            self._compiled.add(command.step.number)
-        if isinstance(command, Run):
+            self._sizes.clear()
+        if isinstance(command, Load):
+            for captured in command.step.captures:
+                if isinstance(captured, Variable):
+                    self._sizes[captured.key] = math.prod(filter(None, captured.type.shape))
+            if command.step.xla:
+                self._compiled.add(command.step.number)
+        if isinstance(command, RunStep):
             if self._kind_of(command) in self._warm:
                 self._slowest = max(self._slowest, seconds)
                 self._largest = max(self._largest, command.ticket.size)
@@ -65,8 +70,8 @@ class Watchdog:
         """The seconds of silence after which `command` has stalled."""
         if self.is_startup(command):
             return self._startup_timeout
-        if not isinstance(command, Run):
-            return (self._step_timeout or _STEP_FLOOR) + self.state_bytes / _SLOWEST_COPY
+        if not isinstance(command, RunStep):
+            return (self._step_timeout or _STEP_FLOOR) + sum(self._sizes.values()) / _SLOWEST_COPY
         if self._step_timeout is not None:
             return self._step_timeout
         if not self._largest:
@@ -74,28 +79,7 @@ class Watchdog:
         growth = max(1.0, command.ticket.size / self._largest)
         return max(_STEP_FLOOR, _STEP_FACTOR * self._slowest * growth)
 
-    def _kind_of(self, run: Run) -> Hashable:
-        """The first run of each kind is slow."""
+    def _kind_of(self, run: RunStep) -> Hashable:
+        """Runs that share this share their compiled code, so only the first is slow."""
         shapes = tuple(cell.shape for cell in run.ticket.cells)
         return (run.step, shapes) if run.step in self._compiled else run.step
-
-
-@dataclass(frozen=True)
-class Backlog:
-    """What has gathered since the last snapshot, and what that snapshot cost."""
-
-    bytes: int
-    batches: int
-    seconds: float
-    snapshot_seconds: float
-
-
-_FEED_BUDGET = 1 << 31
-
-
-def snapshot_due(backlog: Backlog) -> bool:
-    """Keeps the feed small and recent, while snapshots take under 5% of the time."""
-    if backlog.bytes >= _FEED_BUDGET:
-        return True
-    worthwhile = backlog.bytes >= 1 << 24 or backlog.batches >= 1000 or backlog.seconds >= 10
-    return worthwhile and backlog.seconds >= 40 * backlog.snapshot_seconds

@@ -1,1 +1,1 @@
-"""The trainer: runs a program on the devices. Imports TensorFlow, never Keras."""
+"""The trainer's command loop, for any backend."""

@@ -1,0 +1,1 @@
+"""What differs between TensorFlow and JAX: tracing a step, and running it."""

@@ -1,0 +1,31 @@
+"""Finds a backend by its name, and imports only that one."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from kerasfleet.backends.running import Replicas
+from kerasfleet.importing import import_late
+from kerasfleet.program.backend import Backend
+from kerasfleet.program.dialects import dialect_of
+from kerasfleet.protocol import Start
+
+
+def backend_of(model: Any) -> Backend:
+    """Raises a ModelError if the installed libraries lack what kerasfleet needs of them."""
+    dialect = dialect_of(model)
+    dialect.check(model)
+    name = dialect.keras.backend.backend()
+    backend: Backend = import_late(f"backends.{name}.session").Session(model, dialect)
+    import_late(f"backends.{name}.running.replicas")  # A trainer on a thread will need it.
+    return backend
+
+
+def open_replicas(start: Start) -> Replicas:
+    if not start.in_session:
+        # TensorFlow imports Keras and JAX if it can, which would double its start-up time.
+        for name in {"keras", "tensorflow", "jax"} - {start.backend}:
+            sys.modules[name] = None  # type: ignore[assignment]
+    replicas: Replicas = import_late(f"backends.{start.backend}.running.replicas").Replicas(start)
+    return replicas

@@ -1,0 +1,61 @@
+"""What a backend does in the trainer. `program/backend.py` has what it does in the session."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.protocol import Printed, RunStep, Step
+from kerasfleet.values import Array, Copies
+
+
+class MissingGpuError(Exception):
+    """`supervisor/diagnosis.py` knows this by its name."""
+
+    def __init__(self, number: int, seen: int) -> None:
+        value = os.environ.get("CUDA_VISIBLE_DEVICES")
+        setting = "not set" if value is None else f'"{value}"'
+        super().__init__(
+            f"It needs GPU:{number}, but sees {seen} GPU(s). CUDA_VISIBLE_DEVICES is {setting}."
+        )
+
+
+class LoadedStep(Protocol):
+    joins_batches: bool  # whether it gains by getting several `RunStep`s in one chunk
+
+    def run(self, first: RunStep) -> None:
+        """Runs the next chunk of its queue, which begins with `first`, to its end."""
+
+    def skip(self) -> None:
+        """Drops that chunk instead."""
+
+    def outputs(self) -> tuple[Array, ...]:
+        """This worker's part of the last batch's logs. The workers' parts add up."""
+
+    def predictions(self) -> tuple[Array, ...]:
+        """The last chunk's outputs, with their rows in order."""
+
+
+class Replicas(Protocol):
+    """Made from the command `Start`, whose devices it claims."""
+
+    def load(self, step: Step, chunks: ChunkQueue) -> LoadedStep:
+        """Adds a step. Its new variables are assigned before it runs."""
+
+    def assign(self, values: Mapping[str, Copies]) -> None:
+        """Takes this trainer's part of values that are for all replicas."""
+
+    def read(self, keys: Iterable[str]) -> dict[str, Copies]: ...
+
+    def printed(self) -> Printed:
+        """What steps have printed since the last call."""
+
+    def describe(self, error: Exception) -> str | None:
+        """An error of the backend's own in words. None asks for the Python traceback."""
+
+    def clear(self) -> None:
+        """Drops all steps and variables."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,144 @@
+"""Every private API of TensorFlow that kerasfleet uses.
+
+`check` looks for them before a run begins. So a release of TensorFlow that renames one gives a
+clear error, and never a wrong result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+
+from kerasfleet.patching import replaced
+from kerasfleet.program.keras_private import require
+
+COLOCATION = "_class"
+"""The attribute by which a node of a graph asks for the device of another."""
+
+_IN_MODULES = {
+    "distribute.values_util": ["is_saving_non_distributed"],
+    "eager.context": ["context", "global_seed"],
+    "framework.auto_control_deps_utils": ["READ_ONLY_RESOURCE_INPUTS_ATTR"],
+    "framework.config": ["disable_op_determinism", "is_op_determinism_enabled"],
+    "ops.nn_ops": ["config"],
+}
+
+_require = functools.partial(require, library="TensorFlow")
+
+
+def _module(name: str) -> Any:
+    try:
+        return importlib.import_module(f"tensorflow.python.{name}")
+    except ImportError:
+        return _require(None, f"tensorflow.python.{name}")
+
+
+def check(mirrored_copies: list[Any]) -> None:
+    """`mirrored_copies` are copies of the model's mirrored variables, if it has any."""
+    for module, names in _IN_MODULES.items():
+        for name in names:
+            _require(_module(module), name)
+    _require(_module("ops.nn_ops").config, "is_op_determinism_enabled")
+    for name in ("add_function_def", "remove_function"):
+        _require(_module("eager.context").context(), name)
+    for name in ("_distribution_strategy_stack", "_variable_creator_stack"):
+        _require(tf.compat.v1.get_default_graph(), name)
+    _require(tf.function(lambda: None), "_attributes")
+    watched_variables(_require(tf.__internal__, "FuncGraph")("probe"))
+    with outside_any_scope(), tf.device("CPU:0"):
+        _require(tf.Variable(0.0), "_handle")
+    for copy in mirrored_copies:
+        _require(copy.handle, "_distributed_container")
+
+
+# Determinism
+
+
+def is_deterministic() -> bool:
+    return bool(_module("framework.config").is_op_determinism_enabled())
+
+
+def has_global_seed() -> bool:
+    return _module("eager.context").global_seed() is not None
+
+
+@contextlib.contextmanager
+def determinism() -> Iterator[None]:
+    tf.config.experimental.enable_op_determinism()
+    try:
+        yield
+    finally:
+        _module("framework.config").disable_op_determinism()
+
+
+def deterministic_cross_entropies() -> AbstractContextManager[None]:
+    """Has only these traced as under op determinism, which refuses unseeded random operations."""
+    told = SimpleNamespace(is_op_determinism_enabled=lambda: True)
+    return replaced(_module("ops.nn_ops"), "config", told)
+
+
+# Functions and graphs
+
+
+def add_function(definition: Any) -> None:
+    _module("eager.context").context().add_function_def(definition)
+
+
+def remove_function(name: str) -> None:
+    _module("eager.context").context().remove_function(name)
+
+
+def has_other_implementations(function: Any) -> bool:
+    """Whether TensorFlow may swap a tf.function for another: cuDNN, for Keras 2's LSTM and GRU."""
+    return "api_implements" in _require(function, "_attributes")
+
+
+def watched_variables(graph: Any) -> Any:
+    return _require(graph, "_watched_variables")
+
+
+def read_only_inputs(call: Any) -> set[int]:
+    """The places of the variables that a call of a function does not write to."""
+    name = _module("framework.auto_control_deps_utils").READ_ONLY_RESOURCE_INPUTS_ATTR
+    try:
+        return set(call.get_attr(name))
+    except ValueError:
+        return set()
+
+
+# Strategies and variables
+
+
+@contextlib.contextmanager
+def outside_any_scope() -> Iterator[None]:
+    """Sets aside a strategy whose scope the user's call is in."""
+    graph = tf.compat.v1.get_default_graph()
+    before = graph._distribution_strategy_stack, graph._variable_creator_stack
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    try:
+        yield
+    finally:
+        graph._distribution_strategy_stack, graph._variable_creator_stack = before
+
+
+def first_copies_only(when: Callable[[], bool]) -> AbstractContextManager[None]:
+    """Has a mirrored variable act as its first copy, as it does while it is saved."""
+    return replaced(_module("distribute.values_util"), "is_saving_non_distributed", when)
+
+
+def container_of(variable: Any) -> Any:
+    """The mirrored variable that this is a copy of, or None."""
+    reference = getattr(variable.handle, "_distributed_container", None)
+    return reference() if reference else None
+
+
+def take_storage(variable: Any, other: Any) -> None:
+    """Makes `variable` refer to the memory of `other`."""
+    variable._handle = other.handle

@@ -1,0 +1,1 @@
+"""Runs an exported step on the trainer's devices."""

@@ -1,0 +1,53 @@
+"""A step's chunks as a prefetched tf.data dataset."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.feed.chunks import ChunkQueue, split_rows
+from kerasfleet.feed.reorder import in_row_order
+from kerasfleet.protocol import TensorType
+from kerasfleet.values import Array
+
+
+def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int) -> Any:
+    """An element is a chunk's schedule, and then its arrays, with the batches joined by rows.
+
+    The schedule has four numbers for each batch and replica: where its rows start and stop,
+    how many of them count, and how many rows the batch has on all workers.
+    """
+
+    def next_chunk(_index: Array) -> list[Array]:
+        if not (runs := chunks.take()):
+            raise StopIteration  # tf.data takes this as the end of the dataset.
+        schedule, offset = [], 0
+        for run in runs:
+            parts, total = split_rows(run.rows, replicas), sum(run.all_rows)
+            schedule.append([(offset + a, offset + b, own, total) for a, b, own in parts])
+            offset += run.rows
+        # TensorFlow may write into what it is given. Reordering and joining both make a copy.
+        arrays = [
+            in_row_order(views[0]) if cell.transposed else np.concatenate(views)
+            for cell, *views in zip(runs[0].ticket.cells, *map(chunks.arrays, runs), strict=True)
+        ]
+        return [np.array(schedule, np.int32), *arrays]
+
+    def fetch(index: Any) -> tuple[Any, ...]:
+        dtypes = [tf.int32, *(tf.as_dtype(type_.dtype) for type_ in types)]
+        # Chunk `index` is fetched once, and in order. Were this stateful in TensorFlow's eyes,
+        # op determinism would turn the prefetching off.
+        schedule, *arrays = tf.numpy_function(next_chunk, [index], dtypes, stateful=False)
+        schedule.set_shape((None, replicas, 4))
+        for array, type_ in zip(arrays, types, strict=True):
+            array.set_shape((None, *type_.shape[1:]))  # A chunk has more rows than a batch.
+        return (schedule, *arrays)
+
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    fetched = tf.data.Dataset.range(2**62).map(tf.autograph.experimental.do_not_convert(fetch))
+    return fetched.prefetch(1).with_options(options)

@@ -1,0 +1,153 @@
+"""One step of the program, run on every replica over chunks of batches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.backends.tensorflow.running.dataset import chunk_dataset
+from kerasfleet.backends.tensorflow.running.library import Adaptation, Library
+from kerasfleet.backends.tensorflow.running.printing import Printing
+from kerasfleet.backends.tensorflow.running.strategy import Strategy
+from kerasfleet.backends.tensorflow.running.xla import XlaStep
+from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.protocol import Kind, RunStep, Step, Variable, Xla
+from kerasfleet.values import Array, Copies, Role
+
+# Batches are cut up here, so that each replica's rows go straight to its own device.
+# TensorFlow would put an operation without a device on the first GPU.
+_HOST = "CPU:0"
+
+
+class ReplicatedStep:
+    def __init__(
+        self, step: Step, replicas: Strategy, queue: ChunkQueue, group_key: int, printing: Printing
+    ) -> None:
+        self._step = step
+        self._queue = queue
+        self._replicas = replicas
+        self._group_key = group_key
+        seeds = [1 + replicas.first + i for i in range(len(replicas.devices))]
+        seeds = seeds if step.raw_random and replicas.deterministic else [0]
+        strict = replicas.deterministic and "GPU" in replicas.devices[0]
+        self._libraries = [
+            Library(step, Adaptation(replicas.communication, printing.redirect, strict, seed))
+            for seed in seeds
+        ]
+        self._captures = [replicas.capture(captured) for captured in step.captures]
+        variables = (captured for captured in step.captures if isinstance(captured, Variable))
+        self._per_row = [v.key for v in variables if v.per_row and v.key in step.writes]
+        with tf.device(_HOST):
+            self._chunks = iter(chunk_dataset(queue, step.batch, len(replicas.devices)))
+        xla = step.xla.under(deterministic_on_gpu=strict)
+        # Collectives in a loop are matched by its counter, and workers would not chunk alike.
+        self.joins_batches = not (step.kind is Kind.PREDICT or replicas.in_cluster or xla)
+        self._call = self._through_xla(xla) if xla else self._as_graph()
+        self._outputs: list[list[Any]] = []
+        self._rows = 0
+
+    def close(self) -> None:
+        self._queue.close()
+        for library in self._libraries:
+            library.close()
+
+    def run(self, first: RunStep) -> None:
+        self._rows = first.rows
+        keys = self._per_row if first.rows < len(self._replicas.devices) else []
+        before = self._replicas.read(keys)
+        with tf.device(_HOST):
+            count, self._outputs = self._call()
+        int(count)  # Waits for the devices.
+        for key, after in self._replicas.read(keys).items():
+            role = self._replicas.variables[key].role
+            self._replicas.write(key, _without_spare_rows(before[key], after, first.rows, role))
+
+    def skip(self) -> None:
+        next(self._chunks)
+
+    def outputs(self) -> tuple[Array, ...]:
+        parts = zip(*self._outputs, strict=True)
+        return tuple(np.asarray(np.sum([t.numpy() for t in part], axis=0)) for part in parts)
+
+    def predictions(self) -> tuple[Array, ...]:
+        parts = zip(*self._outputs[: max(self._rows, 1)], strict=True)
+        return tuple(np.concatenate([t.numpy() for t in part]) for part in parts)
+
+    def _as_graph(self) -> Any:
+        body = self._many_batches if self.joins_batches else self._one_batch
+
+        def on_host() -> tuple[Any, list[list[Any]]]:
+            with tf.device(_HOST):
+                return body()
+
+        return tf.function(on_host, autograph=False).get_concrete_function()
+
+    def _through_xla(self, xla: Xla) -> Any:
+        def body(*arrays: Any) -> list[Any]:
+            rows = tf.shape(arrays[0])[0]
+            return self._libraries[0].call(self._inputs(0, rows, rows, arrays))
+
+        specs = [tf.TensorSpec(type_.shape, type_.dtype) for type_ in self._step.batch]
+        compiled = XlaStep(body, specs, optional=xla is Xla.AUTO)
+
+        def call() -> tuple[int, list[list[Any]]]:
+            _, *arrays = next(self._chunks)
+            with tf.device(self._replicas.devices[0]):
+                return 1, [compiled(arrays)]
+
+        return call
+
+    def _inputs(self, replica: int, rows: Any, total: Any, arrays: Iterable[Any]) -> list[Any]:
+        place = self._replicas.first + replica, self._replicas.total, self._group_key
+        captures = [copies[replica] for copies in self._captures]
+        return [rows, total, *map(tf.constant, place), *arrays, *captures]
+
+    def _one_batch(self) -> tuple[Any, list[list[Any]]]:
+        schedule, *arrays = next(self._chunks)
+        return tf.constant(1), self._on_replicas(schedule[0], arrays)
+
+    def _many_batches(self) -> tuple[Any, list[list[Any]]]:
+        # A chunk of one batch takes this loop too: another graph might round
+        # differently, and then results would depend on how batches happened to queue.
+        schedule, *arrays = next(self._chunks)
+        outputs = [
+            [tf.zeros(()) for _ in self._libraries[0].output_types] for _ in self._replicas.devices
+        ]
+        any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), outputs)
+        count, outputs = tf.while_loop(
+            lambda i, _: i < tf.shape(schedule)[0],
+            lambda i, _: (i + 1, self._on_replicas(schedule[i], arrays)),
+            (tf.constant(0), outputs),
+            shape_invariants=(tf.TensorShape(()), any_shape),
+            parallel_iterations=1,
+        )
+        return count, outputs
+
+    def _on_replicas(self, schedule: Any, arrays: list[Any]) -> list[list[Any]]:
+        inputs = []
+        for replica, part in enumerate(tf.unstack(schedule)):
+            start, stop, rows, total = tf.unstack(part)
+            inputs.append(self._inputs(replica, rows, total, (a[start:stop] for a in arrays)))
+        outputs: list[list[Any]] = [[] for _ in inputs]
+
+        def on_replica(replica: int) -> None:
+            library = self._libraries[replica % len(self._libraries)]
+            outputs[replica] = library.call(inputs[replica])
+
+        self._replicas.run(on_replica)
+        return outputs
+
+
+def _without_spare_rows(before: Copies, after: Copies, active: int, role: Role) -> Copies:
+    """A variable's copies after a step in which only the first `active` replicas had rows.
+
+    The others keep their part of a sum. Of an average they take the active replicas' change,
+    since they would otherwise dilute it.
+    """
+    if role is not Role.AVERAGED or not active:
+        return after[:active] + before[active:]
+    change = np.mean(after[:active], axis=0) - np.mean(before[:active], axis=0)
+    return after[:active] + tuple((old + change).astype(old.dtype) for old in before[active:])

@@ -1,0 +1,121 @@
+"""The devices, their strategy, and each replica's copy of the program's state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.backends.tensorflow.running.devices import local_names
+from kerasfleet.protocol import Constant, Start, Table, Variable
+from kerasfleet.values import Copies, Role, spread
+
+
+def _join_cluster(start: Start) -> tuple[Any, tuple[str, ...]]:
+    """The strategy that connects the trainers, and this one's devices under it."""
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": list(start.peers)}),
+        task_type="worker",
+        task_id=start.rank,
+        rpc_layer="grpc",
+    )
+    task, kind = f"/job:worker/replica:0/task:{start.rank}/device:", start.devices[0][:3]
+    devices = tuple(f"{task}{kind}:{i}" for i in range(len(start.devices)))
+    return tf.distribute.MultiWorkerMirroredStrategy(resolver), devices
+
+
+class Strategy:
+    """This trainer has the replicas from number `first` on, out of `total`."""
+
+    def __init__(self, start: Start) -> None:
+        self.in_cluster = bool(start.peers)
+        self.first = start.rank * len(start.devices)
+        self.total = max(1, len(start.peers)) * len(start.devices)
+        if self.in_cluster:
+            self._strategy, self.devices = _join_cluster(start)
+        else:
+            # The program brings its own all-reduce, so the strategy's stays unused.
+            self._strategy = tf.distribute.MirroredStrategy(
+                local_names(start), cross_device_ops=tf.distribute.ReductionToOneDevice()
+            )
+            self.devices = tuple(self._strategy.extended.worker_devices)
+        on_gpus = all(name.startswith("GPU") for name in start.devices)
+        self.communication = "nccl" if start.nccl and on_gpus else "ring"
+        self.deterministic = start.deterministic
+        self.variables: dict[str, Variable] = {}
+        self._copies: dict[str, list[Any]] = {}
+        self._tables: list[Any] = []
+
+    def run(self, function: Callable[[int], None]) -> None:
+        """Traces `function` on each device, given the device's number."""
+        if self.in_cluster:  # That strategy would make one replica of all of a worker's CPUs.
+            for number, device in enumerate(self.devices):
+                with tf.device(device):
+                    function(number)
+            return
+
+        def on_replica() -> None:
+            context = tf.distribute.get_replica_context()
+            function(int(tf.get_static_value(context.replica_id_in_sync_group)))
+
+        self._strategy.run(tf.autograph.experimental.do_not_convert(on_replica))
+
+    def capture(self, captured: Variable | Table | Constant) -> list[Any]:
+        """What each replica passes for one captured input of a step."""
+        if isinstance(captured, Constant):
+            return [self._constant(captured, device) for device in self.devices]
+        if isinstance(captured, Table):
+            # One each: TensorFlow would run replicas that share a resource in turn.
+            return [self._table(captured).resource_handle for _ in self.devices]
+        self.variables[captured.key] = captured
+        if captured.key not in self._copies:
+            self._copies[captured.key] = [self._variable(captured, d) for d in self.devices]
+        return [copy.handle for copy in self._copies[captured.key]]
+
+    def clear(self) -> None:
+        self.variables, self._copies, self._tables = {}, {}, []
+
+    def assign(self, values: Mapping[str, Copies]) -> None:
+        """Takes this trainer's part of values that are for all replicas."""
+        for key, copies in values.items():
+            arrays = spread(copies, self.variables[key].role, self.total)
+            self.write(key, arrays[self.first : self.first + len(self.devices)])
+
+    def write(self, key: str, arrays: Copies) -> None:
+        for copy, array in zip(self._copies[key], arrays, strict=True):
+            with tf.device(copy.device):
+                copy.assign(array, read_value=False)
+
+    def read(self, keys: Iterable[str]) -> dict[str, Copies]:
+        values = {}
+        for key in keys:
+            shared = self.variables[key].role is Role.SHARED
+            copies = self._copies[key][:1] if shared else self._copies[key]
+            values[key] = tuple(np.asarray(copy.numpy()) for copy in copies)
+        return values
+
+    def _constant(self, constant: Constant, device: str) -> Any:
+        with tf.device(device):
+            return tf.identity(constant.value)
+
+    def _variable(self, variable: Variable, device: str) -> Any:
+        with tf.device(device):
+            return tf.Variable(tf.zeros(variable.type.shape, variable.type.dtype), trainable=False)
+
+    def _table(self, table: Table) -> Any:
+        keys, values = (
+            tf.constant(array, tf.string if array.dtype == object else None)
+            for array in (table.keys, table.values)
+        )
+        with tf.device("CPU:0"):
+            made = tf.lookup.experimental.MutableHashTable(
+                keys.dtype,
+                values.dtype,
+                tf.zeros(values.shape[1:], values.dtype),
+                experimental_is_anonymous=True,
+            )
+            made.insert(keys, values)
+        self._tables.append(made)
+        return made

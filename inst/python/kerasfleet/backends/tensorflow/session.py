@@ -1,0 +1,83 @@
+"""The TensorFlow backend in the session; `program/backend.py` says what each method is for."""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from kerasfleet.backends.tensorflow import private
+from kerasfleet.backends.tensorflow.op_libraries import loaded_op_libraries
+from kerasfleet.backends.tensorflow.tracing.scopes import strategy_of
+from kerasfleet.backends.tensorflow.tracing.tracer import Tracer
+from kerasfleet.backends.tensorflow.variables import SessionVariables, first_copy
+from kerasfleet.notices import Notices
+from kerasfleet.program import keras_private
+from kerasfleet.program.backend import SessionDevices, Target
+from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.state import State
+from kerasfleet.protocol import Start
+from kerasfleet.values import Array
+
+
+class Session:
+    title = "TensorFlow"
+    can_shard = False
+    exact_shapes = False
+
+    def __init__(self, model: Any, dialect: Keras3) -> None:
+        self.variables = SessionVariables(dialect)
+        self._model = model
+        self._dialect = dialect
+        stored = map(dialect.storage, model.weights[:1] if model.built else [])
+        private.check([first_copy(v) for v in stored if first_copy(v) is not v])
+        with private.outside_any_scope(), self.on_host():
+            keras_private.check_tensor_tags(dialect.keras)
+        if strategy_of(model) and getattr(model, "optimizer", None):
+            keras_private.check_optimizer_strategy(dialect.optimizers_in(model.optimizer)[-1])
+
+    def devices(self) -> SessionDevices:
+        gpus: list[str] = []
+        part_mb = None
+        for card in tf.config.get_visible_devices("GPU"):
+            parts = tf.config.get_logical_device_configuration(card) or [None]
+            gpus += [_short_name(card)] * len(parts)
+            part_mb = parts[0].memory_limit if len(parts) > 1 else part_mb
+        strategy = strategy_of(self._model)
+        return SessionDevices(
+            gpus=tuple(gpus),
+            scope=tuple(strategy.extended.worker_devices) if strategy else (),
+            start=Start(
+                devices=(),
+                backend="tensorflow",
+                deterministic=private.is_deterministic(),
+                tf32=tf.config.experimental.tensor_float_32_execution_enabled(),
+                op_libraries=loaded_op_libraries(),
+                part_mb=part_mb,
+            ),
+            present=lambda: list(map(_short_name, tf.config.list_logical_devices())),
+            determinism=_determinism(),
+        )
+
+    def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
+        return Tracer(self._model, self._dialect, state, target, notices)
+
+    def as_tensor(self, array: Array) -> Any:
+        return tf.constant(array, tf.string if array.dtype == object else None)
+
+    def on_host(self) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = tf.device("CPU")
+        return scope
+
+
+def _short_name(device: Any) -> str:
+    return f"{device.device_type}:{device.name.rpartition(':')[2]}"
+
+
+def _determinism() -> Any:
+    """It holds for the whole process, where random operations then need a seed."""
+    if private.is_deterministic():
+        return contextlib.nullcontext
+    return private.determinism if private.has_global_seed() else None

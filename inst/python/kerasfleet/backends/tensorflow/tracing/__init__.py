@@ -1,0 +1,1 @@
+"""Traces a model's step, with hooks in Keras, and exports it."""

@@ -1,0 +1,143 @@
+"""Turns a trace into a step that a process without R or Keras can run.
+
+A step crosses as a graph and a list of what it captures, not as a SavedModel.
+That needs no files, which a killed session would leave behind, and a running
+trainer can be given further steps that share the variables it has.
+
+The step's inputs are the fields of `Group`, the batch's arrays, and then its captures.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.backends.tensorflow import private
+from kerasfleet.backends.tensorflow.graph import queries
+from kerasfleet.backends.tensorflow.tracing.trace import Trace
+from kerasfleet.backends.tensorflow.variables import first_copy, whole
+from kerasfleet.batches.batch import Signature
+from kerasfleet.errors import ModelError
+from kerasfleet.program.state import State
+from kerasfleet.protocol import Constant, Kind, Step, Table, TensorType, Variable
+from kerasfleet.values import Role
+
+
+@dataclass(frozen=True)
+class Export:
+    """A step, and what was seen in its graph that a user may need to hear of."""
+
+    step: Step
+    op_types: frozenset[str]
+    local_state: tuple[str, ...]  # variables that each replica updates from its own rows
+    odd_metrics: tuple[str, ...]  # metric variables that are not running sums
+
+
+def export(
+    trace: Trace, number: int, kind: Kind, signature: Signature, state: State, statistics: set[str]
+) -> Export:
+    """`statistics` are the keys of the variables of plain batch normalisation."""
+    call, graph_def = _as_single_call(trace.function)
+    if calls := queries.python_calls(graph_def):
+        raise ModelError(
+            f"The model calls R or Python through py_function() or numpy_function() (at "
+            f"`{calls[0]}`), and the trainer cannot call back into the session.",
+            "Write that part with op_*() functions, or move it into the generator.",
+        )
+    graph = trace.function.graph
+    variables = [*state.declared_variables().values(), *map(whole, graph.variables)]
+    by_handle = {id(first_copy(variable).handle): variable for variable in variables}
+    read_only = private.read_only_inputs(call)
+    captures: list[Variable | Table | Constant] = []
+    writes, local_state, odd_metrics = set(), [], []
+    splitting = trace.replicas.splitting if trace.replicas else None
+    gathered = splitting.plan.gathered_variables() if splitting else set()
+    for index, (outside, inside) in enumerate(
+        graph.captures, len(graph.inputs) - len(graph.captures)
+    ):
+        variable = by_handle.get(id(outside))
+        if variable is None:
+            is_table = outside.dtype == tf.resource
+            captures.append(_table(outside, graph_def) if is_table else _constant(outside))
+            continue
+        key = state.add(variable)
+        if index not in read_only:
+            writes.add(key)
+        summed = state.roles[key] is Role.SUMMED
+        # Keras's own step writes no local value into weights, and looking is slow.
+        if key in writes and splitting and (trace.custom or not _is_trained(key, variable)):
+            local = splitting.combiner.locality.local_writes(inside)
+            pooled = id(variable) in gathered | splitting.plan.pooled_variables()
+            if summed and not pooled and not all(map(queries.accumulates, local)):
+                odd_metrics.append(_name(variable))
+            elif local and not summed and key not in statistics:
+                state.set_role(key, Role.AVERAGED)
+                local_state.append(_name(variable))
+        type_ = TensorType(variable.dtype.name, tuple(variable.shape))
+        per_row = (summed and id(variable) not in gathered) or key in statistics
+        captures.append(Variable(key, type_, state.roles[key], per_row))
+    op_types = frozenset(node.op for node in queries.nodes(graph_def))
+    if any(op.startswith(("LookupTableInsert", "LookupTableRemove")) for op in op_types):
+        raise ModelError(
+            "The step changes a lookup table, and such changes cannot be kept.",
+            "Fill the table before the fit, as adapt() does.",
+        )
+    step = Step(
+        number,
+        kind,
+        graph_def.SerializeToString(),
+        signature.types,
+        tuple(captures),
+        frozenset(writes),
+        splitting.combiner.collectives.plan if splitting else "",
+        entry=call.get_attr("f").name,
+        raw_random=bool(queries.raw_random_ops(op_types)),
+    )
+    return Export(step, op_types, tuple(local_state), tuple(odd_metrics))
+
+
+def _is_trained(key: str, variable: Any) -> bool:
+    return bool(variable.trainable) or key.startswith("optimizer/")
+
+
+def _name(variable: Any) -> str:
+    return str(variable.name).removesuffix(":0")
+
+
+def _as_single_call(function: Any) -> tuple[Any, Any]:
+    """A call of `function`, which knows what it writes, and a graph with all that it needs."""
+    with private.outside_any_scope():
+        wrapper = tf.function(lambda *inputs: function(*inputs), autograph=False)
+        graph = wrapper.get_concrete_function(*function.structured_input_signature[0]).graph
+    call = next(op for op in graph.get_operations() if op.type.endswith("PartitionedCall"))
+    return call, graph.as_graph_def()
+
+
+def _constant(tensor: Any) -> Constant:
+    return Constant(np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None))
+
+
+def _table(handle: Any, graph_def: Any) -> Table:
+    """A table's contents. Its handle does not tell its types, but the lookups do."""
+    types = {
+        (tf.as_dtype(node.attr["Tin"].type), tf.as_dtype(node.attr["Tout"].type))
+        for node in queries.nodes(graph_def)
+        if node.op == "LookupTableFindV2"
+    }
+    for keys, values in types:
+        with contextlib.suppress(tf.errors.OpError):
+            # With the wrong types a lookup raises an error, whereas an export aborts.
+            tf.raw_ops.LookupTableFindV2(
+                table_handle=handle, keys=tf.zeros([0], keys), default_value=tf.zeros((), values)
+            )
+            parts = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
+            return Table(*(part.numpy() for part in parts))
+    raise ModelError(
+        "The step uses a resource that is neither a variable nor a lookup table, such as an "
+        "iterator or a summary writer, and that cannot be sent to the trainer.",
+        "Move that code into the generator or a callback.",
+    )

@@ -1,0 +1,165 @@
+"""Runs a model's own step symbolically, with the hooks in place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import tensorflow as tf
+
+from kerasfleet.backends.tensorflow import private
+from kerasfleet.backends.tensorflow.graph.collectives import Group
+from kerasfleet.backends.tensorflow.graph.combining import Combiner
+from kerasfleet.backends.tensorflow.graph.patching import hooked
+from kerasfleet.backends.tensorflow.rows.joins import ROWS
+from kerasfleet.backends.tensorflow.rows.normalisation import Statistics
+from kerasfleet.backends.tensorflow.rows.splitting import Plan, Splitting
+from kerasfleet.backends.tensorflow.tracing.hooks import Hooks, Notes, ReplicaHooks
+from kerasfleet.backends.tensorflow.tracing.logs import log_outputs
+from kerasfleet.backends.tensorflow.tracing.scopes import ModelScope
+from kerasfleet.batches.batch import Signature, pack
+from kerasfleet.errors import ModelError
+from kerasfleet.patching import replaced
+from kerasfleet.program.backend import Target
+from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.layout import overrides
+from kerasfleet.program.logs import LogSources
+from kerasfleet.protocol import Kind
+
+_GROUP_FIELDS = len(fields(Group))
+_TfFunction = type(tf.function(lambda: None))
+
+
+def _call_inline(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if private.has_other_implementations(function):
+        return original(function, *args, **kwargs)
+    return function.python_function(*args, **kwargs)
+
+
+@dataclass
+class Trace:
+    function: Any = None
+    replicas: ReplicaHooks | None = None  # if there are several
+    notes: Notes = field(default_factory=Notes)
+    logs: LogSources = field(default_factory=LogSources)
+    prediction: Any = None  # the structure of what predict_step returns
+    custom: bool = False
+
+    @property
+    def normalises_by_replica(self) -> bool:
+        return self.replicas is not None and self.replicas.normalisation.uses_own_rows
+
+
+class Tracing:
+    def __init__(self, model: Any, dialect: Keras3, target: Target, statistics: Statistics) -> None:
+        self._statistics = statistics
+        self._model = model
+        self._dialect = dialect
+        self._target = target
+        self._scope = ModelScope(model, dialect)
+
+    def trace(self, kind: Kind, signature: Signature) -> Trace:
+        # A tf.function inside the step is inlined, or its cached graph would
+        # bypass the hooks. One that relies on autograph cannot be.
+        try:
+            return self._until_settled(kind, signature, inline=self._target.several_replicas)
+        except tf.errors.OperatorNotAllowedInGraphError:
+            trace = self._until_settled(kind, signature, inline=False)
+        replicas = trace.replicas
+        if kind is Kind.TRAIN and replicas and not replicas.splitting.combiner.collectives.used:
+            raise ModelError(
+                "The step updates the weights inside a tf_function(), out of the replicas' reach.",
+                "Take tf_function() off that code: the whole step is compiled anyway.",
+            )
+        return trace
+
+    def _until_settled(self, kind: Kind, signature: Signature, inline: bool) -> Trace:
+        """Traces again for as long as a trace adds to the `Plan`, which the next one follows."""
+        plan = Plan()
+        while True:
+            known = plan.size
+            trace = self._trace(kind, signature, inline, plan)
+            if plan.size == known and not trace.notes.stale:
+                return trace
+
+    def _trace(self, kind: Kind, signature: Signature, inline: bool, plan: Plan) -> Trace:
+        trace = Trace()
+        trace.custom = overrides(self._model, self._dialect, f"{kind.value}_step") or (
+            kind is not Kind.PREDICT and overrides(self._model, self._dialect, "compute_loss")
+        )
+
+        if kind is Kind.TRAIN and self._model.built and not trace.custom:
+            self._scope.build_optimizer(self._model.optimizer, self._model.trainable_weights)
+
+        def replica_step(*inputs: Any) -> list[Any]:
+            group, batch = Group(*inputs[:_GROUP_FIELDS]), inputs[_GROUP_FIELDS:]
+            if self._target.several_replicas:
+                trace.replicas = self._replica_hooks(group, batch, trace.custom, plan)
+            hooks = trace.replicas or Hooks(self._model, self._dialect, self._scope)
+            trace.notes = hooks.notes
+            with self._scope.tracing(), hooks.installed(), self._settings(inline):
+                step = getattr(self._model, f"{kind.value}_step")
+                result = step(pack(signature.structure, batch))
+            if kind is Kind.PREDICT:
+                return self._predictions(trace, result)
+            if trace.replicas is None:
+                outputs, trace.logs = log_outputs(result, trace.notes.results, None)
+                return outputs
+            splitting = trace.replicas.splitting
+            trace.replicas.metrics.note_used_results()
+            outputs, trace.logs = log_outputs(result, trace.notes.results, splitting)
+            combiner = splitting.combiner
+            plan.exact_losses |= (
+                trace.replicas.losses.seen and combiner.has_guessed and not combiner.sums
+            )
+            return outputs
+
+        specs = [tf.TensorSpec((), tf.int32)] * _GROUP_FIELDS
+        specs += [tf.TensorSpec(type_.shape, type_.dtype) for type_ in signature.types]
+        try:
+            with private.outside_any_scope():
+                function = tf.function(replica_step, autograph=False)
+                trace.function = function.get_concrete_function(*specs)
+        except Exception:
+            if trace.notes.refusal is not None:
+                raise trace.notes.refusal from None
+            raise
+        return trace
+
+    def _replica_hooks(self, group: Group, batch: Any, custom: bool, plan: Plan) -> ReplicaHooks:
+        reduction, statistics = self._target.step_reduction, self._statistics
+        splitting = Splitting(Combiner(group, batch, custom and reduction == "sum"), plan)
+        model, dialect = self._model, self._dialect
+        return ReplicaHooks(model, dialect, self._scope, splitting, reduction, statistics)
+
+    @contextlib.contextmanager
+    def _settings(self, inline: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if inline:
+                stack.enter_context(hooked(_TfFunction, "__call__", _call_inline))
+            if self._target.gpu and self._target.deterministic:
+                stack.enter_context(private.deterministic_cross_entropies())
+            for layer in self._dialect.layers(self._model):
+                # Keras would pick cuDNN by the session's devices, not the trainer's.
+                if not self._target.gpu and getattr(layer, "use_cudnn", False):
+                    stack.enter_context(replaced(layer, "use_cudnn", False))
+            yield
+
+    @staticmethod
+    def _predictions(trace: Trace, result: Any) -> list[Any]:
+        trace.prediction = tf.nest.map_structure(lambda _: 0, result)
+        outputs = tf.nest.flatten(result)
+        for output in outputs:
+            if isinstance(output, tf.RaggedTensor | tf.SparseTensor) or output.shape.rank == 0:
+                raise ModelError(
+                    "The model has a scalar, sparse or ragged output, which cannot be joined by "
+                    "rows.",
+                    "Make it a dense array with one row for each row of the input.",
+                )
+        outputs = list(map(tf.convert_to_tensor, outputs))
+        for output in outputs if trace.replicas else ():
+            assert trace.replicas is not None
+            trace.replicas.splitting.claim("What `predict_step` returns", output, ROWS)
+        return outputs

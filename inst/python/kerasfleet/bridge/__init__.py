@@ -1,0 +1,1 @@
+"""What R calls: a run, its report, and questions about a model."""

@@ -1,0 +1,20 @@
+"""All that R calls."""
+
+from kerasfleet.bridge.questions import limits, properties, tensorboard
+from kerasfleet.bridge.run import Run
+from kerasfleet.cluster.membership import place_in_cluster
+from kerasfleet.program.describing import r_functions_in_loss
+from kerasfleet.sources.choose import kind_of_object, make_generator_dataset
+from kerasfleet.sources.pending import call_r_from_a_thread
+
+__all__ = [
+    "Run",
+    "call_r_from_a_thread",
+    "kind_of_object",
+    "limits",
+    "make_generator_dataset",
+    "place_in_cluster",
+    "properties",
+    "r_functions_in_loss",
+    "tensorboard",
+]

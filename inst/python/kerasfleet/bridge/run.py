@@ -1,0 +1,174 @@
+"""A run as R drives it: one request at a time, to an ending that keeps the work."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from kerasfleet.backends.choose import backend_of
+from kerasfleet.bridge import report
+from kerasfleet.cluster.gate import job_key
+from kerasfleet.cluster.link import Link
+from kerasfleet.cluster.membership import Cluster, find_cluster
+from kerasfleet.cluster.team import Team
+from kerasfleet.ending.ending import Ending
+from kerasfleet.ending.states import Event, Phase
+from kerasfleet.ending.watcher import Watcher
+from kerasfleet.ending.winding_down import WindingDown
+from kerasfleet.engine.assembly import assemble
+from kerasfleet.jobs.context import RunContext
+from kerasfleet.jobs.fit import Fit
+from kerasfleet.jobs.job import Job
+from kerasfleet.jobs.single_pass import Evaluation, Prediction
+from kerasfleet.notices import Notices
+from kerasfleet.program.program import check_model
+from kerasfleet.requests import Call, Draw, Finish, Request, Wait
+from kerasfleet.routines import Routine, Status, Stop
+from kerasfleet.settings import Settings
+
+_JOBS: dict[str, type[Job]] = {"fit": Fit, "evaluate": Evaluation, "predict": Prediction}
+_PATIENCE = 60.0  # seconds before a message says which generator or callback is awaited
+
+
+class Run:
+    """R calls `advance` until it says "done", and `stop` for an interrupt or a failed draw."""
+
+    def __init__(self, job: str, model: Any, arguments: Mapping[str, Any]) -> None:
+        self._settings = Settings.from_r(arguments)
+        self._notices = Notices()
+        self._team = Team()
+        control = self._settings.control
+        self._ending = Ending()
+        self._watcher = Watcher(
+            control.step_timeout or _PATIENCE,
+            control.time_limit or math.inf,
+            lambda: self._team.alarmed_at(),
+            self._rescue,
+        )
+        self._routine: Routine[None] | None = self._main(_JOBS[job], model)
+        self._request: Request | None = None
+        self._in_job = True  # until the routine has been told of the ending
+        self._delivered = True  # whether R has had `_request`, which notices may hold back
+        self._answer: Any = None
+        self._thrown: BaseException | None = None
+        self._job: Job | None = None
+        self._began = time.monotonic()
+
+    def advance(self, batch: Any = None) -> dict[str, Any]:
+        """Takes the answer to the last request, and returns the next thing for R to do."""
+        if user_code := self._watcher.leave_user_code():
+            self._note_duration(*user_code)
+        for event in self._watcher.events():
+            self._take(event)
+        if self._in_job and self._ending.phase is not Phase.RUNNING:
+            self._in_job, self._thrown = False, Stop()
+        if self._routine is not None and (self._delivered or self._thrown):
+            answer = batch if isinstance(self._request, Draw) else self._answer
+            self._resume(self._routine, answer)
+        if notice := self._notices.take():
+            return notice.for_r()
+        self._delivered = True
+        match self._request:
+            case Draw(name=name):
+                self._watcher.enter_user_code(f"the {name} generator")
+            case Call(name=name):
+                self._watcher.enter_user_code(name)
+            case Wait(name, since) if name:
+                self._note_duration(name, since)
+        return (self._request or Finish()).for_r()
+
+    def call(self) -> None:
+        assert isinstance(self._request, Call)
+        try:
+            self._answer = self._request.function()
+        except Exception as error:
+            self._thrown = error
+
+    def stop(self, status: str, reason: str = "") -> None:
+        if Status(status) is Status.FAILED:
+            self._ending.fail_in_r(reason)
+        elif not self._watcher.claims_interrupt() and self._watcher.signal is None:
+            self._take(Event.INTERRUPT)
+
+    def outcome(self) -> dict[str, Any]:
+        ending = self._ending
+        outcome = report.describe(self._job, ending.status or Status.FAILED, self._began)
+        if ending.error is not None:
+            outcome["error"] = ending.error.describe()
+        outcome["signal"] = None if self._watcher.is_nested else self._watcher.signal
+        # R's memory must be freed here, on R's thread. Python's collector may run on any.
+        self._job = None
+        ending.forget_error()
+        del self._settings
+        return outcome
+
+    def _resume(self, routine: Routine[None], answer: Any) -> None:
+        thrown, self._thrown, self._answer = self._thrown, None, None
+        self._delivered = False
+        try:
+            if self._request is None and thrown is not None:
+                self._request = next(routine)  # It cannot catch before it has begun.
+            self._request = routine.throw(thrown) if thrown else routine.send(answer)
+        except StopIteration:
+            self._routine = self._request = None
+
+    def _take(self, event: Event) -> None:
+        if event is Event.TIME_UP and self._ending.phase is Phase.RUNNING:
+            seconds = self._settings.control.time_limit
+            self._notices.inform("time_limit", f"The time limit of {seconds:g} s has passed.")
+        self._ending.take(event)
+
+    def _rescue(self) -> None:
+        if self._job is not None:
+            self._job.save()
+
+    def _note_duration(self, name: str, since: float) -> None:
+        if (seconds := time.monotonic() - since) > self._watcher.patience:
+            text = f"The trainer had to wait {seconds:.0f} s for {name}."
+            self._notices.inform_once("slow", text, topic=name)
+
+    def _main(self, job_class: type[Job], model: Any) -> Routine[None]:
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self._watcher.watching())
+                yield Wait()
+                cluster = find_cluster(self._settings.env)
+                if cluster and self._settings.control.cluster and job_class.joins_cluster:
+                    yield from self._join(cluster, stack)
+                self._job = self._open(job_class, model, cluster, stack)
+                yield from self._job.agree_with_workers()
+                completed = (yield from self._job.run()) is Status.COMPLETED
+                self._take(Event.DONE if completed else Event.STOPPED)
+            except Stop:
+                self._take(Event.ALARM)  # Any other cause has been taken already.
+            except KeyboardInterrupt:
+                self._take(Event.INTERRUPT)
+            except Exception as error:
+                self._ending.fail(error)
+            self._in_job = False
+            parts = self._ending, self._watcher, self._team, self._job, self._notices
+            yield from WindingDown(*parts).run()
+        if self._watcher.owes_interrupt:
+            yield Wait()  # R takes that interrupt here, and not in the user's next line.
+
+    def _join(self, cluster: Cluster, stack: contextlib.ExitStack) -> Routine[None]:
+        settings, control = self._settings, self._settings.control
+        key = job_key(settings.env, settings.config_folder, cluster.job)
+        self._team = Team(cluster, Link(cluster, key, control.worker_timeout))
+        stack.callback(self._team.close)
+        if cluster.rank:
+            self._notices.hide_progress()
+        yield from self._team.assemble(control.startup_timeout, self._notices.inform)
+
+    def _open(
+        self, job_class: type[Job], model: Any, cluster: Cluster | None, stack: contextlib.ExitStack
+    ) -> Job:
+        settings, notices = self._settings, self._notices
+        backend = backend_of(model)
+        check_model(model, job_class.kind)
+        program, engine = assemble(model, backend, settings, cluster, self._team, notices, stack)
+        context = RunContext(program, engine, self._team, settings, notices, self._watcher.writing)
+        return stack.enter_context(contextlib.closing(job_class(context)))

@@ -1,0 +1,1 @@
+"""Submits steps, takes snapshots and restarts the trainer."""

@@ -1,0 +1,135 @@
+"""Looks at the session and the machine, and decides how a trainer is started."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from kerasfleet import posix
+from kerasfleet.cluster.membership import Cluster
+from kerasfleet.errors import ArgumentError
+from kerasfleet.notices import Notices
+from kerasfleet.program.backend import SessionDevices
+from kerasfleet.protocol import Start
+from kerasfleet.settings import Settings
+from kerasfleet.supervisor.devices import Gpu, choose_devices, reason_for_thread
+from kerasfleet.supervisor.hosts import ProcessHost, ThreadHost
+from kerasfleet.supervisor.nvidia import query_gpus
+from kerasfleet.supervisor.remedies import Remedy
+from kerasfleet.supervisor.supervisor import Recovery
+
+_PROXIES = ("grpc_proxy", "https_proxy", "http_proxy", "grpc_address_http_proxy")
+
+
+def place(
+    session: SessionDevices,
+    settings: Settings,
+    fds: Sequence[int],
+    notices: Notices,
+    cluster: Cluster | None = None,
+    joined: bool = False,
+) -> Recovery:
+    """The tasks of a `cluster` divide a node's GPUs, whether or not they have `joined` up."""
+    control = settings.control
+    visible, scope = list(session.gpus), session.scope
+    # NCCL refuses two replicas on one card.
+    nccl = not (cluster and joined and visible and cluster.shares_a_card(len(visible)))
+    if cluster and cluster.neighbours[1] > 1 and visible and control.isolation != "session":
+        visible, scope = list(cluster.share_of(visible)), ()
+    devices = choose_devices(settings.devices, scope, len(visible))
+    numbers = [int(name[4:]) for name in devices if name.startswith("GPU")]
+    remedies = frozenset(map(Remedy, control.remedies))
+    start = replace(
+        session.start,
+        devices=devices,
+        nccl=nccl and len({visible[number] for number in numbers}) == len(numbers),
+        deterministic=session.start.deterministic or (settings.seed is not None and bool(numbers)),
+    )
+
+    reason = None
+    if control.isolation == "auto" and not posix.AVAILABLE:
+        reason = "this system cannot share the feed with a child process"
+    elif control.isolation == "auto" and numbers:
+        gpus = query_gpus(settings.env)
+        physical = (int(visible[number][4:]) for number in numbers)
+        gpus = [gpus[i] for i in physical if i < len(gpus)]
+        if cluster:
+            _refuse_exclusive_mode(gpus, joined)
+        else:
+            reason = reason_for_thread(gpus)
+    if joined and (reason or control.isolation == "session"):
+        raise ArgumentError('In a cluster, the trainer needs `isolation = "process"`.')
+    if reason:
+        notices.inform(
+            "isolation",
+            f"The trainer runs on a thread of this session, because {reason}. "
+            "A stall will be reported, but not recovered from.",
+        )
+    if reason or control.isolation == "session":
+        _check_in_session(devices, session.present())
+        start = replace(start, in_session=True)
+        return _on_a_thread(session, start, remedies, settings.env, fds, notices)
+    if not posix.AVAILABLE:
+        raise ArgumentError('This system only supports `isolation = "session"`.')
+    # A child sees every GPU, including those that the session has hidden from itself.
+    cards = tuple(visible[number] for number in numbers)
+    start = replace(start, devices=cards or devices, rank=cluster.rank if cluster and joined else 0)
+    env = _without_proxies(settings.env) if joined else settings.env
+    return Recovery(lambda env: ProcessHost(fds, env), start, env, control.max_restarts, remedies)
+
+
+def _refuse_exclusive_mode(cards: Sequence[Gpu], joined: bool) -> None:
+    if any(card.exclusive for card in cards):
+        alone = [] if joined else ['A task that works alone can use `isolation = "session"`.']
+        raise ArgumentError(
+            "The GPUs are in exclusive-process mode, but a worker of a cluster needs two "
+            "processes on each: this session and its trainer.",
+            "Ask for the default compute mode, which `nvidia-smi -c DEFAULT` sets. "
+            'Under NVIDIA\'s MPS, use `isolation = "process"`.',
+            *alone,
+        )
+
+
+def _on_a_thread(
+    session: SessionDevices,
+    start: Start,
+    remedies: frozenset[Remedy],
+    env: Mapping[str, str],
+    fds: Sequence[int],
+    notices: Notices,
+) -> Recovery:
+    """Op determinism and NCCL's settings hold for a whole process, which here is the session."""
+    wanted = start.deterministic or Remedy.DETERMINISTIC in remedies
+    determinism = session.determinism if wanted else contextlib.nullcontext
+    if determinism is None:
+        notices.inform(
+            "isolation",
+            "The trainer runs without deterministic operations, so two runs on a GPU may differ. "
+            "On a thread it can have them only if the session has a seed: "
+            "call keras3::set_random_seed() first.",
+        )
+        start = replace(start, deterministic=False)
+        remedies -= {Remedy.DETERMINISTIC}
+    if Remedy.NO_P2P in remedies and env.get("NCCL_P2P_DISABLE") != "1":
+        notices.inform(
+            "isolation",
+            'The remedy "no_p2p" cannot be applied to a trainer on a thread. '
+            "Set the environment variable NCCL_P2P_DISABLE to 1 before R starts.",
+        )
+    meanwhile = determinism or contextlib.nullcontext
+    return Recovery(lambda _: ThreadHost(fds, meanwhile()), start, env, 0, remedies)
+
+
+def _without_proxies(env: Mapping[str, str]) -> dict[str, str]:
+    """A trainer talks only to the other trainers, which a proxy would fail to reach."""
+    return {name: value for name, value in env.items() if name.lower() not in _PROXIES}
+
+
+def _check_in_session(devices: Sequence[str], present: Sequence[str]) -> None:
+    if missing := [name for name in devices if name not in present]:
+        raise ArgumentError(
+            f"A trainer in the session can only use its devices ({', '.join(present)}), "
+            f"and {missing[0]} is not one of them.",
+            'Use `isolation = "process"`, or fewer devices.',
+        )

@@ -1,0 +1,93 @@
+"""Asks for snapshots, and makes one the point to restart from once every worker has it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.cluster.team import Team
+from kerasfleet.feed.store import Feed
+from kerasfleet.protocol import Read, Reading
+from kerasfleet.supervisor.pacing import Backlog, snapshot_due
+from kerasfleet.supervisor.replay import Entry
+from kerasfleet.supervisor.supervisor import Supervisor
+from kerasfleet.values import Role
+
+
+class Snapshots:
+    def __init__(
+        self, supervisor: Supervisor, feed: Feed, team: Team, roles: Mapping[str, Role]
+    ) -> None:
+        self.pending: list[Entry] = []
+        self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
+        self._deadline = float("inf")
+        self._subscribers: list[Callable[[], None]] = []
+        self._supervisor = supervisor
+        self._feed = feed
+        self._team = team
+        self._roles = roles
+        self._offered = False
+        self._count = 0
+        self._committed_at = time.monotonic()
+
+    def subscribe(self, function: Callable[[], None]) -> None:
+        """Has `function` called after each snapshot."""
+        self._subscribers.append(function)
+
+    def announce(self) -> None:
+        for function in self._subscribers:
+            function()
+
+    def take_by(self, moment: float) -> None:
+        self._deadline = moment
+
+    def start_from(self, latest: Reading) -> None:
+        """For a resumed fit, whose last step an earlier run took."""
+        self.latest = latest
+
+    def due(self) -> bool:
+        if self.pending:
+            return False
+        now, entries = time.monotonic(), len(self._supervisor.log.entries)
+        cost = self._supervisor.snapshot_seconds
+        backlog = Backlog(self._feed.held_bytes, entries, now - self._committed_at, cost)
+        return now >= self._deadline or (backlog.bytes > 0 and snapshot_due(backlog))
+
+    def request(self, resume: bool = False) -> None:
+        self.pending.append(self._supervisor.submit(Read(resume=resume)))
+
+    def collect(self) -> None:
+        """Offers the other workers this one's part of the next snapshot, once it is in."""
+        while self.pending and self.pending[0].done and not self._offered:
+            reading = self.pending[0].result
+            assert isinstance(reading, Reading)
+            own = {k: v for k, v in reading.values.items() if self._roles[k] is not Role.SHARED}
+            self._offered = True
+            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self._count}")
+
+    def retake(self) -> None:
+        """Asks a new trainer again, since its results may differ from the old one's."""
+        self._offered = False
+        for read in self.pending:
+            read.forget_answer()
+
+    def abandon(self) -> None:
+        """Drops the requests at a cluster's ending, when some workers may not have made them."""
+        self._offered = False
+        self.pending.clear()
+
+    def _commit(self, offers: list[Any]) -> None:
+        read, self._offered = self.pending.pop(0), False
+        assert isinstance(read.result, Reading)
+        parts, outputs = zip(*offers, strict=True)
+        of_all_workers = {k: tuple(c for part in parts for c in part[k]) for k in parts[0]}
+        self._supervisor.log.commit(read, of_all_workers)
+        if read.result.step is not None:
+            sums = (np.asarray(np.sum(output, axis=0)) for output in zip(*outputs, strict=True))
+            self.latest = Reading({}, read.result.step, tuple(sums))
+        self._count += 1
+        self._committed_at = time.monotonic()
+        self.announce()

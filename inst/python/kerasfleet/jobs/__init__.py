@@ -1,0 +1,1 @@
+"""A fit, an evaluation or a prediction: epochs, callbacks and resuming."""

@@ -1,0 +1,175 @@
+"""A fit: epochs of training and validation, with callbacks and checkpoints around them."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.checkpoint.record import Position, Stage
+from kerasfleet.jobs.checkpointing import Checkpointer, Progress
+from kerasfleet.jobs.context import RunContext
+from kerasfleet.jobs.job import Job
+from kerasfleet.jobs.passes import Pass
+from kerasfleet.protocol import Kind
+from kerasfleet.requests import ShowEpoch
+from kerasfleet.routines import Routine, Status
+from kerasfleet.sources import choose
+
+
+class Fit(Job):
+    kind, name = Kind.TRAIN, "training"
+
+    def __init__(self, context: RunContext) -> None:
+        super().__init__(context)
+        settings = context.settings
+        self._training = self.streams[0]
+        self._validation = None
+        if settings.validation is not None and settings.validation.kind == "split":
+            reader = self.reader("validation", Kind.TEST)
+            self._validation = choose.split_off(
+                self._training, settings.validation, settings.validation_split, reader
+            )
+            self.streams.append(self._validation)
+        elif settings.validation is not None:
+            self._validation = self.open_stream("validation", Kind.TEST, settings.validation)
+        # NumPy's stream, like Keras's own shuffling, follows set_random_seed() and is not R's.
+        seed = int(np.random.randint(2**31 - 1)) if settings.seed is None else settings.seed
+        self._progress = Progress(Position(settings.initial_epoch), seed, settings.epochs)
+        self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds)
+        self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
+        self._ran_out = self._finished = False
+        self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
+        self.engine.call_at_snapshots(self._on_snapshot)
+
+    @property
+    def history(self) -> list[tuple[int, dict[str, Any]]]:
+        return self._progress.logs
+
+    def adopt_history(self, history: list[tuple[int, dict[str, Any]]]) -> None:
+        self._progress.logs = history
+
+    def run(self) -> Routine[Status]:
+        settings, model = self.settings, self.model
+        self._progress.seed, *_ = yield from self.engine.gather(self._progress.seed)
+        progress = self._progress = (
+            yield from self._checkpointer.resume(self.streams)
+        ) or self._progress
+        for _, logs in progress.logs:
+            self._extend_series(logs)
+        for stream in self.streams:
+            position = progress.position if stream is self._training else None
+            stream.source.start_at(progress.seed, settings.initial_epoch, position)
+        progress.stopped &= settings.epochs <= progress.epochs
+        progress.epochs = settings.epochs
+        if self._work_left():
+            self.engine.start()
+        self._checkpointer.prepare_callbacks()
+        model.stop_training = False
+        model.history = self.callbacks.builtin.History()
+        yield from self.callbacks.attach(model, self.params())
+        yield from self.passes.call("on_train_begin", {})
+        yield from self._checkpointer.restore_callbacks()
+        while self._work_left():
+            yield from self._epoch()
+        # The checkpoint is from before the last hooks, so a call that loads it runs them again.
+        self._checkpointer.write()
+        if progress.logs:
+            self.program.dialect.finish_training(model)
+        model.history.history = self._series
+        model.history.epoch = [epoch for epoch, _ in progress.logs]
+        model.history.params = self.params()
+        yield from self.passes.call("on_train_end", progress.logs[-1][1] if progress.logs else {})
+        self._finished = True
+        return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
+
+    def save(self) -> None:
+        if not self._finished:
+            self.callbacks.close_files()
+        self._checkpointer.write(last=True)
+
+    def close(self) -> None:
+        self._checkpointer.close()
+        super().close()
+
+    def result(self) -> dict[str, Any]:
+        logs = self._progress.logs
+        return {
+            "params": self.params(),
+            "epochs": [e + 1 for e, _ in logs],
+            "logs": [x for _, x in logs],
+        }
+
+    def _extend_series(self, logs: dict[str, Any]) -> None:
+        for name, value in logs.items():
+            self._series.setdefault(name, []).append(value)
+
+    def _work_left(self) -> bool:
+        progress = self._progress
+        return progress.position.epoch < progress.epochs and not (progress.stopped or self._ran_out)
+
+    def _epoch(self) -> Routine[None]:
+        progress, began = self._progress, time.monotonic()
+        epoch = progress.position.epoch
+        self.engine.reset_metrics()
+        yield from self.passes.call("on_epoch_begin", epoch, {})
+        if progress.position.stage is not Stage.START:
+            # The hooks have run for this epoch before, and the checkpoint has what they did.
+            yield from self._checkpointer.restore_model()
+        trained = yield from self._train(epoch)
+        if not trained.step:
+            return
+        validation_logs = {}
+        if self._validation is not None and self._validates(epoch):
+            validated = Pass(Kind.TEST, self._validation, epoch, counted=False)
+            yield from self.evaluate(validated)
+            validation_logs = validated.logs
+        logs = self.program.epoch_logs(trained.logs, validation_logs)
+        try:
+            yield from self.passes.call("on_epoch_end", epoch, logs)
+        finally:
+            progress.logs.append((epoch, {k: np.asarray(v).tolist() for k, v in logs.items()}))
+        self._extend_series(progress.logs[-1][1])
+        self.model.history.history = self._series
+        progress.position = self._position(epoch + 1, 0, Stage.START)
+        progress.stopped = bool(self.model.stop_training)
+        self._checkpointer.mark(progress)
+        self._checkpointer.write()
+        self.advise_on_input()
+        seconds = time.monotonic() - began
+        self.notices.show(ShowEpoch(epoch + 1, trained.step, seconds, progress.logs[-1][1]))
+
+    def _train(self, epoch: int) -> Routine[Pass]:
+        progress = self._progress
+        this = Pass(Kind.TRAIN, self._training, epoch, progress.position.step)
+        if progress.position.stage is Stage.VALIDATING:
+            this.logs = self.program.logs(self.engine.latest, at_end=True)
+            return this
+        self._steps_offset = this.step - self.engine.steps_held
+        progress.position = self._position(epoch, this.step, Stage.TRAINING)
+        with self._training.in_epoch(epoch):
+            yield from self.passes.run(this)
+            self.check_not_empty(this)
+            stops = not this.step or not self._training.source.restarts
+            short = self.warn_if_short(this, "The fit stops here." if stops else "")
+        self._ran_out = short and stops
+        if this.step:
+            progress.position = self._position(epoch, this.step, Stage.VALIDATING)
+            self._checkpointer.mark(progress)
+        return this
+
+    def _position(self, epoch: int, step: int, stage: Stage) -> Position:
+        return self._training.source.position(epoch, step, stage)
+
+    def _validates(self, epoch: int) -> bool:
+        every = self.settings.validation_freq
+        return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
+
+    def _on_snapshot(self) -> None:
+        position = self._progress.position
+        if position.stage is Stage.TRAINING:
+            step = self.engine.steps_held + self._steps_offset
+            self._progress.position = self._position(position.epoch, step, Stage.TRAINING)
+            self._checkpointer.mark(self._progress)
+            self._checkpointer.write_if_due()

@@ -1,0 +1,158 @@
+"""What a fit, an evaluation and a prediction have in common."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kerasfleet.batches.conform import Conformer
+from kerasfleet.cluster.agreement import insist_on_same, settings_facts
+from kerasfleet.errors import ArgumentError, BatchError, ModelError
+from kerasfleet.jobs.callbacks import Callbacks
+from kerasfleet.jobs.context import RunContext
+from kerasfleet.jobs.passes import Pass, Passes
+from kerasfleet.jobs.rebuilds import Rebuilds
+from kerasfleet.program.facts import model_facts
+from kerasfleet.program.layout import overrides
+from kerasfleet.protocol import Kind
+from kerasfleet.routines import Routine, Status
+from kerasfleet.settings import Data
+from kerasfleet.sources import choose
+from kerasfleet.sources.preprocessing import preprocessing_of
+from kerasfleet.sources.reader import Reader
+from kerasfleet.sources.stream import Stream
+
+_NOTICEABLE_SECONDS = 2.0
+_METHODS = {Kind.TRAIN: "fit", Kind.TEST: "evaluate", Kind.PREDICT: "predict"}
+_ADVICE = {
+    "generator": "Make batches in parallel, with `batch_source(fn, n, workers = 4)`.",
+    "indexed": "Give batch_source() more `workers`.",
+    "arrays": "A larger `batch_size` will be faster.",
+    "dataset": "Try `num_parallel_calls` in dataset_map(), dataset_cache() or dataset_prefetch(); "
+    "for R code, `batch_source(fn, n, workers = 4)`.",
+}
+
+
+class Job:
+    kind: Kind
+    name: str
+    joins_cluster = True
+
+    def __init__(self, context: RunContext) -> None:
+        self.context = context
+        self.program, self.engine = context.program, context.engine
+        self.settings, self.notices = context.settings, context.notices
+        self.model = self.program.model
+        self.callbacks = Callbacks(self.settings.callbacks, self.program.dialect.keras.callbacks)
+        self.rebuilds = Rebuilds(self.program, self.callbacks, self.kind)
+        self.passes = Passes(context, self.callbacks, self.rebuilds)
+        self.streams: list[Stream] = []
+        self._warn_of_own_methods()
+        self.open_stream(self.name, self.kind, self.settings.data)
+
+    @property
+    def history(self) -> list[tuple[int, dict[str, Any]]]:
+        """The number and the logs of each finished epoch."""
+        return []
+
+    def adopt_history(self, history: list[tuple[int, dict[str, Any]]]) -> None:
+        """Takes that of a worker which finished an epoch that this one was interrupted in."""
+
+    def _warn_of_own_methods(self) -> None:
+        """A model that preprocesses overrides fit() only to do that, so it needs no warning."""
+        kinds = [self.kind, Kind.TEST] if self.settings.validation else [self.kind]
+        methods = (_METHODS[kind] for kind in kinds)
+        own = [f"`{m}()`" for m in methods if overrides(self.model, self.program.dialect, m)]
+        if own and preprocessing_of(self.model, self.program.backend) is None:
+            self.notices.warn(
+                "override",
+                f"The model has its own {' and '.join(own)}, which "
+                f"{_METHODS[self.kind]}_distributed() does not call. Move that code into a "
+                "callback, a step, or a `preprocess_samples()` method if it prepares the data.",
+            )
+
+    def reader(self, name: str, kind: Kind) -> Reader:
+        layout = self.program.layout(kind)
+        conformer = Conformer(layout, self.settings.control.allow_na, self.notices.warn)
+        preprocessing = preprocessing_of(self.model, self.program.backend)
+        return Reader(name, conformer, kind is Kind.PREDICT, preprocessing)
+
+    def open_stream(self, name: str, kind: Kind, data: Data) -> Stream:
+        self.streams.append(choose.open_stream(kind, data, self.reader(name, kind)))
+        return self.streams[-1]
+
+    def agree_with_workers(self) -> Routine[None]:
+        """Checks that a cluster's workers make the same call, and divides the data among them."""
+        team = self.context.team
+        if team.size == 1:
+            return
+        settings = settings_facts(self.settings, self.streams, self.engine.devices)
+        model = {"the backend": self.program.backend.title}
+        model |= model_facts(self.model, self.program.dialect)
+        offers = yield from team.gather((settings, model, self.callbacks.needs()))
+        all_settings, models, needs = zip(*offers, strict=True)
+        insist_on_same(all_settings, ArgumentError, "settings")
+        insist_on_same(models, ModelError, "models")
+        self.callbacks.join(needs, first=team.rank == 0)
+        for stream in self.streams:
+            if stream.source.divisible:
+                stream.source.divide(team.rank, team.size)
+
+    def run(self) -> Routine[Status]:
+        raise NotImplementedError
+
+    def save(self) -> None:
+        """Called at any ending, once the model holds the last snapshot."""
+
+    def close(self) -> None:
+        for stream in self.streams:
+            stream.source.close()
+
+    def result(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def params(self) -> dict[str, Any]:
+        verbose, epochs = self.settings.verbose, self.settings.epochs
+        return {"verbose": verbose, "epochs": epochs, "steps": self.streams[0].steps}
+
+    def input_seconds(self) -> float:
+        """The trainer's idle time, less what the session spent on callbacks and tracing."""
+        idle = self.engine.effort.idle
+        return max(0.0, idle - self.callbacks.seconds - self.passes.tracing_seconds)
+
+    def advise_on_input(self) -> None:
+        waiting, computing = self.input_seconds(), self.engine.effort.computing
+        if waiting > max(_NOTICEABLE_SECONDS, computing) and self.notices.shows_progress:
+            advice = _ADVICE.get(self.settings.data.kind, _ADVICE["generator"])
+            self.notices.inform_once(
+                "input",
+                f"The devices have waited {waiting:.1f} s for batches, and computed for "
+                f"{computing:.1f} s. {advice}",
+                topic="input",
+            )
+
+    def check_not_empty(self, done: Pass) -> None:
+        if not done.step and not done.stream.drawn:
+            raise BatchError(
+                f"The {done.stream.name} data ended before its first batch.",
+                "A generator returns NULL only to end an epoch.",
+            )
+
+    def warn_if_short(self, done: Pass, consequence: str = "") -> bool:
+        promised = done.stream.steps_given and not done.stream.capped
+        short = done.ran_out and (not done.step or promised)
+        if short:
+            of = f" of {done.stream.steps}" if promised else ""
+            self.notices.warn(
+                "exhausted",
+                f"The {done.stream.name} data ran out after {done.step}{of} steps. {consequence}",
+            )
+        return short
+
+    def evaluate(self, this: Pass) -> Routine[None]:
+        self.model.stop_evaluating = False
+        yield from self.passes.call("on_test_begin", {})
+        self.engine.reset_metrics()
+        yield from self.passes.run(this)
+        self.check_not_empty(this)
+        self.warn_if_short(this)
+        yield from self.passes.call("on_test_end", dict(this.logs))

@@ -1,0 +1,158 @@
+"""One pass over a stream: an epoch's training, a validation, an evaluation or a prediction."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from kerasfleet.batches.batch import Batch
+from kerasfleet.cluster.batches import ClusterBatches
+from kerasfleet.errors import BatchError
+from kerasfleet.jobs.callbacks import Callbacks
+from kerasfleet.jobs.context import RunContext
+from kerasfleet.jobs.rebuilds import Rebuilds
+from kerasfleet.program.backend import Traced
+from kerasfleet.protocol import Kind
+from kerasfleet.requests import ShowProgress
+from kerasfleet.routines import Routine
+from kerasfleet.sources.pending import without_pending_calls
+from kerasfleet.sources.stream import Stream
+from kerasfleet.supervisor.replay import Entry
+
+_STOP_FLAGS = {
+    Kind.TRAIN: "stop_training",
+    Kind.TEST: "stop_evaluating",
+    Kind.PREDICT: "stop_predicting",
+}
+_PROGRESS_SECONDS = 0.2
+
+
+@dataclass
+class Pass:
+    """`counted` passes are what the user called for, as opposed to a fit's validation."""
+
+    kind: Kind
+    stream: Stream
+    epoch: int = 0
+    step: int = 0  # batches submitted in this epoch, earlier runs included
+    counted: bool = True
+    drained: bool = False  # whether this worker's data has ended
+    ran_out: bool = False  # whether that of all workers has
+    entries: list[Entry] = field(default_factory=list)  # kept for predictions only
+    logs: dict[str, Any] = field(default_factory=dict)
+
+
+class Passes:
+    def __init__(self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds) -> None:
+        self.tracing_seconds = 0.0  # after the first step, and so while the trainer waits
+        self._program, self._engine = context.program, context.engine
+        self._notices = context.notices
+        self._callbacks = callbacks
+        self._rebuilds = rebuilds
+        self._cluster = ClusterBatches(self._engine.gather) if context.team.size > 1 else None
+        self._progress_at = 0.0
+        self._current: Pass | None = None
+        if context.settings.verbose == 1:
+            self._engine.call_at_polls(self._show_progress)
+
+    def call(self, hook: str, *args: Any) -> Routine[None]:
+        """Runs one hook of the callbacks, and sends what it changed to the trainer."""
+        for callback in self._callbacks.all:
+            yield from self._callbacks.call(callback, hook, *args)
+            self._rebuilds.note_changes(callback, hook, args)
+        if hook in self._callbacks.hooks:
+            began = time.monotonic()
+            yield from self._engine.push_changes(self._rebuilds.take())
+            self._callbacks.count_seconds(time.monotonic() - began)
+
+    def run(self, this: Pass) -> Routine[None]:
+        engine, stream = self._engine, this.stream
+        first_step, steps_before = this.step, engine.steps_done
+        engine.begin_pass()
+        # Each worker knows only the length of its own data, so a cluster goes on to the end.
+        limit = stream.steps if stream.steps_given or self._cluster is None else None
+        self._current = this
+        yield from stream.begin(this.epoch)
+        while limit is None or this.step < limit:
+            yield from engine.make_room()
+            if engine.guard_tripped or not (yield from self._step(this)):
+                break
+        yield from engine.barrier()
+        self._current = None
+        if engine.guard_tripped:  # The loss is NaN, and the trainer has skipped the later batches.
+            this.step = first_step + engine.steps_done - steps_before
+            logs = self._program.logs(engine.latest)
+            yield from self.call("on_train_batch_end", this.step - 1, logs)
+        if this.step:
+            this.logs = self._program.logs(engine.latest, at_end=True)
+        yield from stream.end()
+
+    def _step(self, this: Pass) -> Routine[bool]:
+        """Draws one batch and submits it. Returns whether the pass goes on."""
+        engine, program = self._engine, self._program
+        lock_step = this.kind.value in self._callbacks.lock_step
+        guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
+        batch = None if this.drained else (yield from this.stream.draw(this.epoch, this.step))
+        this.drained, rows = batch is None, batch.rows if batch else 0
+        if self._cluster is not None:
+            batch = yield from self._cluster.fill(this.stream, batch, must_know=lock_step)
+        if batch is None:
+            this.ran_out = True
+            return False
+        if lock_step:
+            yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
+        traced = program.find(this.kind, batch) or (yield from self._trace(this, batch))
+        if rows and program.awaits_check(traced):
+            self._check(traced, batch)
+        guard = program.loss_key() if guarded else None
+        entry: Entry | None
+        if self._cluster is None:
+            entry = engine.submit(traced, batch, this.counted, guard)
+        else:
+            entry = yield from engine.submit_together(traced, batch, rows, this.counted, guard)
+        if entry is None:
+            this.ran_out = True
+            return False
+        this.step += 1
+        if this.kind is Kind.PREDICT:
+            this.entries.append(entry)
+        if lock_step or (guarded and guard is None):
+            yield from self._end_batch(this, entry)
+            return not getattr(program.model, _STOP_FLAGS[this.kind], False)
+        return True
+
+    def _end_batch(self, this: Pass, entry: Entry) -> Routine[None]:
+        yield from self._engine.barrier()
+        logs = self._program.logs(self._engine.latest)
+        if isinstance(entry.result, tuple):
+            logs = {"outputs": self._program.predictions(list(entry.result))}
+        yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
+        self._engine.announce_snapshot()  # What the callbacks have changed belongs to this step.
+
+    def _trace(self, this: Pass, batch: Batch) -> Routine[Traced]:
+        program, began = self._program, time.monotonic()
+        first = not program.steps
+        try:
+            traced = without_pending_calls(lambda: program.trace_for(this.kind, batch))
+        except BatchError as error:
+            raise this.stream.about_latest(error) from error.__cause__
+        yield from self._engine.load(traced)
+        if not first:
+            self.tracing_seconds += time.monotonic() - began
+        return traced
+
+    def _check(self, traced: Traced, batch: Batch) -> None:
+        began = time.monotonic()
+        without_pending_calls(lambda: self._program.check(traced, batch))
+        if self._engine.has_run_a_step:
+            self.tracing_seconds += time.monotonic() - began
+
+    def _show_progress(self) -> None:
+        this = self._current
+        if this is None or time.monotonic() < self._progress_at:
+            return
+        self._progress_at = time.monotonic() + _PROGRESS_SECONDS
+        step, stream = max(0, this.step - self._engine.backlog), this.stream
+        logs = self._engine.running_logs()
+        self._notices.show(ShowProgress(stream.name, this.epoch + 1, step, stream.steps, logs))

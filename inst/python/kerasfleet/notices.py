@@ -1,0 +1,51 @@
+"""What a run has to tell the user. R takes these between its other requests, and shows them."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from kerasfleet.requests import Inform, Request, ShowEpoch, ShowPass, ShowProgress, Warn
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._waiting: deque[Request] = deque()
+        self._shows_progress = True
+        self._said: set[str] = set()
+
+    @property
+    def shows_progress(self) -> bool:
+        return self._shows_progress
+
+    def hide_progress(self) -> None:
+        """In a cluster, only the first worker shows progress."""
+        self._shows_progress = False
+
+    def take(self) -> Request | None:
+        """The oldest that R has not had yet."""
+        return self._waiting.popleft() if self._waiting else None
+
+    def post(self, request: Request) -> None:
+        self._waiting.append(request)
+
+    def show(self, progress: ShowProgress | ShowEpoch | ShowPass) -> None:
+        if self._shows_progress:
+            self.post(progress)
+
+    def inform(self, kind: str, text: str) -> None:
+        self.post(Inform(kind, text))
+
+    def inform_once(self, kind: str, text: str, topic: str) -> None:
+        """Once in this run for each `topic`."""
+        if topic not in self._said:
+            self._said.add(topic)
+            self.inform(kind, text)
+
+    def inform_once_a_session(self, kind: str, text: str) -> None:
+        self.post(Inform(kind, text, once=True))
+
+    def warn(self, kind: str, text: str) -> None:
+        """Once in this run for each `text`."""
+        if text not in self._said:
+            self._said.add(text)
+            self.post(Warn(kind, text))

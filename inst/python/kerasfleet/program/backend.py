@@ -1,0 +1,93 @@
+"""What a backend does in the session. `backends/running.py` has what it does in the trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kerasfleet.batches.batch import Batch, Signature
+from kerasfleet.notices import Notices
+from kerasfleet.program.logs import LogSources
+from kerasfleet.program.state import State, Variables
+from kerasfleet.protocol import Kind, Start, Step, Variable
+from kerasfleet.values import Array
+
+
+@dataclass(frozen=True)
+class SessionDevices:
+    """How the session is set up, which a trainer is to follow."""
+
+    gpus: tuple[str, ...]  # for each GPU that the session uses, the machine's name of its card
+    scope: tuple[str, ...]  # the devices that the model was built for, if it says
+    start: Start  # with the session's settings, and no devices yet
+    present: Callable[[], Sequence[str]]  # all that a trainer on a thread could use
+    # Lets such a trainer be deterministic while it is entered. None if that cannot be had.
+    determinism: Callable[[], AbstractContextManager[object]] | None
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a model is traced for. The last three are the user's settings."""
+
+    several_replicas: bool
+    gpu: bool
+    deterministic: bool
+    seeded: bool
+    step_reduction: str
+    sync_batch_norm: bool
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A step, and what the session needs in order to read its outputs."""
+
+    step: Step
+    signature: Signature
+    logs: LogSources
+    pack_predictions: Callable[[list[Array]], Any]  # into what `predict_step` returned
+    loss_tracker: Any  # the metric whose result is the log "loss", or None
+    seed_generators: Sequence[Any]  # those that it draws from
+    classes: frozenset[int]  # the number of them, for each output whose targets are labels
+
+    @property
+    def keys(self) -> list[str]:
+        return [captured.key for captured in self.step.captures if isinstance(captured, Variable)]
+
+
+Draft = Callable[[int], Traced]
+"""A trace that has succeeded. Calling it with a number exports it as the step of that number."""
+
+
+class Tracer(Protocol):
+    def signature_for(self, batch: Batch) -> Signature:
+        """The widest that a step for this batch can have."""
+
+    def trace(self, kind: Kind, signature: Signature) -> Draft:
+        """Raises a FleetError to refuse the model, or else whatever the model's code raises."""
+
+    def awaits_check(self, traced: Traced) -> bool:
+        """Whether the step has yet to be compared with one device's, on a real batch."""
+
+    def check(self, traced: Traced, batch: Batch) -> None: ...
+
+
+class Backend(Protocol):
+    """Made from a model and its dialect. It first checks the private APIs that it will need."""
+
+    title: str
+    can_shard: bool
+    exact_shapes: bool  # whether each step takes batches of one shape only
+    variables: Variables
+
+    def devices(self) -> SessionDevices: ...
+
+    def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
+        """One for the model as it now is. It adds the variables of its steps to `state`."""
+
+    def as_tensor(self, array: Array) -> Any:
+        """What the model's `preprocess_samples` is given for an array."""
+
+    def on_host(self) -> AbstractContextManager[object]:
+        """Keeps the session's own computing off the GPUs."""

@@ -1,0 +1,171 @@
+"""Every private attribute of Keras that kerasfleet uses.
+
+The `check_*` functions look for them before a run begins. So a release of Keras that renames
+one gives a clear error, and never a wrong result.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.errors import ModelError
+from kerasfleet.patching import replaced
+
+MASK_TAG = "_keras_mask"
+TENSOR_TAGS = (MASK_TAG, "_keras_logits")
+"""The attributes in which Keras hangs one tensor on another."""
+
+MOMENTS = "_moments"
+"""The method in which batch normalisation takes its statistics."""
+
+CHECKPOINT_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
+"""Where ModelCheckpoint counts batches."""
+
+
+def require(owner: Any, name: str, library: str = "Keras") -> Any:
+    if not hasattr(owner, name):
+        loaded = (module for module in ("keras", "tf_keras", "tensorflow", "jax") if _has(module))
+        versions = ", ".join(f"{module} {sys.modules[module].__version__}" for module in loaded)
+        raise ModelError(
+            f"This version of {library} lacks `{name}`, which kerasfleet needs ({versions}).",
+            f"Update kerasfleet, or use an earlier {library}.",
+        )
+    return getattr(owner, name)
+
+
+def _has(module: str) -> bool:
+    return hasattr(sys.modules.get(module), "__version__")
+
+
+def check_keras_3(keras: Any, model: Any) -> None:
+    _check_either(keras, model)
+    for name in ("_resolve_auto_jit_compile", "_symbolic_build"):
+        require(model, name)
+    if model.compiled:
+        compile_config(model)
+    for variable in model.weights[:1]:
+        value_of(variable)
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.built:
+            reduction_axes(layer)
+    if optimizer := getattr(model, "optimizer", None):
+        optimized_variables(optimizer)
+        require(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate")
+
+
+def check_keras_2(keras: Any, model: Any) -> None:
+    _check_either(keras, model)
+    if is_compiled_in_keras_2(model):
+        compile_config(model)
+
+
+def _check_either(keras: Any, model: Any) -> None:
+    require(model, "_flatten_layers")
+    require(keras.layers.BatchNormalization, MOMENTS)
+    require(keras.losses.Huber(), "_fn_kwargs")
+
+
+def check_tensor_tags(keras: Any) -> None:
+    """On TensorFlow, where replicas that gather a tensor must gather these with it."""
+    tensor = keras.layers.Masking(name="probe", dtype="float32")(np.ones((1, 1, 1), "float32"))
+    require(tensor, MASK_TAG)
+    require(keras.activations.sigmoid(tensor), "_keras_logits")
+
+
+def check_callbacks(callbacks: Sequence[Any], builtin: Any) -> None:
+    """`builtin` is the module keras.callbacks."""
+    for callback in callbacks:
+        if isinstance(callback, builtin.TensorBoard):
+            profiles(callback)
+        if isinstance(callback, builtin.ModelCheckpoint):
+            for name in CHECKPOINT_COUNTERS:
+                require(callback, name)
+        monitors = builtin.EarlyStopping, builtin.ReduceLROnPlateau, builtin.ModelCheckpoint
+        if isinstance(callback, monitors) and getattr(callback, "monitor_op", True) is None:
+            require(callback, "_set_monitor_op")
+
+
+# Models and layers
+
+
+def all_layers(model: Any) -> list[Any]:
+    """The model, and then all its layers, however nested."""
+    return list(require(model, "_flatten_layers")())
+
+
+def compile_config(model: Any) -> Any:
+    return require(model, "_compile_config")
+
+
+def is_compiled_in_keras_2(model: Any) -> bool:
+    return bool(require(model, "_is_compiled"))
+
+
+def auto_means_xla(model: Any) -> bool:
+    return bool(require(model, "_resolve_auto_jit_compile")())
+
+
+def build_for(model: Any, batch: Any) -> None:
+    """Builds the layers, the losses, the metrics and the optimizer, as fit() does on JAX."""
+    require(model, "_symbolic_build")(data_batch=batch)
+
+
+def reduction_axes(normalisation: Any) -> Any:
+    return require(normalisation, "_reduction_axes")
+
+
+def loss_arguments(loss: Any) -> dict[str, Any]:
+    """Those that a loss which wraps a function passes on to it. Other objects have none."""
+    return dict(getattr(loss, "_fn_kwargs", {}))
+
+
+# Variables and optimizers
+
+
+def value_of(variable: Any) -> Any:
+    """The backend's own variable or array inside one of Keras 3."""
+    return require(variable, "_value")
+
+
+def variable_in_keras_2(variable: Any) -> Any:
+    """Under mixed precision, a variable is wrapped in one that casts."""
+    return require(variable, "_variable") if "AutoCast" in type(variable).__name__ else variable
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    return list(require(optimizer, "_trainable_variables"))
+
+
+def learning_rate(optimizer: Any) -> Any:
+    """The variable or the schedule. Only Keras 2's legacy optimizers give the latter publicly."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return getattr(optimizer, "learning_rate", None) if rate is None else rate
+
+
+def build_legacy_optimizer(optimizer: Any, variables: list[Any]) -> None:
+    require(optimizer, "_create_all_weights")(variables)
+
+
+def optimizer_under(optimizer: Any, strategy: Any) -> AbstractContextManager[None]:
+    """Has an optimizer take a TensorFlow strategy for the one that it was made under."""
+    return replaced(optimizer, "_distribution_strategy", strategy)
+
+
+def check_optimizer_strategy(optimizer: Any) -> None:
+    require(optimizer, "_distribution_strategy")
+
+
+# Callbacks
+
+
+def profiles(tensorboard: Any) -> bool:
+    return bool(require(tensorboard, "_should_trace"))
+
+
+def choose_monitor_direction(callback: Any) -> None:
+    require(callback, "_set_monitor_op")()

@@ -1,0 +1,129 @@
+"""All that the core asks of R. `answer_requests()` in R/drive.R has a case for each `what`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+
+class Request:
+    what: ClassVar[str]
+
+    def for_r(self) -> dict[str, Any]:
+        """What reticulate turns into an R list."""
+        return {"what": self.what, **vars(self)}
+
+
+@dataclass(frozen=True)
+class Draw(Request):
+    """Asks for batch `number` of the data called `name`, from the R function known as `source`.
+
+    The other fields are for a batch_source(): `index` and `epoch` are its function's arguments,
+    and the pass's later batches follow in steps of `stride`, up to `last`. Counts are from 1.
+    """
+
+    what = "draw"
+    source: str
+    name: str
+    number: int
+    index: int = 0
+    epoch: int = 0
+    seed: int = 0
+    stride: int = 1
+    last: int = 0
+
+
+@dataclass(frozen=True)
+class Call(Request):
+    """Asks R to run the user's code through `Run.call`, so that Ctrl-C can break into it."""
+
+    what = "call"
+    function: Callable[[], Any]
+    name: str
+
+    def for_r(self) -> dict[str, Any]:
+        return {"what": self.what}
+
+
+@dataclass(frozen=True)
+class Wait(Request):
+    """Lets R look for an interrupt. `name` is the user's code that is awaited, if any."""
+
+    what = "wait"
+    name: str = ""
+    since: float = 0.0
+
+
+@dataclass(frozen=True)
+class OpenSources(Request):
+    """The run will need batches, so R starts its loaders."""
+
+    what = "open"
+
+
+@dataclass(frozen=True)
+class Print(Request):
+    """What a step has printed, to "stdout" or "stderr"."""
+
+    what = "print"
+    stream: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Inform(Request):
+    """An R message, whose class ends in `kind`. With `once`, a session shows one of that kind."""
+
+    what = "message"
+    kind: str
+    text: str
+    once: bool = False
+
+
+@dataclass(frozen=True)
+class Warn(Request):
+    """An R warning, whose class ends in `kind`."""
+
+    what = "warning"
+    kind: str
+    text: str
+
+
+@dataclass(frozen=True)
+class ShowProgress(Request):
+    """Moves the progress bar. `phase` is the name of the data, and `steps` its length if known."""
+
+    what = "progress"
+    phase: str
+    epoch: int
+    step: int
+    steps: int | None
+    logs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ShowEpoch(Request):
+    """An epoch of a fit has ended."""
+
+    what = "epoch"
+    epoch: int
+    steps: int
+    seconds: float
+    logs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ShowPass(Request):
+    """An evaluation or a prediction has ended."""
+
+    what = "pass"
+    steps: int
+    logs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Finish(Request):
+    """The run has ended, and `Run.outcome` says how."""
+
+    what = "done"

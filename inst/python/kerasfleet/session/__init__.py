@@ -1,1 +1,0 @@
-"""One run as R sees it: epochs, callbacks, checkpoints and the report."""

@@ -1,0 +1,81 @@
+"""A run's arguments, as R has checked them. Epochs count from 0 here.
+
+The defaults that users see are those of the R functions alone. A default here only stands for
+an argument that some job lacks, as an evaluation lacks `epochs`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Control:
+    """The arguments of fleet_control()."""
+
+    isolation: str
+    allow_na: bool
+    prefetch: int | None
+    step_timeout: float | None
+    startup_timeout: float
+    max_restarts: int
+    checkpoint_every: float
+    step_reduction: str
+    remedies: Sequence[str]
+    cluster: bool
+    worker_timeout: float
+    resume: str
+    shard: bool
+    time_limit: float | None
+    sync_batch_norm: bool
+
+
+@dataclass
+class Data:
+    """A source: `kind` says whether `value` is arrays, an R function's id or a Python object."""
+
+    kind: str
+    value: Any = None
+    length: int = 0
+    steps: int | None = None
+    capped: bool = False  # whether `steps` is Keras's limit, where the user gave none
+    batch_size: int | None = None
+    shuffle: bool = False
+    class_weight: Mapping[str, float] | None = None
+    feeders: Mapping[str, Any] = field(default_factory=dict)  # of each generator_dataset()
+
+    def take_value(self) -> Any:
+        """Hands `value` over. It may hold R's memory, which its taker frees on R's thread."""
+        value, self.value = self.value, None
+        return value
+
+
+@dataclass(frozen=True)
+class Settings:
+    data: Data
+    env: Mapping[str, str]  # R's environment variables, since Python's own copy is stale
+    control: Control
+    devices: int | Sequence[str] | None = None
+    callbacks: Sequence[Any] = ()
+    verbose: int = 0
+    validation: Data | None = None
+    validation_split: float = 0
+    validation_freq: int | Sequence[int] = 1
+    epochs: int = 1
+    initial_epoch: int = 0
+    seed: int | None = None
+    checkpoint: str | None = None
+    loss_code: Sequence[str] = ()  # R's description of each R function in the loss
+    config_folder: str = ""
+
+    @classmethod
+    def from_r(cls, arguments: Mapping[str, Any]) -> Settings:
+        validation = arguments.get("validation")
+        parts = {
+            "control": Control(**arguments["control"]),
+            "data": Data(**arguments["data"]),
+            "validation": validation and Data(**validation),
+        }
+        return cls(**{**arguments, **parts})

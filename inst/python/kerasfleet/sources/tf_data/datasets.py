@@ -1,0 +1,129 @@
+"""A tf.data dataset, iterated on a helper thread while R's thread serves any R code in it."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from typing import Any
+
+import tensorflow as tf
+
+from kerasfleet.batches.batch import Batch
+from kerasfleet.batches.origins import map_leaves, mark_tensor
+from kerasfleet.errors import ArgumentError
+from kerasfleet.requests import Wait
+from kerasfleet.routines import Routine
+from kerasfleet.settings import Data
+from kerasfleet.sources.pending import CALLER_THREAD
+from kerasfleet.sources.reader import Reader
+from kerasfleet.sources.stream import Source
+from kerasfleet.sources.tf_data.generator_dataset import Supply
+
+_POLL = 0.001  # The main thread serves one call of R each time that it wakes.
+_CLOSE_SECONDS = 5
+
+
+def _check_dense(dataset: Any, name: str) -> None:
+    for spec in tf.nest.flatten(dataset.element_spec):
+        if isinstance(spec, tf.SparseTensorSpec | tf.RaggedTensorSpec):
+            kind = "sparse" if isinstance(spec, tf.SparseTensorSpec) else "ragged"
+            raise ArgumentError(
+                f"The {name} dataset yields {kind} tensors, and only dense ones can be split "
+                "over replicas.",
+                "Make them dense with dataset_map(), or use dataset_padded_batch().",
+            )
+
+
+class TfDataset(Source):
+    def __init__(self, dataset: Any, data: Data, stride: int | None, reader: Reader) -> None:
+        self.stride = stride
+        if not reader.preprocesses:
+            _check_dense(dataset, reader.name)
+        size = int(dataset.cardinality())
+        if size == tf.data.INFINITE_CARDINALITY and data.steps is None:
+            raise ArgumentError(
+                f"The {reader.name} dataset never ends, so the number of its steps must be given."
+            )
+        self.length = size if size > 0 else None
+        self._dataset = dataset
+        self._reader = reader
+        self._supply = Supply(dataset, data.feeders)
+        self._resources = contextlib.ExitStack()
+        self._orders: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._used = 0  # batches from the present iterator
+
+    def begin(self, epoch: int) -> Routine[None]:
+        if self._thread is None:
+            self._resources.enter_context(self._supply.noticing_inspection())
+            self._thread = threading.Thread(target=self._serve, name=CALLER_THREAD, daemon=True)
+            self._thread.start()
+            self._resources.callback(self._end_thread, self._thread)
+        if not self.stride:
+            self._start_over()
+        yield from ()
+
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+        raw = yield from self._next()
+        if raw is None and not step and self._used:  # It ended just with the last epoch.
+            self._start_over()
+            raw = yield from self._next()
+        if raw is None:
+            self._start_over()
+            return None
+        self._used += 1
+        read = self._reader.from_tensors if self._reader.preprocesses else self._reader.from_python
+        return (yield from read(raw, number))
+
+    def end(self) -> Routine[None]:
+        if not self.stride and self._used == self.length:
+            yield from self._next()  # A cache is only kept once its end has been seen.
+
+    def close(self) -> None:
+        self._supply.close()  # First, since the dataset's threads may be waiting for a batch.
+        self._resources.close()
+
+    def _end_thread(self, thread: threading.Thread) -> None:
+        self._orders.put("close")
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        while thread.is_alive() and time.monotonic() < deadline:
+            thread.join(_POLL)  # Its prefetching may have to finish a call of R.
+
+    def _start_over(self) -> None:
+        self._orders.put("start over")
+        self._used = 0
+
+    def _next(self) -> Routine[Any]:
+        self._supply.claim()
+        self._orders.put("next")
+        began = yielded_at = time.monotonic()
+        while True:
+            yield from self._supply.serve(self._reader.name)
+            with contextlib.suppress(queue.Empty):
+                answer = self._answers.get(timeout=_POLL)
+                break
+            if time.monotonic() > yielded_at + 0.05:
+                yield Wait(f"the {self._reader.name} dataset", began)
+                yielded_at = time.monotonic()
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _serve(self) -> None:
+        """The iterator lives and dies here, since freeing it waits for its threads."""
+        iterator = None
+        while (order := self._orders.get()) != "close":
+            if order == "start over":
+                iterator = None
+                continue
+            try:
+                if iterator is None:
+                    iterator = iter(self._dataset)
+                raw = next(iterator, None)
+                as_is = self._reader.preprocesses
+                self._answers.put(raw if as_is else map_leaves(mark_tensor, raw))
+            except Exception as error:
+                self._answers.put(RuntimeError(getattr(error, "message", str(error))))

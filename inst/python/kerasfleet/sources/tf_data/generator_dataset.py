@@ -1,0 +1,230 @@
+"""generator_dataset(): a tf.data dataset whose batches R's main thread pushes in.
+
+The dataset's threads never call R. They mark their `Feeder` as `wanted`, and the `Supply` of the
+run that reads the dataset fills it. Each run has its own `Supply`, so the end of a run inside
+another does not stop the outer one's batches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from kerasfleet.batches.batch import Batch, Layout, Signature, pack
+from kerasfleet.batches.conform import Conformer
+from kerasfleet.batches.leaves import show_shape
+from kerasfleet.batches.matching import split_parts
+from kerasfleet.batches.origins import mark_within_r
+from kerasfleet.errors import BatchError
+from kerasfleet.patching import Depth, definers, replaced
+from kerasfleet.requests import Draw
+from kerasfleet.routines import Routine
+
+_UNFED = (
+    "Nothing feeds this generator_dataset(). Pass it to fit_distributed(), "
+    "evaluate_distributed() or predict_distributed(); elsewhere, iter_next() can "
+    "inspect its first {} batches."
+)
+
+
+class Feeder:
+    """`source` is the id under which R keeps the generator, and `first` its first batches."""
+
+    def __init__(self, source: str, first: Sequence[Any]) -> None:
+        self.source = source
+        self.ahead: deque[Any] = deque(copy.deepcopy(list(first)))  # No thread may hold R's memory.
+        self.wanted = False
+        self.drawn = len(first)
+        self.mark = f"<kerasfleet {source}>"  # finds it in the graph of any dataset built on it
+        self._supplies: list[Supply] = []  # the open ones; the last to have asked comes last
+        self._changed = threading.Condition()
+        self._conformer = Conformer(Layout(), allow_na=True)
+        batches = [self._conform(raw) for raw in first if raw is not None]
+        if not batches:
+            raise BatchError("The generator ended before its first batch.")
+        self._signature = Signature(batches[0].structure, batches[0].types)
+        for batch in map(self._with_first_floats, batches):
+            if self._signature.resembles(batch):
+                self._signature = self._signature.widened(batch)
+        for raw in first:
+            self._element(raw)
+
+    def dataset(self, prefetch: int) -> Any:
+        specs = [tf.TensorSpec(type_.shape, type_.dtype) for type_ in self._signature.types]
+        signature = pack(self._signature.structure, specs)
+        dataset = tf.data.Dataset.from_generator(
+            self._generate, output_signature=signature, args=(self.mark,)
+        )
+        return dataset.prefetch(prefetch)
+
+    def attach(self, supply: Supply) -> None:
+        with self._changed:
+            self._supplies = [*(other for other in self._supplies if other is not supply), supply]
+
+    def detach(self, supply: Supply) -> None:
+        """Ends the iterators that `supply` has fed."""
+        with self._changed:
+            self._supplies = [other for other in self._supplies if other is not supply]
+            self.wanted = False  # Any other iterator says so again when it wakes.
+            self._changed.notify_all()
+
+    def fill(self, raw: Any) -> None:
+        self.drawn += 1
+        self._element(raw)  # A bad batch is an error here, on R's thread, where it can be told.
+        with self._changed:
+            self.ahead.append(copy.deepcopy(raw))
+            self.wanted = False
+            self._changed.notify_all()
+
+    def _conform(self, raw: Any) -> Batch:
+        return self._conformer.conform(split_parts(mark_within_r(raw), any_length=True))
+
+    def _with_first_floats(self, batch: Batch) -> Batch:
+        """A dataset's types are fixed, so floats of any width get that of the first batch."""
+        if batch.structure != self._signature.structure:
+            return batch
+        types = (
+            replace(type_, dtype=first) if "float" in first and "float" in type_.dtype else type_
+            for type_, first in zip(batch.types, self._signature.dtypes, strict=True)
+        )
+        return replace(batch, types=tuple(types))
+
+    def _element(self, raw: Any) -> Any:
+        if raw is None:
+            return None
+        batch, signature = self._with_first_floats(self._conform(raw)), self._signature
+        if not signature.accepts(batch):
+            shapes = ", ".join(
+                f"{t.dtype} {show_shape(a.shape)}"
+                for t, a in zip(batch.types, batch.arrays, strict=True)
+            )
+            first = ", ".join(f"{t.dtype} {show_shape(t.shape)}" for t in signature.types)
+            raise BatchError(
+                f"It holds {shapes}, but the dataset's first batches gave it {first}.",
+                "An axis may vary if it does so within the first `prefetch` batches.",
+            )
+        pairs = zip(batch.arrays, signature.dtypes, strict=True)
+        return pack(
+            signature.structure, [np.array(a, object if d == "string" else d) for a, d in pairs]
+        )
+
+    def _generate(self, _mark: bytes) -> Iterator[Any]:
+        # TensorFlow does not say whose iterator this is. It is taken for the latest run's,
+        # unless the user's code is waiting for an iterator of its own just now.
+        supplies = self._supplies
+        fed = supplies and not any(supply.is_inspected for supply in supplies)
+        for raw in self._batches_from(supplies[-1]) if fed else list(self.ahead):
+            if raw is None:
+                return
+            yield self._element(raw)
+        if not fed:
+            raise RuntimeError(_UNFED.format(len(self.ahead)))
+
+    def _batches_from(self, supply: Supply) -> Iterator[Any]:
+        while True:
+            with self._changed:
+                while supply in self._supplies and not self.ahead:
+                    self.wanted = True
+                    self._changed.wait(0.05)
+                if supply not in self._supplies:
+                    return
+                raw = self.ahead.popleft()
+            yield raw
+
+
+class Supply:
+    """Feeds the generator_dataset()s that one dataset is built on, for one run."""
+
+    def __init__(self, dataset: Any, feeders: Mapping[str, Feeder]) -> None:
+        self._feeders = _feeders_of(dataset, list(feeders.values()))
+        self._inspecting = Depth()
+
+    @property
+    def is_inspected(self) -> bool:
+        """Whether R's thread is waiting for some iterator, and so cannot feed it."""
+        return bool(self._inspecting)
+
+    @contextlib.contextmanager
+    def noticing_inspection(self) -> Iterator[None]:
+        """A callback may call iter_next() on a dataset that the run is reading."""
+
+        def noting(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+            def method(iterator: Any) -> Any:
+                is_r = threading.current_thread() is threading.main_thread()
+                with self._inspecting if is_r else contextlib.nullcontext():
+                    return original(iterator)
+
+            return method
+
+        with contextlib.ExitStack() as stack:
+            for name in ("__next__", "get_next") if self._feeders else ():
+                for cls in definers(tf.data.Iterator, name):
+                    if name in vars(cls):
+                        stack.enter_context(replaced(cls, name, noting(vars(cls)[name])))
+            yield
+
+    def claim(self) -> None:
+        """Call before asking for a batch: an iterator that begins from now on is this run's."""
+        for feeder in self._feeders:
+            feeder.attach(self)
+
+    def serve(self, name: str) -> Routine[None]:
+        for feeder in self._feeders:
+            if feeder.wanted:
+                feeder.fill((yield Draw(feeder.source, name, feeder.drawn + 1)))
+
+    def close(self) -> None:
+        while self._feeders:
+            self._feeders.pop().detach(self)
+
+
+def _feeders_of(dataset: Any, feeders: list[Feeder]) -> list[Feeder]:
+    """Only the graph shows them all, such as one that an interleaved function has captured."""
+    if not feeders:
+        return []
+    try:
+        graph = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=tf.data.experimental.to_variant(dataset),
+            external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
+        ).numpy()
+    except tf.errors.OpError:
+        return feeders  # Not every dataset has a graph, and to feed too many does little harm.
+    return [feeder for feeder in feeders if not graph or feeder.mark.encode() in graph]
+
+
+def _refusing_keras(dataset: Any, text: str) -> Any:
+    """Keras's own fit() would otherwise train on the batches that are there to be inspected."""
+
+    def iterate(self: Any) -> Any:
+        for frame, _ in traceback.walk_stack(None):
+            in_keras = frame.f_globals.get("__name__", "").startswith(("keras.", "tf_keras."))
+            if in_keras and frame.f_code.co_name in ("fit", "evaluate", "predict"):
+                raise RuntimeError(text)
+        return super(cls, self).__iter__()
+
+    cls: Any = type("GeneratorDataset", (type(dataset),), {"__iter__": iterate})
+    dataset.__class__ = cls
+    return dataset
+
+
+def make_dataset(
+    source: str, first: Sequence[Any], prefetch: int, feeders: MutableMapping[str, Feeder]
+) -> dict[str, Any]:
+    """The dataset, or the error for R to raise. R keeps the `feeders`, as weak references."""
+    try:
+        feeder = feeders[source] = Feeder(source, first)
+    except BatchError as error:
+        message = f"The generator's first batches cannot be used. {error.message}"
+        return {"error": BatchError(message, *error.hints).describe()}
+    dataset = _refusing_keras(feeder.dataset(prefetch), _UNFED.format(len(first)))
+    dataset.kerasfleet_feeder = feeder
+    return {"dataset": dataset}

@@ -1,0 +1,36 @@
+"""How far the session runs ahead of the trainer, and when a snapshot is due. No I/O, no clock."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_PREFETCH_SECONDS = 0.1
+_PREFETCH_BYTES = 1 << 26
+_FEWEST_AHEAD, _MOST_AHEAD = 4, 256
+
+
+def batches_ahead(step_seconds: float, batch_bytes: int) -> int:
+    """How many batches may wait for the trainer. `step_seconds` is 0 until it is known."""
+    by_time = _PREFETCH_SECONDS / (step_seconds or 1)
+    return int(max(_FEWEST_AHEAD, min(_MOST_AHEAD, by_time, _PREFETCH_BYTES / batch_bytes)))
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """What has gathered since the last snapshot, and what that snapshot cost."""
+
+    bytes: int
+    batches: int
+    seconds: float
+    snapshot_seconds: float
+
+
+_FEED_BUDGET = 1 << 31
+
+
+def snapshot_due(backlog: Backlog) -> bool:
+    """Keeps the feed small and recent, while snapshots take under 5% of the time."""
+    if backlog.bytes >= _FEED_BUDGET:
+        return True
+    worthwhile = backlog.bytes >= 1 << 24 or backlog.batches >= 1000 or backlog.seconds >= 10
+    return worthwhile and backlog.seconds >= 40 * backlog.snapshot_seconds

@@ -1,0 +1,102 @@
+"""What each command does to the replicas, on any backend."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerasfleet import protocol
+from kerasfleet.backends.running import LoadedStep, Replicas
+from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.protocol import Command, Done, Kind, Reading, RunStep, Step, Variable
+from kerasfleet.trainer.inbox import Inbox
+from kerasfleet.values import Role
+
+_CHUNK_SECONDS = 0.03  # the longest that a chunk of several batches should delay a halt
+_PROGRESS_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    step: Step
+    chunks: ChunkQueue
+    runner: LoadedStep
+
+
+class Commands:
+    def __init__(self, inbox: Inbox, replicas: Replicas) -> None:
+        self._inbox = inbox
+        self._replicas = replicas
+        self._steps: dict[int, _Loaded] = {}
+        self._roles: dict[str, Role] = {}
+        self._latest: _Loaded | None = None  # the step that ran last, unless it predicts
+        self._changed: set[str] = set()  # since the last snapshot
+        self._steps_held = 0
+        self._guard_tripped = False
+        self._progress_at = 0.0
+
+    def carry_out(self, command: Command) -> Done:
+        began = time.monotonic()
+        result = None
+        match command:
+            case RunStep():
+                return self._run(command)
+            case protocol.Load(step):
+                chunks = self._inbox.claim_chunks()
+                self._steps[step.number] = _Loaded(step, chunks, self._replicas.load(step, chunks))
+                self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
+            case protocol.Clear():
+                self._steps, self._roles, self._latest, self._changed = {}, {}, None, set()
+                self._replicas.clear()
+            case protocol.Assign(values, steps):
+                self._replicas.assign(values)
+                self._steps_held = self._steps_held if steps is None else steps
+            case protocol.Read(snapshot, resume):
+                result = self._read(snapshot)
+                self._guard_tripped &= not resume
+        return Done(1, time.monotonic() - began, result)
+
+    def _run(self, run: RunStep) -> Done:
+        """Runs the chunk that begins with this batch."""
+        loaded = self._steps[run.step]
+        if self._inbox.halted or self._guard_tripped:
+            loaded.runner.skip()
+            return Done(len(self._finish_chunk(loaded)), 0, skipped=True)
+        began = time.monotonic()
+        loaded.runner.run(run)
+        count, now = len(self._finish_chunk(loaded)), time.monotonic()
+        self._changed |= loaded.step.writes
+        self._steps_held += count * run.counted
+        if loaded.step.kind is Kind.PREDICT:
+            return Done(count, now - began, loaded.runner.predictions())
+        self._latest = loaded
+        if loaded.runner.joins_batches:
+            loaded.chunks.allow(int(_CHUNK_SECONDS * count / max(now - began, 1e-6)))
+        self._guard_tripped = run.guard is not None and not self._finite(run.guard)
+        progress = None
+        if now >= self._progress_at:
+            self._progress_at = now + _PROGRESS_SECONDS
+            progress = self._read(snapshot=False)
+        return Done(count, now - began, progress, guard_tripped=self._guard_tripped)
+
+    def _finish_chunk(self, loaded: _Loaded) -> list[RunStep]:
+        runs = loaded.chunks.finish()
+        self._inbox.discard(len(runs) - 1)
+        return runs
+
+    def _finite(self, key: str) -> bool:
+        return bool(np.isfinite(self._replicas.read([key])[key]).all())
+
+    def _read(self, snapshot: bool) -> Reading:
+        if snapshot:
+            keys = {key for key, role in self._roles.items() if role is not Role.SHARED}
+            keys, self._changed = keys | self._changed, set()
+        else:
+            keys = {key for key, role in self._roles.items() if role is Role.SUMMED}
+        values = self._replicas.read(keys)
+        if self._latest is None:
+            return Reading(values, None, (), self._steps_held)
+        outputs = self._latest.runner.outputs()
+        return Reading(values, self._latest.step.number, outputs, self._steps_held)

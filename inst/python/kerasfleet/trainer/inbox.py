@@ -1,0 +1,73 @@
+"""Reads the session's messages on a thread, so that batches queue up while a step runs."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from kerasfleet.channel import Channel
+from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.store import Blocks
+from kerasfleet.protocol import Command, Halt, Load, RunStep
+
+
+class Inbox:
+    """Each `RunStep` also goes into the `ChunkQueue` of its step, from which it is prefetched."""
+
+    def __init__(self, channel: Channel, blocks: Blocks, on_close: Callable[[], None]) -> None:
+        self._channel = channel
+        self._blocks = blocks
+        self._on_close = on_close
+        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._unclaimed: deque[ChunkQueue] = deque()  # of the steps that wait to be loaded
+        self._halted = threading.Event()
+        self._thread = threading.Thread(target=self._listen, name="kerasfleet-inbox", daemon=True)
+        self._thread.start()
+
+    @property
+    def halted(self) -> bool:
+        return self._halted.is_set()
+
+    def take(self) -> Command | None:
+        """Waits for the next command. None means that the session has gone."""
+        return self._commands.get()
+
+    def discard(self, count: int) -> None:
+        """Drops the commands whose batches were run in one chunk with the last."""
+        for _ in range(count):
+            self._commands.get(timeout=60)
+
+    def claim_chunks(self) -> ChunkQueue:
+        """The queue for the step that is now being loaded."""
+        return self._unclaimed.popleft()
+
+    def wait_for_end(self) -> None:
+        while self._thread.is_alive():
+            self._thread.join(1)  # It ends with the session's end of the channel.
+
+    def _listen(self) -> None:
+        positions = itertools.count()
+        by_step: dict[int, ChunkQueue] = {}
+        every: weakref.WeakSet[ChunkQueue] = weakref.WeakSet()
+        while not self._channel.closed:
+            for message in self._channel.receive(1):
+                position = next(positions)
+                match message:
+                    case Halt():
+                        self._halted.set()
+                        continue
+                    case Load(step):
+                        by_step[step.number] = ChunkQueue(self._blocks)
+                        self._unclaimed.append(by_step[step.number])
+                        every.add(by_step[step.number])
+                    case RunStep():
+                        by_step[message.step].push(position, message)
+                self._commands.put(message)
+        self._on_close()
+        for chunks in list(every):
+            chunks.close()
+        self._commands.put(None)

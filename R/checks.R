@@ -166,18 +166,17 @@ check_model <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   check_backend(classes, call = call)
 }
 
-# This is checked in R, since a session on another backend may lack TensorFlow.
 check_backend <- function(classes, call = caller_env()) {
   pattern <- "^keras[.]src[.]backend[.]([a-z]+)[.].*"
   backend <- setdiff(
     sub(pattern, "\\1", grep(pattern, classes, value = TRUE)),
-    c("tensorflow", "common")
+    c("tensorflow", "jax", "common")
   )
   if (length(backend)) {
     cli::cli_abort(
       c(
-        "The model was built on the {backend[[1]]} backend, and kerasfleet needs TensorFlow.",
-        i = 'Restart R, and call {.code keras3::use_backend("tensorflow")} first.'
+        "The model was built on the {backend[[1]]} backend, but must be on TensorFlow or JAX.",
+        i = 'Restart R, and call {.code keras3::use_backend("jax")} first, for example.'
       ),
       class = error_class("model"),
       call = call
@@ -234,7 +233,8 @@ common_arguments <- function(
     callbacks = as_callbacks(callbacks),
     verbose = as_verbose(verbose, call = call),
     env = as.list(Sys.getenv()),
-    config_folder = tools::R_user_dir("kerasfleet", "config")
+    config_folder = tools::R_user_dir("kerasfleet", "config"),
+    temporary_folder = tempdir()
   )
   check_model(object, call = call)
   arguments

@@ -1,21 +1,21 @@
 # A probe is a check of fleet_doctor() that needs Python, and so runs in a disposable process.
 # If a `vital` one fails, the later ones are skipped.
-doctor_probes <- function() {
+doctor_probes <- function(backend = chosen_backend()) {
   probe <- function(run, fix, vital = FALSE) list(run = run, fix = fix, vital = vital)
-  list(
+  probes <- list(
     Python = probe(
       probe_python,
       "Point RETICULATE_PYTHON at a working Python, or unset it to let reticulate provide one.",
       vital = TRUE
     ),
-    TensorFlow = probe(
-      function(devices) finding("ok", reticulate::import("tensorflow")$`__version__`),
-      "Install TensorFlow in that Python, or unset RETICULATE_PYTHON to let reticulate provide it.",
+    Backend = probe(
+      function(devices) finding("ok", reticulate::import(backend)$`__version__`),
+      "Install it in that Python, or unset RETICULATE_PYTHON to let reticulate provide it.",
       vital = TRUE
     ),
     Keras = probe(
       probe_keras,
-      "Install Keras 3.10 or later, and unset KERAS_BACKEND.",
+      'Install Keras 3.10 or later, and set KERAS_BACKEND to "tensorflow" or "jax".',
       vital = TRUE
     ),
     Devices = probe(probe_devices, "Ask an administrator to check the driver.", vital = TRUE),
@@ -40,6 +40,29 @@ doctor_probes <- function() {
       "On a GPU, `seed` needs deterministic operations. Leave it out, and please report this."
     )
   )
+  names(probes)[names(probes) == "Backend"] <- backend_title(backend)
+  if (backend == "jax") {
+    # JAX has only NCCL for GPUs. On CPUs, the last all-reduce is the one that runs.
+    names(probes)[names(probes) == "All-reduce without NCCL"] <- "All-reduce"
+    probes[["All-reduce with NCCL, no peer-to-peer"]]$fix <- probes[["All-reduce"]]$fix
+  }
+  probes
+}
+
+# The backend that Keras has in this session, or would take: "jax", or else "tensorflow".
+chosen_backend <- function() {
+  backend <- Sys.getenv("KERAS_BACKEND")
+  settings <- file.path(Sys.getenv("KERAS_HOME", "~/.keras"), "keras.json")
+  is_jax <- if (nzchar(backend) || !file.exists(settings)) {
+    backend == "jax"
+  } else {
+    any(grepl('"backend" *: *"jax"', readLines(settings, warn = FALSE)))
+  }
+  if (is_jax) "jax" else "tensorflow"
+}
+
+backend_title <- function(backend = chosen_backend()) {
+  c(tensorflow = "TensorFlow", jax = "JAX")[[backend]]
 }
 
 # Runs in the disposable process, and writes each probe's finding to a numbered file.
@@ -79,11 +102,15 @@ probe_python <- function(devices) {
 probe_keras <- function(devices) {
   keras <- reticulate::import("keras")
   version <- numeric_version(sub("^([0-9]+[.][0-9]+).*", "\\1", keras$`__version__`))
-  usable <- keras$backend$backend() == "tensorflow" && (version < "3" || version >= "3.10")
+  usable <- keras$backend$backend() == chosen_backend() && (version < "3" || version >= "3.10")
   finding(if (usable) "ok" else "failed", paste(keras$`__version__`, "on", keras$backend$backend()))
 }
 
 gpu_count <- function() {
+  if (chosen_backend() == "jax") {
+    jax <- reticulate::import("jax")
+    return(if (jax$default_backend() == "gpu") jax$local_device_count() else 0L)
+  }
   length(reticulate::import("tensorflow")$config$list_physical_devices("GPU"))
 }
 
@@ -91,8 +118,8 @@ probe_devices <- function(devices) {
   if (gpu_count()) {
     return(finding("ok", paste(gpu_count(), "GPU(s)")))
   }
-  fix <- "If there are GPUs, check CUDA_VISIBLE_DEVICES and that TensorFlow was built for CUDA."
-  finding("warning", "TensorFlow sees no GPU, so replicas run on the CPU", fix)
+  fix <- "If there are GPUs, check CUDA_VISIBLE_DEVICES and that the backend was built for CUDA."
+  finding("warning", paste(backend_title(), "sees no GPU, so replicas run on the CPU"), fix)
 }
 
 # Fits a model that has one input, no bias and weights that start at 0. Returns its first
@@ -119,6 +146,9 @@ trial_fit <- function(loss, rate, ..., devices, remedies = character(), classes 
 probe_all_reduce <- function(devices, remedies) {
   if (gpu_count() < 2 && !"no_nccl" %in% remedies) {
     return(finding("skipped", "needs two GPUs"))
+  }
+  if (chosen_backend() == "jax") {
+    remedies <- setdiff(remedies, "no_nccl")
   }
   # One step of this loss adds the mean of all replicas' rows to the weight.
   trial <- trial_fit("mae", 1, matrix(1:32), rep(1, 32), devices = devices, remedies = remedies)

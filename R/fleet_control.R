@@ -25,10 +25,11 @@
 #'   `test_step`, `compute_loss` or `add_loss()` does over the rows of a batch,
 #'   where its trace does not show that: `"mean"`, which `"auto"` stands for, or
 #'   `"sum"`. This is checked on the first batch, with a warning if it is wrong.
-#'   Compiled losses and metrics need no setting.
+#'   Compiled losses and metrics need no setting, and neither does anything on
+#'   JAX.
 #' @param remedies Remedies to use from the start, as an earlier fit's
-#'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"` and
-#'   `"one_device"`. See `vignette("recovery")`.
+#'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"`,
+#'   `"one_device"` and `"shard"`. See `vignette("recovery")`.
 #' @param cluster Whether the tasks of a Slurm step, or the workers in
 #'   `TF_CONFIG`, train one model together. `FALSE` leaves them independent, as
 #'   for a grid search. See `vignette("clusters")`.
@@ -37,15 +38,17 @@
 #' @param resume What a fit does with a checkpoint that is in its folder.
 #'   `"auto"` resumes the same fit and refuses another; `"always"` resumes
 #'   whatever has the model's shapes; `"never"` starts afresh.
-#' @param shard Whether to divide the weights over the devices. The TensorFlow
-#'   backend cannot, so `TRUE` is an error.
+#' @param shard Whether to divide the weights and the optimizer's state among
+#'   the devices, for a model that is too large for one. The result is the same.
+#'   It needs the JAX backend; on TensorFlow, `TRUE` is an error.
 #' @param time_limit How long the call may take. It then ends as after Ctrl-C,
 #'   with its work kept, and returns with the status `"stopped"`. `NULL` is no
 #'   limit.
 #' @param sync_batch_norm Whether every batch normalisation layer uses the
 #'   statistics of the whole batch, as on one device, and not those of each
 #'   replica's rows. It holds for this call, and leaves the layers as they are.
-#'   Each such layer then makes the replicas wait for each other.
+#'   Each such layer then makes the replicas wait for each other. On JAX the
+#'   statistics are always the whole batch's.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
@@ -92,7 +95,7 @@ fleet_control <- function(
 }
 
 as_remedies <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
-  known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device")
+  known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device", "shard")
   lapply(unname(x), as_choice, known, arg = arg, call = call)
 }
 

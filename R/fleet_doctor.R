@@ -2,21 +2,22 @@
 #'
 #' Prints the versions, the devices, the shared memory and whether this session
 #' holds GPU memory. Then it tries each all-reduce method, a short fit, and a
-#' softmax classifier with a seed.
+#' softmax classifier with a seed. It checks the backend that Keras would use:
+#' call [keras3::use_backend()] first for the other.
 #'
 #' Whatever needs Python runs in a disposable process, so a Python that is
 #' missing, hangs or crashes is a finding, and does this session no harm.
 #'
 #' @section Cost of starting a trainer:
-#' Each trial fit starts a trainer, a process that imports TensorFlow, which
-#' takes about 3 seconds. There are three such fits, or five with several GPUs,
-#' and the disposable process imports TensorFlow too. Your own calls can avoid
+#' Each trial fit starts a trainer, which takes about 3 seconds on TensorFlow
+#' and 1 on JAX. There are three such fits, or five with several GPUs,
+#' and the disposable process imports the backend too. Your own calls can avoid
 #' this cost with `fleet_control(isolation = "session")`. The doctor always uses
 #' a process, since that is what it checks.
 #'
 #' @param devices The devices to try. `NULL` is every GPU, or two CPU replicas.
 #' @param timeout The seconds that each check may take. The first may have to
-#'   download Python and TensorFlow.
+#'   download Python and the backend.
 #' @returns Invisibly, a data frame with a row for each `check`: its `verdict`
 #'   (`"ok"`, `"warning"`, `"failed"` or `"skipped"`), the `detail`, and a `fix`
 #'   where one is needed.

@@ -16,11 +16,13 @@ the$generators <- list()
 
 .onLoad <- function(libname, pkgname) {
   if (!reticulate::py_available()) {
-    reticulate::py_require("keras>=3.10")
+    reticulate::py_require(c("keras>=3.10", "flatbuffers"))
   }
-  # Otherwise TensorFlow in this session reserves all GPU memory, leaving none for a trainer.
-  if (!nzchar(Sys.getenv("TF_FORCE_GPU_ALLOW_GROWTH"))) {
-    Sys.setenv(TF_FORCE_GPU_ALLOW_GROWTH = "true")
+  # Otherwise the backend in this session reserves the GPUs' memory, leaving none for a trainer.
+  growth <- c(TF_FORCE_GPU_ALLOW_GROWTH = "true", XLA_PYTHON_CLIENT_PREALLOCATE = "false")
+  unset <- growth[!nzchar(Sys.getenv(names(growth)))]
+  if (length(unset)) {
+    do.call(Sys.setenv, as.list(unset))
   }
 }
 

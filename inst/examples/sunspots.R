@@ -36,7 +36,11 @@ model <- keras_model_sequential(lookback) |>
   layer_dense(1)
 model |> compile(optimizer = optimizer_adam(5e-4), loss = smooth_absolute_error)
 
-gpus <- reticulate::import("tensorflow")$config$get_visible_devices("GPU")
+gpus <- if (config_backend() == "jax") {
+  Filter(\(device) device$platform == "gpu", reticulate::import("jax")$devices())
+} else {
+  reticulate::import("tensorflow")$config$get_visible_devices("GPU")
+}
 model |>
   fit_distributed(
     window_generator(training, 64),

@@ -1,8 +1,47 @@
+"""`KERAS_BACKEND=jax pytest` runs the tests that hold on any backend, and those of JAX.
+
+That run needs only JAX, flatbuffers, Keras and pytest, and cannot import TensorFlow.
+"""
+
 import os
+import sys
+from pathlib import Path
 
-from hypothesis import settings
+import pytest
 
-os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
+ANY_BACKEND = {
+    "test_bit_for_bit.py",
+    "test_resuming.py",
+    "test_same_answer.py",
+    "test_whole_batch.py",
+}
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
-settings.load_profile("quick")
+if ON_JAX:
+    sys.modules["tensorflow"] = None
+    os.environ["PYTHONWARNINGS"] = "error::DeprecationWarning"  # for the trainers
+else:
+    from hypothesis import settings
+
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+    settings.register_profile(
+        "quick", derandomize=True, deadline=None, max_examples=60, database=None
+    )
+    settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if ON_JAX:
+        config.addinivalue_line("filterwarnings", "error::DeprecationWarning")
+
+
+def pytest_ignore_collect(collection_path):
+    if collection_path.name.startswith("test_"):
+        for_jax = collection_path.parent == Path(__file__).parent / "jax_backend"
+        return not (collection_path.name in ANY_BACKEND or for_jax == ON_JAX) or None
+    return None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items[:] = [item for item in items if not (ON_JAX and item.get_closest_marker("tensorflow"))]

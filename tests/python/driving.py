@@ -1,18 +1,35 @@
-"""Drives runs as R does, in a session with three devices: CPUs, or GPUs for `make test-gpu`."""
+"""Drives runs as R does, in a session with several devices: CPUs, or GPUs for `make test-gpu`."""
 
 import math
 import os
+import signal
 import time
+from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
+
+ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
+KIND = os.environ.get("KERASFLEET_TEST_DEVICES", "CPU")
 
 
-def make_devices(kind):
+def make_jax_devices():
+    """Returns the most that a test can have. JAX cannot divide a card."""
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)
+    if KIND == "CPU":
+        jax.config.update("jax_platforms", "cpu")
+        return 4
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    jax.config.update("jax_default_matmul_precision", "highest")  # The default rounds to 1e-3.
+    return len(jax.devices("gpu"))
+
+
+def make_tensorflow_devices():
     """With fewer than three cards, each is divided."""
     config, split = tf.config, tf.config.LogicalDeviceConfiguration
     config.set_logical_device_configuration(config.list_physical_devices("CPU")[0], [split()] * 3)
-    if kind == "CPU":
+    if KIND == "CPU":
         config.set_visible_devices([], "GPU")
         return
     cards = config.list_physical_devices("GPU")
@@ -25,7 +42,13 @@ def make_devices(kind):
             config.experimental.set_memory_growth(card, True)
 
 
-make_devices(os.environ.get("KERASFLEET_TEST_DEVICES", "CPU"))
+if ON_JAX:
+    tf, MOST_DEVICES = None, make_jax_devices()
+else:
+    import tensorflow as tf
+
+    make_tensorflow_devices()
+    MOST_DEVICES = math.inf
 
 import keras  # noqa: E402
 
@@ -43,6 +66,8 @@ def drive(job, model, batches, control=None, **arguments):
         "env": dict(os.environ),
         **arguments,
     }
+    if isinstance(arguments.get("devices"), int):
+        arguments["devices"] = min(arguments["devices"], MOST_DEVICES)
     run, deadline = Run(job, model, arguments), time.monotonic() + 150
     said = {"warning": [], "message": [], "print": []}
     while (request := run.advance())["what"] != "done":
@@ -96,9 +121,27 @@ def as_dataset(batches):
     return dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))
 
 
+class Batches(keras.utils.PyDataset):
+    def __init__(self, batches):
+        super().__init__()
+        self.batches = batches
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __getitem__(self, index):
+        return self.batches[index]
+
+
+def kill_trainer():
+    children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
+    os.kill(int(children[-1]), signal.SIGKILL)
+
+
 def one_device(model, batches, **arguments):
     """Trains with plain fit(), and returns the last epoch's logs."""
-    history = model.fit(as_dataset(batches), shuffle=False, verbose=0, **arguments).history
+    data = Batches(batches) if ON_JAX else as_dataset(batches)
+    history = model.fit(data, shuffle=False, verbose=0, **arguments).history
     return {name: values[-1] for name, values in history.items()}
 
 

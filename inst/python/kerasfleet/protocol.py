@@ -134,12 +134,18 @@ class Start:
     backend: str = "tensorflow"
     nccl: bool = True
     deterministic: bool = False
+    shard: bool = False  # whether the variables are divided among the devices
+    can_shard: bool = False
     peers: tuple[str, ...] = ()
     rank: int = 0
     in_session: bool = False  # on a thread, where the devices keep the session's names
+    cache_folder: str = ""  # where compiled steps may be kept for the next trainer
+    # TensorFlow's settings in the session:
     tf32: bool = True
     op_libraries: tuple[str, ...] = ()
     part_mb: float | None = None
+    # JAX's:
+    x64: bool = False
 
 
 @dataclass(frozen=True)
@@ -174,6 +180,7 @@ class RunStep:
     all_rows: tuple[int, ...]
     guard: str | None = None
     counted: bool = False
+    batches: int = 1  # The ticket may hold several alike, joined by rows. Each is one step.
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Settings:
     checkpoint: str | None = None
     loss_code: Sequence[str] = ()  # R's description of each R function in the loss
     config_folder: str = ""
+    temporary_folder: str | None = None
 
     @classmethod
     def from_r(cls, arguments: Mapping[str, Any]) -> Settings:

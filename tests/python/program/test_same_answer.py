@@ -133,6 +133,7 @@ def test_synchronised_batch_normalisation(devices):
     assert_same_answer(build, regression(), devices)
 
 
+@pytest.mark.tensorflow
 def test_plain_batch_normalisation_ignores_idle_replicas():
     model, reference = twins(lambda: dense(layers.BatchNormalization(momentum=0.5)))
     batches = regression([1])
@@ -144,6 +145,7 @@ def test_plain_batch_normalisation_ignores_idle_replicas():
     np.testing.assert_allclose(ours.moving_variance, theirs.moving_variance, atol=1e-6)
 
 
+@pytest.mark.tensorflow
 def test_lookup_tables():
     words = np.array(["a b", "b c d", "d", "é a", "c c", "x", "a d", "b"], object)
 

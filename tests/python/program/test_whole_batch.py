@@ -5,8 +5,7 @@ import inspect
 import numpy as np
 import pytest
 
-from driving import ROWS, assert_same_answer, dense, keras, regression, tf
-from kerasfleet.backends.tensorflow.graph.collectives import Collectives
+from driving import ON_JAX, ROWS, assert_same_answer, dense, keras, regression, tf
 
 layers, losses, metrics, ops = keras.layers, keras.losses, keras.metrics, keras.ops
 
@@ -14,6 +13,10 @@ layers, losses, metrics, ops = keras.layers, keras.losses, keras.metrics, keras.
 @pytest.fixture
 def gathered(monkeypatch):
     """The shapes of the tensors whose rows were sent to every replica."""
+    if ON_JAX:
+        return []  # XLA decides that, out of sight.
+    from kerasfleet.backends.tensorflow.graph.collectives import Collectives
+
     shapes, send = [], Collectives.sum_of_any_size
 
     def noting(self, tensor):
@@ -75,7 +78,7 @@ def test_every_built_in_loss(coupled, gathered):
         return model
 
     assert_same_answer(build, batches_for(names, weighted=not coupled), 3)
-    assert bool(gathered) == coupled
+    assert ON_JAX or bool(gathered) == coupled
 
 
 NEEDED = {
@@ -109,6 +112,7 @@ def test_every_built_in_metric():
     assert_same_answer(build, batches_for(names, weighted=False), 2)
 
 
+@pytest.mark.tensorflow
 def test_row_wise_metrics_and_masks_gather_nothing(gathered):
     def build():
         model = keras.Sequential([keras.Input((5,)), layers.Embedding(9, 4, mask_zero=True)])
@@ -208,6 +212,7 @@ class Usual(keras.Model):
 
 
 @pytest.mark.parametrize("loss", ["mse", COUPLINGS["sum"], COUPLINGS["root"], pairs])
+@pytest.mark.tensorflow
 def test_compute_loss_and_nested_logs_in_a_custom_step(loss):
     def build():
         penalised = layers.Dense(3, kernel_regularizer="l2")

@@ -4,7 +4,7 @@ import pytest
 
 from kerasfleet.protocol import Start
 from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
-from kerasfleet.supervisor.remedies import next_remedy
+from kerasfleet.supervisor.remedies import Remedy, next_remedy
 
 REMOTE = "remote process exited or there was a network error"
 NCCL = [
@@ -87,3 +87,30 @@ def test_source_locations_are_dropped():
 
 def test_a_missing_gpu_is_not_retried():
     assert next_remedy(Fault.NO_GPU, False, (), Start(("GPU:0",))) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "fault"),
+    [
+        ("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 4096 bytes.", Fault.MEMORY),
+        ("INTERNAL: Out of memory allocating 4096 bytes.", Fault.MEMORY),
+        ("INTERNAL: Failed to launch CUDA kernel: fusion: CUDA_ERROR_OUT_OF_MEMORY", Fault.MEMORY),
+        ("INTERNAL: Failed to launch CUDA kernel: fusion; block dims: 128x1x1", Fault.CUDA),
+        ("INTERNAL: NCCL operation ncclGroupEnd() failed: unhandled system error", Fault.NCCL),
+        ("INTERNAL: Autotuning failed for HLO: %custom-call", Fault.CUDNN),
+        ("FAILED_PRECONDITION: No visible GPU devices.", Fault.NO_GPU),
+        ("Termination timeout for `all reduce` of 40 seconds exceeded. Exiting", Fault.STALL),
+        ("UNKNOWN: Gloo all-reduce failed: Connection closed by peer", Fault.CONNECTION),
+    ],
+)
+def test_jaxs_errors_get_their_diagnosis(line, fault):
+    for failure in Failure("raised", error=f"JaxRuntimeError: {line}"), Failure("died", line):
+        assert diagnose(failure, in_cluster=True).fault is fault
+
+
+def test_jax_has_shards_for_a_remedy_but_no_other_all_reduce():
+    start = Start(("GPU:0", "GPU:1"), "jax", can_shard=True)
+    assert next_remedy(Fault.MEMORY, False, (), start) is Remedy.SHARD
+    assert next_remedy(Fault.MEMORY, True, [Remedy.SHARD], start) is None
+    assert next_remedy(Fault.NCCL, True, (), start) is Remedy.ONE_DEVICE
+    assert next_remedy(Fault.NCCL, True, [Remedy.SHARD], start) is Remedy.RESTART

@@ -1,10 +1,9 @@
 """With a seed, a fit that is broken and mended is an unbroken one, to the bit."""
 
 import numpy as np
-import psutil
 import pytest
 
-from driving import assert_same_weights, drive, keras, twins
+from driving import assert_same_weights, drive, keras, kill_trainer, twins
 
 layers = keras.layers
 RNG = np.random.default_rng(1)
@@ -32,7 +31,7 @@ def train(model, devices, epochs, **arguments):
 def test_a_seeded_softmax_fit_through_a_crash_and_a_resume(devices, jit_compile, tmp_path):
     def crash(epoch, _):
         if epoch == 1:
-            psutil.Process().children()[-1].kill()
+            kill_trainer()
 
     model, unbroken = twins(lambda: classifier(jit_compile))
     expected = train(unbroken, devices, 3)

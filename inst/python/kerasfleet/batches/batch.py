@@ -54,6 +54,10 @@ class Batch:
     def rows(self) -> int:
         return len(self.arrays[0])
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [(self.rows, *array.shape[1:]) for array in self.arrays]
+
     def take(self, rows: slice | Array) -> Batch:
         return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays))
 
@@ -100,6 +104,11 @@ class Signature:
             size is None or size == actual
             for type_, array in zip(self.types, batch.arrays, strict=True)
             for size, actual in zip(type_.shape, array.shape, strict=True)
+        )
+
+    def with_any_rows(self) -> Signature:
+        return replace(
+            self, types=tuple(replace(t, shape=(None, *t.shape[1:])) for t in self.types)
         )
 
     def widened(self, batch: Batch) -> Signature:

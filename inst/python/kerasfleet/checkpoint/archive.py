@@ -70,6 +70,7 @@ def write(file: IO[bytes], record: Record, logs: LogEncoder | None = None) -> No
             "epochs": record.epochs,
             "stopped": record.stopped,
             "seed": record.seed,
+            "backend": record.backend,
             "model": record.model,
             "signatures": record.signatures,
             "latest": record.latest,
@@ -158,6 +159,7 @@ def _read(archive: zipfile.ZipFile, path: object) -> Record:
         rebuilds=[Rebuild(**fields) for fields in manifest.get("rebuilds", ())],
         identity=identity and _identity(identity),
         rate_key=manifest.get("rate_key"),
+        backend=manifest.get("backend", Record.backend),
     )
 
 

@@ -65,3 +65,4 @@ class Record:
     rebuilds: list[Rebuild] = field(default_factory=list)
     identity: Identity | None = None
     rate_key: str | None = None  # the learning rate's variable, unless it is a schedule
+    backend: str = "TensorFlow"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
+from dataclasses import replace
 from typing import Any
 
 from kerasfleet.cluster.membership import Cluster
@@ -15,6 +17,7 @@ from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Backend, Target
 from kerasfleet.program.program import Program
 from kerasfleet.settings import Settings
+from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.replay import ReplayLog
 from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.supervisor.watchdog import Watchdog
@@ -31,13 +34,20 @@ def assemble(
 ) -> tuple[Program, Engine]:
     """`stack` will end the trainer and free the feed."""
     control = settings.control
-    if control.shard and not backend.can_shard:
+    session = backend.devices()
+    if not session.start.can_shard and (control.shard or Remedy.SHARD.value in control.remedies):
         raise ArgumentError(
             f"`shard = TRUE` is not possible on the {backend.title} backend.",
-            "Leave it out: each device then holds all the weights.",
+            'Leave it out, or call `keras3::use_backend("jax")` before making the model.',
         )
+    start = replace(session.start, shard=control.shard)
+    if backend.exact_shapes:  # Each shape is compiled, which a restart should not repeat.
+        with contextlib.suppress(OSError):
+            folder = tempfile.TemporaryDirectory(prefix="compiled", dir=settings.temporary_folder)
+            start = replace(start, cache_folder=stack.enter_context(folder))
+    session = replace(session, start=start)
     feed = stack.enter_context(contextlib.closing(Feed()))
-    recovery = place(backend.devices(), settings, feed.fds, notices, cluster, team.size > 1)
+    recovery = place(session, settings, feed.fds, notices, cluster, team.size > 1)
     watchdog = Watchdog(control.step_timeout, control.startup_timeout)
     supervisor = Supervisor(recovery, watchdog, ReplayLog(feed.release))
     stack.callback(supervisor.close)

@@ -47,6 +47,9 @@ def place(
         deterministic=session.start.deterministic or (settings.seed is not None and bool(numbers)),
     )
 
+    if Remedy.NO_NCCL in remedies and numbers and start.backend == "jax":
+        notices.inform("incident", 'The remedy "no_nccl" has no effect: JAX has only NCCL.')
+
     reason = None
     if control.isolation == "auto" and not posix.AVAILABLE:
         reason = "this system cannot share the feed with a child process"

@@ -1,4 +1,4 @@
-"""Copies a large array from R's column order to TensorFlow's row order.
+"""Copies a large array from R's column order to row order.
 
 One strided copy, as NumPy or tf.transpose would make it, misses the cache at nearly
 every value. This moves a tile of columns at a time.
@@ -10,6 +10,7 @@ import functools
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -18,13 +19,13 @@ from kerasfleet.values import Array
 _TILE_BYTES = 1 << 17
 _NARROWEST_TILE = 16
 _BYTES_PER_THREAD = 1 << 23
-_ALIGNMENT = 64  # TensorFlow copies an array that is not aligned.
+_ALIGNMENT = 64  # TensorFlow and JAX copy an array that is not aligned.
 
 
 def in_row_order(array: Array) -> Array:
     """A copy of `array`, which is contiguous in column order."""
     rows = len(array)
-    result = _aligned_like(array)
+    result = aligned_empty(array.shape, array.dtype)
     source, target = array.T.reshape(-1, rows), result.reshape(rows, -1)
     places = _places(array.shape[1:])
     width = max(_TILE_BYTES // (rows * array.itemsize), _NARROWEST_TILE)
@@ -50,7 +51,8 @@ def _places(shape: tuple[int, ...]) -> Array:
     return np.arange(math.prod(shape)).reshape(shape, order="F").ravel()
 
 
-def _aligned_like(array: Array) -> Array:
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    return memory[start : start + size].view(dtype).reshape(shape)

@@ -17,7 +17,7 @@ from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.rebuilds import Rebuilds
 from kerasfleet.jobs.restoring import Restorer, Terms, rate_key
-from kerasfleet.jobs.resuming import announcement, decide
+from kerasfleet.jobs.resuming import announcement, decide, for_backend
 from kerasfleet.jobs.setups import Setups
 from kerasfleet.program.counters import read_counters, write_counters
 from kerasfleet.program.describing import Describer
@@ -113,6 +113,7 @@ class Checkpointer:
             rebuilds=list(self._rebuilds.history),
             identity=self._identity,
             rate_key=rate_key(program),
+            backend=program.backend.title,
         )
 
     def write_if_due(self) -> None:
@@ -191,4 +192,7 @@ class Checkpointer:
         )
         self._identity = Identity(setups.setup, weights, training, validation)
         self._schedule()
-        return None if record is None else decide(record, self._identity, settings, self._notices)
+        if record is None:
+            return None
+        record = for_backend(record, self._program.backend.title, settings)
+        return decide(record, self._identity, settings, self._notices)

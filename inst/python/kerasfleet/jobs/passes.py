@@ -97,12 +97,16 @@ class Passes:
         this.drained, rows = batch is None, batch.rows if batch else 0
         if self._cluster is not None:
             batch = yield from self._cluster.fill(this.stream, batch, must_know=lock_step)
-        if batch is None:
+        traced_for = batch
+        if batch is not None and self._cluster is not None and program.backend.exact_shapes:
+            traced_for = yield from self._cluster.whole(batch, rows)
+            batch = batch if rows or traced_for is None else traced_for.take(slice(1))
+        if batch is None or traced_for is None:
             this.ran_out = True
             return False
         if lock_step:
             yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
-        traced = program.find(this.kind, batch) or (yield from self._trace(this, batch))
+        traced = program.find(this.kind, traced_for) or (yield from self._trace(this, traced_for))
         if rows and program.awaits_check(traced):
             self._check(traced, batch)
         guard = program.loss_key() if guarded else None

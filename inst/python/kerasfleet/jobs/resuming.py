@@ -17,6 +17,20 @@ from kerasfleet.notices import Notices
 from kerasfleet.settings import Settings
 
 
+def for_backend(record: Record, backend: str, settings: Settings) -> Record:
+    """The backends keep their seeds and steps differently, so only the weights can cross."""
+    if record.backend == backend:
+        return record
+    if settings.control.resume != "always":
+        raise CheckpointError(
+            f"The checkpoint in {settings.checkpoint} was written on the {record.backend} "
+            f"backend, and this model is on {backend}.",
+            f'Resume it after `keras3::use_backend("{record.backend.lower()}")`, or go on from '
+            'its weights alone with `fleet_control(resume = "always")`.',
+        )
+    return replace(record, signatures=[], latest=(None, []), rebuilds=[])
+
+
 def decide(
     record: Record, ours: Identity, settings: Settings, notices: Notices
 ) -> tuple[Record, Terms]:

@@ -77,8 +77,7 @@ class Backend(Protocol):
     """Made from a model and its dialect. It first checks the private APIs that it will need."""
 
     title: str
-    can_shard: bool
-    exact_shapes: bool  # whether each step takes batches of one shape only
+    exact_shapes: bool  # whether a step takes one shape only: that of all workers' rows together
     variables: Variables
 
     def devices(self) -> SessionDevices: ...

@@ -36,6 +36,7 @@ def blame(
         return BatchError("It has no `y`, which the model's loss needs.")
     if batch.doubt and any(map(traces, _with_fitting_targets(layout, batch, parts[1]))):
         return BatchError(batch.doubt)
+    earlier = [signature.with_any_rows() for signature in earlier]
     if earlier and not any(signature.accepts(batch) for signature in earlier):
         before = ", ".join(show_shape(type_.shape) for type_ in earlier[0].types)
         return BatchError(f"Its arrays have shapes {shapes}, but the model expects {before}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -30,6 +31,12 @@ def kind_of_object(value: Any) -> str:
 
 
 def make_generator_dataset(*arguments: Any) -> Any:
+    if importlib.util.find_spec("tensorflow") is None:
+        error = ArgumentError(
+            "A dataset needs TensorFlow, which this Python lacks.",
+            "Install it, or pass the generator itself as the data.",
+        )
+        return {"error": error.describe()}
     return import_late("sources.tf_data.generator_dataset").make_dataset(*arguments)
 
 

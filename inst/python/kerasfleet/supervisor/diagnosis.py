@@ -52,13 +52,14 @@ _SIGNS = (
     (
         Fault.CUDA,
         r"CUDA_ERROR_(ILLEGAL_|MISALIGNED_|LAUNCH_FAILED|LAUNCH_TIMEOUT|ECC_UNCORRECTABLE)"
-        r"|Unexpected Event status|an illegal memory access was|unspecified launch failure",
+        r"|Unexpected Event status|an illegal memory access was|unspecified launch failure"
+        r"|^(?!.*OUT_OF_MEMORY).*Failed to launch CUDA kernel",
     ),
-    (Fault.CONNECTION, r"NCCL: remote process exited"),
+    (Fault.CONNECTION, r"NCCL(:| operation .* failed:) remote process exited"),
     (
-        Fault.NCCL,  # TensorFlow writes "NCCL: <text>" and "Error invoking NCCL: <text>".
+        Fault.NCCL,  # TensorFlow writes "NCCL: <text>", and JAX "NCCL operation <name> failed".
         r"\bNCCL: |unhandled cuda error|failed to extend /dev/shm/nccl-|Duplicate GPU detected"
-        r"|support Op 'NcclAllReduce'",
+        r"|support Op 'NcclAllReduce'|NCCL operation .* failed",
     ),
     (
         Fault.CUDNN,
@@ -72,7 +73,13 @@ _SIGNS = (
 )
 # A trainer can outlive these, so they count only in its error, or in the log of a crash.
 _SIGNS_IF_FATAL = (
-    (Fault.MEMORY, r"CUDA_ERROR_OUT_OF_MEMORY|Out of memory while trying to allocate"),
+    (
+        Fault.MEMORY,
+        r"CUDA_ERROR_OUT_OF_MEMORY|Out of memory (while trying to allocate|allocating)"
+        r"|RESOURCE_EXHAUSTED",
+    ),
+    (Fault.STALL, r"Termination timeout for"),  # XLA ends a process whose collective hangs.
+    (Fault.NO_GPU, r"No visible GPU devices"),
     (Fault.CUDNN, r"libdevice not found|Autotuning failed|JIT compilation failed"),
 )
 _MISSING_GPU = re.compile(r"^[\w.]*MissingGpuError: (.*)", re.MULTILINE)
@@ -80,6 +87,7 @@ _SOURCE_LOCATIONS = re.compile(r"=== Source Location Trace: ===(\s+\S+:\d+(?!\S)
 
 _PEER_IS_GONE = re.compile(
     r"(Unavailable|Aborted|Cancelled)Error|[Cc]oordination.*fatal|UNAVAILABLE"
+    r"|Gloo .*failed|Connection (closed|reset) by peer|JAX distributed service detected fatal"
 )
 _HARMLESS = re.compile(
     r"Unable to register cu\w+ factory|Local rendezvous|computation placer already registered"
@@ -102,14 +110,14 @@ _ADVICE = {
     Fault.CRASH: "A SIGKILL often means that the machine or the job ran out of memory. "
     "fleet_doctor() checks the installation.",
     Fault.CUDA: "This is a fault of the driver, a library or the card. Try another version "
-    "of the driver or of TensorFlow.",
+    "of the driver, or of TensorFlow or JAX.",
     Fault.NCCL: "NCCL may need more shared memory (in Docker, --shm-size), and cannot join two "
-    'workers on one GPU. `fleet_control(remedies = "no_nccl")` does without it.',
+    'workers on one GPU. On TensorFlow, `fleet_control(remedies = "no_nccl")` does without it.',
     Fault.MEMORY: "Use a smaller batch or more devices.",
-    Fault.CUDNN: "Free the GPU's memory, and check that cuDNN matches this TensorFlow, "
+    Fault.CUDNN: "Free the GPU's memory, and check that cuDNN matches TensorFlow or JAX, "
     "as must the rest of CUDA. fleet_doctor() checks the installation.",
     Fault.NO_GPU: "The trainer gets CUDA_VISIBLE_DEVICES as it is now, not as it was when "
-    'TensorFlow started. tensorflow::set_random_seed() sets it to "-1": use '
+    'Keras started. tensorflow::set_random_seed() sets it to "-1": use '
     "keras3::set_random_seed(). If the variable is right, check the driver with nvidia-smi.",
     Fault.CONNECTION: "Check that the workers can reach each other on any port.",
     Fault.ERROR: "Check the model and the values in the batch, such as labels out of range.",

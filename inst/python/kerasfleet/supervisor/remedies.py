@@ -16,6 +16,7 @@ class Remedy(enum.Enum):
     NO_NCCL = "no_nccl"
     DETERMINISTIC = "deterministic"
     ONE_DEVICE = "one_device"
+    SHARD = "shard"
 
 
 _LADDERS = {
@@ -37,6 +38,7 @@ def apply(
         devices=start.devices[:1] if Remedy.ONE_DEVICE in remedies else start.devices,
         nccl=start.nccl and Remedy.NO_NCCL not in remedies,
         deterministic=start.deterministic or Remedy.DETERMINISTIC in remedies,
+        shard=start.shard or Remedy.SHARD in remedies,
     )
     return start, {**env, **({"NCCL_P2P_DISABLE": "1"} if Remedy.NO_P2P in remedies else {})}
 
@@ -45,8 +47,12 @@ def _helps(remedy: Remedy, start: Start) -> bool:
     if remedy is Remedy.DETERMINISTIC:
         return not start.deterministic
     if remedy is Remedy.ONE_DEVICE:
-        return len(start.devices) > 1
+        return len(start.devices) > 1 and not start.shard  # The state may not fit on one.
     several = len(start.devices) > 1 or bool(start.peers)
+    if remedy is Remedy.SHARD:
+        return several and start.can_shard and not start.shard
+    if remedy is Remedy.NO_NCCL and start.backend == "jax":
+        return False  # It has no other all-reduce for GPUs.
     return several and start.nccl and start.devices[0].startswith("GPU")
 
 
@@ -54,9 +60,11 @@ def next_remedy(
     fault: Fault, again: bool, in_force: Collection[Remedy], start: Start
 ) -> Remedy | None:
     """What to try for `fault`, or None if trying again cannot mend it."""
+    start, _ = apply(in_force, start, {})
+    if fault is Fault.MEMORY:
+        return Remedy.SHARD if _helps(Remedy.SHARD, start) else None
     if fault not in _LADDERS:
         return None
-    start, _ = apply(in_force, start, {})
     rungs = (r for r in _LADDERS[fault] if again and r not in in_force and _helps(r, start))
     return next(rungs, Remedy.RESTART)
 
@@ -67,10 +75,11 @@ def describe(remedy: Remedy) -> str:
         Remedy.NO_NCCL: "with an all-reduce that does not use NCCL",
         Remedy.DETERMINISTIC: "with deterministic operations",
         Remedy.ONE_DEVICE: "on one device, with the same batches",
+        Remedy.SHARD: "with the weights and the optimizer's state divided among the devices",
     }.get(remedy)
     if how is None:
         return "Restarting it from the last snapshot; no work is lost."
+    setting = "shard = TRUE" if remedy is Remedy.SHARD else f'remedies = "{remedy.value}"'
     return (
-        f"Restarting it {how}. If that helps, start the next fit with "
-        f'`fleet_control(remedies = "{remedy.value}")`.'
+        f"Restarting it {how}. If that helps, start the next fit with `fleet_control({setting})`."
     )

@@ -81,5 +81,7 @@ class Watchdog:
 
     def _kind_of(self, run: RunStep) -> Hashable:
         """Runs that share this share their compiled code, so only the first is slow."""
-        shapes = tuple(cell.shape for cell in run.ticket.cells)
-        return (run.step, shapes) if run.step in self._compiled else run.step
+        if run.step not in self._compiled:
+            return run.step
+        cells = tuple((cell.shape[1:], cell.transposed) for cell in run.ticket.cells)
+        return run.step, run.all_rows, cells

@@ -24,7 +24,6 @@ from kerasfleet.values import Array
 
 class Session:
     title = "TensorFlow"
-    can_shard = False
     exact_shapes = False
 
     def __init__(self, model: Any, dialect: Keras3) -> None:

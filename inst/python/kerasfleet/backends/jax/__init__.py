@@ -1,0 +1,1 @@
+"""The JAX backend: `session.py` exports steps, and `running/replicas.py` runs them."""

@@ -1,0 +1,24 @@
+"""The devices that JAX has in this process."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+
+def local_devices(kind: str) -> list[Any]:
+    """`kind` is "CPU" or "GPU"."""
+    try:
+        return list(jax.local_devices(backend=kind.lower()))
+    except RuntimeError:  # JAX has not started that platform.
+        return []
+
+
+def on_host() -> AbstractContextManager[object]:
+    """Has new arrays made in the host's memory, unless JAX was started for GPUs alone."""
+    scope: AbstractContextManager[object] = jax.default_device(
+        next(iter(local_devices("CPU")), None)
+    )
+    return scope

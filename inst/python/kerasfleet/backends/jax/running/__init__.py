@@ -1,0 +1,1 @@
+"""Runs a step that was exported for one device on many. XLA divides the work."""

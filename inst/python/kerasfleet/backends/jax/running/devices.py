@@ -1,0 +1,59 @@
+"""Sets a fresh process up for its devices, and joins the other trainers of a cluster."""
+
+from __future__ import annotations
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from kerasfleet.backends.jax.platforms import local_devices
+from kerasfleet.backends.running import MissingGpuError
+from kerasfleet.protocol import Start
+
+AXIS = "replicas"
+_LONG_SECONDS = 10**6  # The session's watchdog owns the deadlines.
+
+
+def claim_devices(start: Start) -> Mesh:
+    """The devices of all workers, in order, along one `AXIS`."""
+    kind, numbers = start.devices[0][:3], [int(name[4:]) for name in start.devices]
+    if start.in_session:
+        return Mesh(np.array(local_devices(kind))[numbers], (AXIS,))
+    _configure(start, kind, numbers)
+    if start.peers:
+        _join_cluster(start)
+    if len(own := local_devices(kind)) < len(numbers):
+        raise MissingGpuError(max(numbers), len(own))
+    devices = sorted(jax.devices(kind.lower()), key=lambda d: (d.process_index, d.id))
+    return Mesh(np.array(devices), (AXIS,))
+
+
+def _configure(start: Start, kind: str, numbers: list[int]) -> None:
+    """JAX accepts this only before its first use of a device."""
+    options: dict[str, object] = {"jax_enable_x64": start.x64, "jax_default_device": None}
+    if kind == "GPU":
+        options["jax_cuda_visible_devices"] = ",".join(map(str, numbers))
+    else:
+        options |= {"jax_platforms": "cpu", "jax_num_cpu_devices": len(numbers)}
+    # In a cluster JAX stores for the first trainer alone, and all must compile together.
+    if start.cache_folder and not start.peers and not jax.config.jax_compilation_cache_dir:
+        options["jax_compilation_cache_dir"] = start.cache_folder
+        options["jax_persistent_cache_min_compile_time_secs"] = 0.0
+    for name, value in options.items():
+        jax.config.update(name, value)
+
+
+def _join_cluster(start: Start) -> None:
+    host, _, port = start.peers[0].rpartition(":")
+    is_loopback = {peer.rpartition(":")[0] for peer in start.peers} <= {"localhost", "127.0.0.1"}
+    address = f"127.0.0.1:{port}" if is_loopback else f"{host}:{port}"
+    jax.config.update("jax_enable_preemption_service", False)  # Signals are the session's.
+    jax.distributed.initialize(
+        coordinator_address=address,
+        coordinator_bind_address=address if is_loopback else None,
+        num_processes=len(start.peers),
+        process_id=start.rank,
+        cluster_detection_method="deactivate",
+        initialization_timeout=_LONG_SECONDS,
+        heartbeat_timeout_seconds=_LONG_SECONDS,
+    )

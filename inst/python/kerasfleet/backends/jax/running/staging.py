@@ -1,0 +1,118 @@
+"""Moves batches from the feed to the devices, and joins their rows again inside the step.
+
+An array on the devices must have as many rows on each. So each worker pads its rows to a
+common number, and the compiled step cuts the padding off before the model sees the batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from kerasfleet.backends.jax.running.state import along
+from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.reorder import aligned_empty, in_row_order
+from kerasfleet.protocol import RunStep
+from kerasfleet.values import Array
+
+
+@dataclass(frozen=True)
+class Form:
+    """How staged arrays are laid out. A step is compiled once for each form that it meets."""
+
+    all_rows: tuple[int, ...]  # of each worker, before padding
+    transposed: tuple[bool, ...]  # for each array: whether its axes are reversed, as R has them
+
+
+@dataclass(frozen=True)
+class Staged:
+    """So many `batches`, on the devices or on their way there."""
+
+    form: Form
+    batches: int
+    arrays: list[Any]
+
+
+class Staging:
+    """`specs` are the shapes and types of a whole batch's arrays.
+
+    With a `capacity` above 1, each array has a new first axis, with room for so many batches.
+    """
+
+    def __init__(self, queue: ChunkQueue, mesh: Mesh, specs: Sequence[Any], capacity: int) -> None:
+        self._queue = queue
+        self._mesh = mesh
+        self._specs = specs
+        self._capacity = capacity
+        self._own_devices = len(mesh.local_devices)
+
+    def stage(self, runs: list[RunStep]) -> list[Staged]:
+        """Starts the transfer of a chunk, and does not wait for it."""
+        if self._capacity > 1:
+            return list(self._stacked(runs))
+        return [staged for run in runs for staged in self._one_by_one(run)]
+
+    def whole_batch(self, form: Form, arrays: Sequence[Any]) -> list[Any]:
+        """Inside the compiled step: one staged batch, as a single device would get it."""
+        width, batch = self._padded_rows(form), []
+        for array, transposed in zip(arrays, form.transposed, strict=True):
+            by_rows = array.T if transposed else array
+            parts = [by_rows[w * width :][:rows] for w, rows in enumerate(form.all_rows) if rows]
+            whole = by_rows if sum(form.all_rows) == len(by_rows) else jnp.concatenate(parts)
+            batch.append(jax.lax.with_sharding_constraint(whole, along(self._mesh, 0)))
+        return batch
+
+    def _padded_rows(self, form: Form) -> int:
+        most = max(form.all_rows)
+        return most + -most % self._own_devices
+
+    def _batches_of(self, run: RunStep) -> list[Array]:
+        """Each array, with an axis for the batches. A worker's spare row is left out."""
+        pairs = zip(self._queue.arrays(run), self._specs, strict=True)
+        return [
+            array[: run.batches * run.rows].reshape(run.batches, run.rows, *spec.shape[1:])
+            for array, spec in pairs
+        ]
+
+    def _stacked(self, runs: list[RunStep]) -> Iterator[Staged]:
+        form = Form(runs[0].all_rows, (False,) * len(self._specs))
+        shape, rows = (self._capacity, self._padded_rows(form)), runs[0].rows
+        joined = [
+            parts[0] if len(parts) == 1 else np.concatenate(parts)
+            for parts in zip(*map(self._batches_of, runs), strict=True)
+        ]
+        for start in range(0, len(joined[0]), self._capacity):
+            count, buffers = min(self._capacity, len(joined[0]) - start), []
+            for array, spec in zip(joined, self._specs, strict=True):
+                buffers.append(aligned_empty((*shape, *spec.shape[1:]), spec.dtype))
+                buffers[-1][:count, :rows] = array[start : start + count]
+            yield Staged(form, count, [self._put(buffer, 1) for buffer in buffers])
+
+    def _one_by_one(self, run: RunStep) -> Iterator[Staged]:
+        # The devices reorder faster than the host. But all workers must compile the same step.
+        alone = len(run.all_rows) == 1
+        form = Form(run.all_rows, tuple(cell.transposed and alone for cell in run.ticket.cells))
+        rows, views = self._padded_rows(form), self._queue.arrays(run)
+        for batch in range(run.batches):
+            arrays = []
+            for view, spec, transposed in zip(views, self._specs, form.transposed, strict=True):
+                array = view[batch * run.rows :][: run.rows]
+                if array.flags.fnc and not transposed:
+                    array = in_row_order(array)
+                if len(array) < rows or array.dtype != spec.dtype:
+                    own, order = array, "F" if transposed else "C"
+                    array = np.empty((rows, *spec.shape[1:]), spec.dtype, order)  # type: ignore[call-overload]
+                    array[: len(own)] = own
+                arrays.append(
+                    self._put(array.T, array.ndim - 1) if transposed else self._put(array, 0)
+                )
+            yield Staged(form, 1, arrays)
+
+    def _put(self, array: Array, rows_axis: int) -> Any:
+        return jax.make_array_from_process_local_data(along(self._mesh, rows_axis), array)

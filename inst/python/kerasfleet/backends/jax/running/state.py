@@ -1,0 +1,90 @@
+"""The program's variables on the devices: whole on each, or divided among them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from kerasfleet.backends.jax.running.devices import AXIS
+from kerasfleet.protocol import Variable
+from kerasfleet.values import Array, Role
+
+_SMALLEST_DIVIDED = 1024  # values
+
+
+def along(mesh: Mesh, axis: int | None) -> NamedSharding:
+    """Divides an array over the devices along one axis. None gives each device all of it."""
+    spec = PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+    return NamedSharding(mesh, spec)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """How one variable is kept. An array that is divided must be `padded` to equal parts."""
+
+    shape: tuple[int, ...]
+    padded: tuple[int, ...]
+    sharding: NamedSharding
+
+    @classmethod
+    def of(cls, variable: Variable, mesh: Mesh, shard: bool) -> Placement:
+        shape, parts = tuple(size or 0 for size in variable.type.shape), mesh.size
+        if not shard or variable.role is Role.SUMMED or math.prod(shape) < _SMALLEST_DIVIDED:
+            return cls(shape, shape, along(mesh, None))
+        axis = max(range(len(shape)), key=lambda i: (shape[i] % parts == 0, shape[i]))
+        padded = (*shape[:axis], shape[axis] + -shape[axis] % parts, *shape[axis + 1 :])
+        return cls(shape, padded, along(mesh, axis))
+
+    def pad(self, value: Any) -> Any:
+        if self.padded == self.shape:
+            return value
+        widths = [(0, full - own) for full, own in zip(self.padded, self.shape, strict=True)]
+        return (np if isinstance(value, np.ndarray) else jnp).pad(value, widths)
+
+    def unpad(self, value: Any) -> Any:
+        return value if self.padded == self.shape else value[tuple(map(slice, self.shape))]
+
+
+class DeviceState:
+    def __init__(self, mesh: Mesh, shard: bool) -> None:
+        self._mesh = mesh
+        self._shard = shard
+        self._placements: dict[str, Placement] = {}
+        self._arrays: dict[str, Any] = {}
+        self._gather = jax.jit(lambda array: array, out_shardings=along(mesh, None))
+
+    def declare(self, variable: Variable) -> Placement:
+        self._placements[variable.key] = Placement.of(variable, self._mesh, self._shard)
+        return self._placements[variable.key]
+
+    def get(self, keys: list[str]) -> list[Any]:
+        return [self._arrays[key] for key in keys]
+
+    def replace(self, keys: list[str], arrays: list[Any]) -> None:
+        self._arrays.update(zip(keys, arrays, strict=True))
+
+    def assign(self, key: str, value: Array) -> None:
+        placement = self._placements[key]
+        padded = placement.pad(value)
+        self._arrays.pop(key, None)  # Its memory is then free for the new one.
+        self._arrays[key] = jax.make_array_from_callback(
+            placement.padded, placement.sharding, lambda index: padded[index]
+        )
+
+    def read(self, key: str) -> Array:
+        """In a cluster, all trainers must read their divided variables in the same order."""
+        array = self._arrays[key]
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            array = self._gather(array)
+        value: Array = self._placements[key].unpad(np.asarray(array))
+        return value
+
+    def clear(self) -> None:
+        self._placements.clear()
+        self._arrays.clear()

@@ -1,0 +1,129 @@
+"""One exported step, compiled for all the devices and run over chunks of batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+from jax.sharding import Mesh
+
+from kerasfleet.backends.jax.running.staging import Form, Staged, Staging
+from kerasfleet.backends.jax.running.state import DeviceState, along
+from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.protocol import Kind, RunStep, Step, Variable
+from kerasfleet.values import Array
+
+# A step that is cheaper than a call runs in a compiled loop. That is decided from its shapes
+# alone, and a single batch takes the loop too. So results never depend on how batches queued.
+_LOOP_BATCH_BYTES = 1 << 16
+_LOOP_STATE_BYTES = 1 << 23
+_LOOP_BUFFER_BYTES = 1 << 20
+_LOOP_BATCHES = 256
+
+
+def _bytes(specs: Sequence[Any]) -> int:
+    return sum(math.prod(spec.shape) * int(spec.dtype.itemsize) for spec in specs)
+
+
+class ShardedStep:
+    """`compile_` turns a lowered function into one that can be called."""
+
+    def __init__(
+        self,
+        step: Step,
+        queue: ChunkQueue,
+        mesh: Mesh,
+        state: DeviceState,
+        compile_: Callable[[Any], Any],
+    ) -> None:
+        self._queue, self._mesh, self._state, self._compile = queue, mesh, state, compile_
+        self._exported = export.deserialize(bytearray(step.code))
+        self._predicts = step.kind is Kind.PREDICT
+        variables = [captured for captured in step.captures if isinstance(captured, Variable)]
+        self._placements = {variable.key: state.declare(variable) for variable in variables}
+        self._written = [key for key in self._placements if key in step.writes]
+        self._constant = [key for key in self._placements if key not in step.writes]
+        inputs, self._output_specs = self._exported.in_avals, self._exported.out_avals
+        self._output_specs = self._output_specs[len(self._written) :]
+        batch = inputs[len(variables) :]
+        size = max(1, _bytes([*batch, *self._output_specs]))
+        loops = size <= _LOOP_BATCH_BYTES and _bytes(inputs) <= _LOOP_STATE_BYTES
+        self._capacity = min(_LOOP_BATCHES, _LOOP_BUFFER_BYTES // size) if loops else 1
+        self._staging = Staging(queue, mesh, batch, self._capacity)
+        self._compiled: dict[Form, Any] = {}
+        self._prefetched: list[Staged] = []
+        self._results: list[tuple[int, list[Any]]] = []  # of the last chunk: batches, outputs
+        self.joins_batches = loops and not self._predicts and not mesh.is_multi_process
+
+    def run(self, first: RunStep) -> None:
+        chunk, self._prefetched = self._prefetched or self._stage_next(), []
+        self._results = [(staged.batches, self._dispatch(staged)) for staged in chunk]
+        if len(self._queue):  # The devices are busy meanwhile.
+            self._prefetched = self._stage_next()
+        jax.block_until_ready((self._results[-1][1], self._state.get(self._written[:1])))
+
+    def skip(self) -> None:
+        if not self._prefetched:
+            self._queue.take()
+        self._prefetched = []
+
+    def outputs(self) -> tuple[Array, ...]:
+        """Every worker has the whole logs, so the first one gives them, and the others zeros."""
+        values = map(np.array, self._results[-1][1])
+        return tuple(np.zeros_like(v) if jax.process_index() else v for v in values)
+
+    def predictions(self) -> tuple[Array, ...]:
+        def rows(output: Any, batches: int) -> Array:
+            array = np.asarray(output)
+            return array if self._capacity == 1 else np.concatenate(array[:batches])
+
+        parts = ([rows(output, n) for output in outputs] for n, outputs in self._results)
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+
+    def _stage_next(self) -> list[Staged]:
+        return self._staging.stage(self._queue.take())
+
+    def _dispatch(self, staged: Staged) -> list[Any]:
+        state = self._state.get(self._written), self._state.get(self._constant)
+        arguments = *state, np.int32(staged.batches), staged.arrays
+        if staged.form not in self._compiled:
+            self._compiled[staged.form] = self._compile(self._jitted(staged.form).lower(*arguments))
+        written, outputs = self._compiled[staged.form](*arguments)
+        self._state.replace(self._written, written)
+        return list(outputs)
+
+    def _jitted(self, form: Form) -> Any:
+        def run(written: list[Any], constant: list[Any], batches: Any, arrays: list[Any]) -> Any:
+            if self._capacity == 1:
+                return self._one_batch(form, written, constant, arrays)
+
+            def body(i: Any, carried: Any) -> Any:
+                new, outputs = self._one_batch(form, carried[0], constant, [a[i] for a in arrays])
+                if self._predicts:
+                    pairs = zip(carried[1], outputs, strict=True)
+                    outputs = [earlier.at[i].set(output) for earlier, output in pairs]
+                return new, outputs
+
+            room = (self._capacity,) if self._predicts else ()
+            outputs = [jnp.zeros(room + spec.shape, spec.dtype) for spec in self._output_specs]
+            return jax.lax.fori_loop(np.int32(0), batches, body, (written, outputs))
+
+        shardings = [self._placements[key].sharding for key in self._written]
+        return jax.jit(run, donate_argnums=0, out_shardings=(shardings, along(self._mesh, None)))
+
+    def _one_batch(
+        self, form: Form, written: list[Any], constant: list[Any], arrays: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        kept = dict(zip(self._written + self._constant, written + constant, strict=True))
+        values = [placement.unpad(kept[key]) for key, placement in self._placements.items()]
+        new, outputs = self._exported.call(values, self._staging.whole_batch(form, arrays))
+        placements = (self._placements[key] for key in self._written)
+        return [
+            jax.lax.with_sharding_constraint(placement.pad(value), placement.sharding)
+            for placement, value in zip(placements, new, strict=True)
+        ], outputs

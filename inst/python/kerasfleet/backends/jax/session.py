@@ -1,0 +1,87 @@
+"""The JAX backend in the session; `program/backend.py` says what each method is for."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+
+from kerasfleet.backends.jax.platforms import local_devices, on_host
+from kerasfleet.backends.jax.tracer import Tracer
+from kerasfleet.errors import ModelError
+from kerasfleet.notices import Notices
+from kerasfleet.program.backend import SessionDevices, Target
+from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.state import State
+from kerasfleet.protocol import Start
+from kerasfleet.values import Array
+
+
+class SessionVariables:
+    def storage(self, variable: Any) -> Any:
+        return variable
+
+    def is_summed(self, storage: Any) -> bool:
+        return bool(storage.aggregation == "sum" and not storage.trainable)
+
+    def read(self, storage: Any) -> Array:
+        return np.asarray(storage.value)
+
+    def write(self, storage: Any, value: Array) -> None:
+        """The variable stays on its device, which for an optimizer's slots is the host."""
+        with jax.default_device(min(storage.value.devices(), key=lambda device: device.id)):
+            storage.assign(jax.device_put(np.asarray(value, storage.value.dtype)))
+
+
+class Session:
+    title = "JAX"
+    exact_shapes = True
+
+    def __init__(self, model: Any, dialect: Keras3) -> None:
+        self.variables = SessionVariables()
+        self._model = model
+        self._dialect = dialect
+        if (distribution := dialect.keras.distribution.distribution()) is not None:
+            raise ModelError(
+                f"Keras's distribution {type(distribution).__name__} is in force, but kerasfleet "
+                "divides the work itself.",
+                "Leave out set_distribution(), and give `devices`. To divide the weights too, "
+                "use `fleet_control(shard = TRUE)`.",
+            )
+        if importlib.util.find_spec("flatbuffers") is None:
+            raise ModelError(
+                "JAX needs the Python package flatbuffers to send a step to the trainer.",
+                'Install it, or call `reticulate::py_require("flatbuffers")` first.',
+            )
+
+    def devices(self) -> SessionDevices:
+        gpus, cpus = local_devices("GPU"), local_devices("CPU")
+        present = [f"GPU:{i}" for i in range(len(gpus))] + [f"CPU:{i}" for i in range(len(cpus))]
+        return SessionDevices(
+            gpus=tuple(f"GPU:{gpu.local_hardware_id}" for gpu in gpus),
+            scope=(),
+            start=Start(
+                devices=(),
+                backend="jax",
+                can_shard=True,
+                x64=jax.dtypes.canonicalize_dtype(np.float64) == np.float64,
+            ),
+            present=lambda: present,
+            determinism=contextlib.nullcontext,  # It is an option of each compilation.
+        )
+
+    def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
+        return Tracer(self._model, self._dialect, state, target, notices)
+
+    def as_tensor(self, array: Array) -> Any:
+        """JAX has no text, so that stays with NumPy, as Python's strings."""
+        if array.dtype != object:
+            return jax.numpy.asarray(array)
+        return np.vectorize(bytes.decode, otypes=[object])(array)
+
+    def on_host(self) -> AbstractContextManager[object]:
+        return on_host()

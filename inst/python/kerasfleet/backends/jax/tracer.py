@@ -1,0 +1,229 @@
+"""Exports a model's own step for one device and a whole batch.
+
+On JAX, Keras's step is a pure function of the variables and the batch, and nothing here changes
+its arithmetic. So however the trainer divides it, it computes what one device would.
+
+An exported step takes a list with the values of its captures, and a list with the batch's
+arrays. It returns the new values of the captures that it writes, and then its outputs.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+
+from kerasfleet.backends.jax.platforms import on_host
+from kerasfleet.batches.batch import Batch, Signature, pack
+from kerasfleet.errors import BatchError, ModelError
+from kerasfleet.notices import Notices
+from kerasfleet.patching import replaced
+from kerasfleet.program import keras_private
+from kerasfleet.program.backend import Draft, Target, Traced
+from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.layout import overrides
+from kerasfleet.program.logs import LogSources, flattened
+from kerasfleet.program.state import State
+from kerasfleet.protocol import Kind, Step, TensorType, Variable, Xla
+
+_MANY_SHAPES = 8
+_ANY_SIZE = 4  # stands for an open axis in the trials by which `blame` finds an error's cause
+_HOST_CALLBACK = re.compile(r"\b(\w+_callback|debug_print)\[")
+_CUSTOM_CALL = re.compile(r'custom_call @"?([^"(]+)')
+
+
+@dataclass
+class _Notes:
+    """What is seen while a step is traced."""
+
+    written: list[int] = field(default_factory=list)  # the places of the variables it changes
+    logs: LogSources = field(default_factory=LogSources)
+    prediction: Any = None  # the tree of what `predict_step` returns
+    seed_generators: list[Any] = field(default_factory=list)
+
+
+class Tracer:
+    def __init__(
+        self, model: Any, dialect: Keras3, state: State, target: Target, notices: Notices
+    ) -> None:
+        self._model = model
+        self._dialect = dialect
+        self._state = state
+        self._platform = "cuda" if target.gpu else "cpu"
+        self._notices = notices
+        self._counts: Counter[Kind] = Counter()
+
+    def signature_for(self, batch: Batch) -> Signature:
+        pairs = zip(batch.types, batch.shapes, strict=True)
+        return Signature(batch.structure, tuple(TensorType(t.dtype, shape) for t, shape in pairs))
+
+    def trace(self, kind: Kind, signature: Signature) -> Draft:
+        if "string" in signature.dtypes:
+            raise BatchError(
+                "It holds text, which a step on the JAX backend cannot take.",
+                "Turn it into numbers first: in the generator, with dataset_map(), or in a "
+                "`preprocess_samples()` method of the model.",
+            )
+        batch = [_spec(type_) for type_ in signature.types]
+        self._build(kind, signature, batch)
+        groups = self._variables_of(kind)
+        variables = list({id(v): v for group in groups for v in group}.values())
+        notes = _Notes()
+        step = jax.jit(partial(self._step, kind, signature, groups, variables, notes))
+        specs = [jax.ShapeDtypeStruct(v.shape, v.value.dtype) for v in variables], batch
+        with self._noting_seed_generators(notes):
+            code = self._exported(step, specs).serialize()
+        return partial(self._traced, kind, signature, variables, notes, bytes(code))
+
+    def awaits_check(self, traced: Traced) -> bool:
+        return False
+
+    def check(self, traced: Traced, batch: Batch) -> None:
+        """No step awaits one, since each is one device's own."""
+
+    def _build(self, kind: Kind, signature: Signature, batch: list[Any]) -> None:
+        """Makes the variables as Keras's own methods do, but in the host's memory."""
+        model, keras = self._model, self._dialect.keras
+        with on_host():
+            if kind is not Kind.PREDICT:
+                keras_private.build_for(model, pack(signature.structure, batch))
+            elif not all(layer.built for layer in self._dialect.layers(model)):
+                zeros = pack(signature.structure, [jnp.zeros(a.shape, a.dtype) for a in batch])
+                with keras.StatelessScope():
+                    model(keras.utils.unpack_x_y_sample_weight(zeros)[0])
+
+    def _variables_of(self, kind: Kind) -> list[list[Any]]:
+        """In the form of the `state` that Keras's step takes."""
+        model = self._model
+        groups = [model.trainable_variables, model.non_trainable_variables]
+        if kind is Kind.TRAIN:
+            groups.append(model.optimizer.variables)
+        if kind is not Kind.PREDICT:
+            groups.append(model.metrics_variables)
+        return list(map(list, groups))
+
+    def _step(
+        self,
+        kind: Kind,
+        signature: Signature,
+        groups: list[list[Any]],
+        variables: list[Any],
+        notes: _Notes,
+        values: list[Any],
+        batch: list[Any],
+    ) -> tuple[list[Any], list[Any]]:
+        places = {id(variable): place for place, variable in enumerate(variables)}
+        state = tuple([values[places[id(v)]] for v in group] for group in groups)
+        step = getattr(self._model, f"{kind.value}_step")
+        result, new_state = step(state, pack(signature.structure, batch))
+        if kind is Kind.PREDICT:  # That step returns only the variables that are not trainable.
+            new_state = state[0], new_state
+        new = {
+            places[id(variable)]: value
+            for group, group_values in zip(groups, new_state, strict=True)
+            for variable, value in zip(group, group_values, strict=True)
+        }
+        notes.written = [place for place in sorted(new) if new[place] is not values[place]]
+        written = [
+            jnp.asarray(new[place], values[place].dtype).reshape(values[place].shape)
+            for place in notes.written
+        ]
+        return written, (_predictions if kind is Kind.PREDICT else _logs)(result, notes)
+
+    def _noting_seed_generators(self, notes: _Notes) -> Any:
+        cls = self._dialect.keras.random.SeedGenerator
+        original = cls.next
+
+        def noting(generator: Any, *args: Any, **kwargs: Any) -> Any:
+            notes.seed_generators.append(generator)
+            return original(generator, *args, **kwargs)
+
+        return replaced(cls, "next", noting)
+
+    def _exported(self, step: Any, specs: tuple[Any, ...]) -> Any:
+        trace = step.trace(*specs)  # JAX keeps it, so the model's code does not run again below.
+        attempt = partial(export.export, step, platforms=[self._platform])
+        try:
+            return attempt()(*specs)
+        except (NotImplementedError, ValueError):
+            if callback := _HOST_CALLBACK.search(str(trace.jaxpr)):
+                raise ModelError(
+                    f"The model calls R or Python through a host callback (`{callback[1]}`), and "
+                    "the trainer cannot call back into the session.",
+                    "Write that part with op_*() functions, or move it into the generator.",
+                ) from None
+        # JAX holds back the kernels that a later release of it may lack. The trainer has this one.
+        text = trace.lower(lowering_platforms=(self._platform,)).as_text()
+        allowed = map(export.DisabledSafetyCheck.custom_call, set(_CUSTOM_CALL.findall(text)))
+        return attempt(disabled_checks=list(allowed))(*specs)
+
+    def _traced(
+        self,
+        kind: Kind,
+        signature: Signature,
+        variables: list[Any],
+        notes: _Notes,
+        code: bytes,
+        number: int,
+    ) -> Traced:
+        captures = []
+        for variable in variables:
+            key, type_ = self._state.add(variable), TensorType(variable.dtype, variable.shape)
+            captures.append(Variable(key, type_, self._state.roles[key], per_row=False))
+        writes = frozenset(captures[place].key for place in notes.written)
+        plan = repr((signature.types, sorted(writes), list(notes.logs.by_name)))
+        self._counts[kind] += 1
+        if self._counts[kind] > _MANY_SHAPES:
+            self._notices.inform_once(
+                "shapes",
+                f"The batches have had more than {_MANY_SHAPES} different shapes, and JAX compiles "
+                "the step again for each. Padding them to a few sizes will be faster.",
+                topic="shapes",
+            )
+        pack_predictions: Callable[..., Any] = partial(jax.tree.unflatten, notes.prediction)
+        return Traced(
+            step=Step(number, kind, code, signature.types, tuple(captures), writes, plan, Xla.ON),
+            signature=signature,
+            logs=notes.logs,
+            pack_predictions=pack_predictions,
+            loss_tracker=self._loss_tracker(kind),
+            seed_generators=notes.seed_generators,
+            classes=frozenset(),  # JAX raises no error for a label that is out of range.
+        )
+
+    def _loss_tracker(self, kind: Kind) -> Any:
+        """A step of the user's own may log any value as its loss."""
+        if overrides(self._model, self._dialect, f"{kind.value}_step"):
+            return None
+        return next((metric for metric in self._model.metrics if metric.name == "loss"), None)
+
+
+def _spec(type_: TensorType) -> Any:
+    """Unless JAX is set to 64 bits, it takes 64-bit arrays as 32-bit ones."""
+    shape = [_ANY_SIZE if size is None else size for size in type_.shape]
+    return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(np.dtype(type_.dtype)))
+
+
+def _logs(result: Any, notes: _Notes) -> list[Any]:
+    logs = result if isinstance(result, Mapping) else {}
+    flat = dict(flattened(logs))
+    notes.logs = LogSources({name: place for place, name in enumerate(flat)}, set(logs))
+    return [jnp.asarray(value, float) for value in flat.values()]
+
+
+def _predictions(result: Any, notes: _Notes) -> list[Any]:
+    outputs, notes.prediction = jax.tree.flatten(result)
+    if not all(map(jnp.ndim, outputs)):
+        raise ModelError(
+            "The model has a scalar output, which cannot be joined by rows.",
+            "Make it an array with one row for each row of the input.",
+        )
+    return list(outputs)

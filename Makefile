@@ -1,6 +1,9 @@
 # Every target does its own set-up, through tools/with-env.
 ENV := tools/with-env
 LIB := $(CURDIR)/build/library
+# `make test-r BACKEND=jax` and the like. `make test` runs both.
+BACKEND := tensorflow
+export KERAS_BACKEND = $(BACKEND)
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
 .PHONY: test lint test-python test-r check test-oldest-keras test-gpu soak demo bench install format document vignettes

@@ -33,7 +33,8 @@ wanted <- c(
   "rcmdcheck",
   "globals",
   "remotes",
-  "IRkernel"
+  "IRkernel",
+  "rsample"
 )
 absent <- function() setdiff(wanted, rownames(utils::installed.packages()))
 

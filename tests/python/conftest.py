@@ -17,8 +17,16 @@ ANY_BACKEND = {
     "test_whole_batch.py",
 }
 
+
+class NoTensorflow:
+    @staticmethod
+    def find_spec(name, *_):
+        if name == "tensorflow":
+            raise ModuleNotFoundError(name)
+
+
 if ON_JAX:
-    sys.modules["tensorflow"] = None
+    sys.meta_path.insert(0, NoTensorflow)
     os.environ["PYTHONWARNINGS"] = "error::DeprecationWarning"  # for the trainers
 else:
     from hypothesis import settings
@@ -33,6 +41,8 @@ else:
 def pytest_configure(config):
     if ON_JAX:
         config.addinivalue_line("filterwarnings", "error::DeprecationWarning")
+        # NumPy says this of Keras's own variables.
+        config.addinivalue_line("filterwarnings", "ignore:__array__ implementation doesn't accept")
 
 
 def pytest_ignore_collect(collection_path):

@@ -1,16 +1,20 @@
 # Starts Keras with three CPU devices, so that most tests can keep their trainer
-# on a thread and spare the start of a process. Off CRAN, a missing TensorFlow
+# on a thread and spare the start of a process. Off CRAN, a missing backend
 # is an error, not a skip.
 use_keras <- function() {
   testthat::skip_on_cran()
   if (!isNamespaceLoaded("keras3") || !reticulate::py_available()) {
     Sys.setenv(TF_CPP_MIN_LOG_LEVEL = "2")
-    reticulate::py_require("tensorflow")
-    config <- reticulate::import("tensorflow")$config
-    config$set_logical_device_configuration(
-      config$list_physical_devices("CPU")[[1]],
-      rep(list(config$LogicalDeviceConfiguration()), 3)
-    )
+    reticulate::py_require(c("tensorflow", if (on_jax()) "jax"))
+    if (on_jax()) {
+      reticulate::import("jax")$config$update("jax_num_cpu_devices", 3L)
+    } else {
+      config <- reticulate::import("tensorflow")$config
+      config$set_logical_device_configuration(
+        config$list_physical_devices("CPU")[[1]],
+        rep(list(config$LogicalDeviceConfiguration()), 3)
+      )
+    }
   }
   suppressPackageStartupMessages(library(keras3))
 }

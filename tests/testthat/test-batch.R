@@ -56,7 +56,7 @@ test_that("batches may have any number of rows, and R may drop the dimension of 
   }
 })
 
-test_that("class labels and large token ids keep their values", {
+test_on_tensorflow("class labels and large token ids keep their values", {
   use_keras()
   ids <- 2^24 + 1:4
   build <- function() {
@@ -73,7 +73,7 @@ test_that("class labels and large token ids keep their values", {
   expect_equal(trained_on(batches, build), flat_weights(reference), tolerance = 1e-6)
 })
 
-test_that("text arrives the same in any declared encoding", {
+test_on_tensorflow("text arrives the same in any declared encoding", {
   use_keras()
   build <- function() {
     set_random_seed(1)
@@ -123,7 +123,7 @@ test_that("several inputs and outputs are matched by name, else by position", {
   )
 })
 
-test_that("sequences may change in length without a new trace", {
+test_on_tensorflow("sequences may change in length without a new trace", {
   use_keras()
   traces <- 0
   build <- function() {
@@ -283,7 +283,15 @@ test_that("any nesting, type and shape reaches the step with the values and axes
   as_doubles <- function(x) {
     rapply(list(x), \(v) array(replace(as.double(v), is.na(v), NaN), dim(v)), how = "list")
   }
-  echo <- Model("Echo", predict_step = function(data) data[[1]])
+  echo <- if (on_jax()) {
+    Model(
+      "Echo",
+      call = function(x) x,
+      predict_step = function(state, data) tuple(data[[1]], state[[2]])
+    )
+  } else {
+    Model("Echo", predict_step = function(data) data[[1]])
+  }
   for (seed in 1:12) {
     x <- withr::with_seed(seed, nest(sample(c(1, 5, 70), 1), 2))
     came <- predict_distributed(

@@ -110,10 +110,14 @@ test_that("a damaged checkpoint is passed over, and another model's is left unto
 
 # Each fixture is the newest file that interrupted_fit() left under that format.
 for (format in 1:2) {
-  test_that(sprintf("a checkpoint of format %d opens whole", format), {
+  test_that(sprintf("a checkpoint of format %d opens whole, on its own backend", format), {
     use_keras()
     folder <- withr::local_tempdir()
     file.copy(test_path("fixtures", paste0("format-", format), "checkpoint-000002.zip"), folder)
+    if (on_jax()) {
+      class <- "kerasfleet_error_checkpoint"
+      return(expect_error(resumable(folder), "written on the TensorFlow backend", class = class))
+    }
     expect_message(resumed <- resumable(folder), "epoch 2, after 3 of its steps")
     expect_equal(resumed, resumable(NULL), tolerance = 1e-4)
   })

@@ -259,16 +259,14 @@ test_that("three workers match one device on embeddings, batch statistics and a 
     input <- keras_input(2, dtype = "int32")
     output <- layer_embedding(input, 9, 3) |>
       layer_flatten() |>
-      layer_batch_normalization(synchronized = TRUE) |>
+      layer_batch_normalization(synchronized = !on_jax()) |>
       layer_dense(1)
-    stepper <- Model("Stepper", train_step = function(data) {
-      with(tf_module()$GradientTape() %as% tape, {
-        loss <- op_mean(op_square(op_subtract(self(data[[1]], training = TRUE), data[[2]])))
-      })
-      self$optimizer$apply(tape$gradient(loss, self$trainable_weights), self$trainable_weights)
-      list(loss = loss)
+    step <- as_step(function(model, data) {
+      errors <- function() op_subtract(model(data[[1]], training = TRUE), data[[2]])
+      list(last = descend(model, \() op_mean(op_square(errors()))))
     })
-    compile(stepper(input, output), optimizer = optimizer_sgd(0.1, 0.5))
+    stepper <- Model("Stepper", train_step = step)
+    compile(stepper(input, output), optimizer = optimizer_sgd(0.1, 0.5), loss = "mse")
   })
   x <- matrix(seq_len(46)^2 %% 9, 23)
   y <- numbers(23, 1)

@@ -60,7 +60,8 @@ test_that("jit_compile and steps_per_execution do not change a fit", {
 
 test_that("shuffling takes every row once, in a new order for each epoch", {
   use_keras()
-  model <- Model("Peek", train_step = function(data) list(row = op_mean(data[[1]])))()
+  peek <- as_step(\(model, data) list(row = op_mean(data[[1]])))
+  model <- Model("Peek", call = \(x) x, train_step = peek)()
   compile(model)
   rows <- NULL
   note <- callback_lambda(on_train_batch_end = function(batch, logs) rows <<- c(rows, logs$row))

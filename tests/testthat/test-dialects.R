@@ -1,4 +1,4 @@
-test_that("the older keras package trains from generators, in a strategy's scope", {
+test_on_tensorflow("the older keras package trains from generators, in a strategy's scope", {
   script <- start_script(packages = c("keras", "kerasfleet"), {
     tf <- tensorflow::tf
     tf$config$set_logical_device_configuration(
@@ -44,7 +44,7 @@ test_that("the older keras package trains from generators, in a strategy's scope
   expect_script_succeeds(script)
 })
 
-test_that("the older keras package gives losses, metrics and statistics the whole batch", {
+test_on_tensorflow("the older keras package gives losses, metrics and statistics the whole batch", {
   script <- start_script(packages = c("keras", "kerasfleet"), {
     x <- numbers(20, 4, 4, 2)
     y <- numbers(20, 2, from = 3)

@@ -77,13 +77,17 @@ r_parts_model <- function() {
 
 test_that("layers, losses, metrics, constraints and schedules written in R train on replicas", {
   use_keras()
-  strategy <- tf_module()$distribute$MirroredStrategy(list("CPU:0", "CPU:1"))
-  with(strategy$scope(), model <- r_parts_model())
+  if (on_jax()) {
+    model <- r_parts_model()
+  } else {
+    strategy <- tf_module()$distribute$MirroredStrategy(list("CPU:0", "CPU:1"))
+    with(strategy$scope(), model <- r_parts_model())
+  }
   reference <- r_parts_model()
   set_weights(reference, get_weights(model))
   batch <- some_batches(7)[[1]]
 
-  history <- fit_distributed(model, \() batch, steps_per_epoch = 1, epochs = 3)
+  history <- fit_distributed(model, \() batch, steps_per_epoch = 1, epochs = 3, devices = if (on_jax()) 2)
 
   expected <- lapply(1:3, \(i) train_on_batch(reference, batch[[1]], batch[[2]]))
   expect_equal(fit_report()$devices, c("CPU:0", "CPU:1"))
@@ -102,17 +106,12 @@ test_that("a subclassed model with R steps is built and trained", {
         self$dense <- layer_dense(units = 1)
       },
       call = function(x) self$dense(x),
-      train_step = function(data) {
-        with(
-          tf_module()$GradientTape() %as% tape,
-          loss <- op_mean(op_subtract(self(data[[1]]), data[[2]])^2)
-        )
-        self$optimizer$apply(tape$gradient(loss, self$trainable_weights), self$trainable_weights)
-        list(last = loss)
-      },
-      test_step = function(data) list(size = op_mean(op_abs(self(data[[1]]))))
+      train_step = as_step(function(model, data) {
+        list(last = descend(model, \() op_mean(op_subtract(model(data[[1]]), data[[2]])^2)))
+      }),
+      test_step = as_step(\(model, data) list(size = op_mean(op_abs(model(data[[1]])))))
     )()
-    compile(model, optimizer = "adam")
+    compile(model, optimizer = "adam", loss = if (on_jax()) "mse")
     model
   }
   model <- build()
@@ -132,20 +131,29 @@ test_that("a subclassed model with R steps is built and trained", {
 })
 
 # A model whose one weight is a number with the batches' numbers as its digits.
+# JAX has no doubles by default, but lets a step set a variable from the whole batch.
 digit_model <- function() {
+  append_digit <- function(model, data) {
+    number <- op_mean(data[[1]])
+    if (on_jax()) {
+      model$digits$assign(model$digits * 10L + op_cast(number, "int32"))
+    } else {
+      gradient <- -9 * model$digits - op_cast(number, "float64")
+      model$optimizer$apply(list(gradient), list(model$digits))
+    }
+    list(number = number)
+  }
   model <- Model(
     "Digits",
     initialize = function() {
       super$initialize()
-      self$digits <- self$add_weight(shape(), "zeros", dtype = "float64")
+      type <- if (on_jax()) "int32" else "float64"
+      self$digits <- self$add_weight(shape(), "zeros", dtype = type, trainable = !on_jax())
       self$built <- TRUE
     },
-    train_step = function(data) {
-      gradient <- -9 * self$digits - op_cast(op_mean(data[[1]]), "float64")
-      self$optimizer$apply(list(gradient), list(self$digits))
-      list(number = op_mean(data[[1]]))
-    },
-    test_step = function(data) list(number = op_mean(data[[1]]))
+    call = function(x) x,
+    train_step = as_step(append_digit),
+    test_step = as_step(\(model, data) list(number = op_mean(data[[1]])))
   )()
   compile(model, optimizer = optimizer_sgd(1))
   model
@@ -206,7 +214,7 @@ for (isolation in c("process", "session")) {
     expect_equal(traces_of_fits(), before)
   })
 
-  test_that(paste("an error in a step is told, and the next fit runs:", isolation), {
+  test_on_tensorflow(paste("an error in a step is told, and the next fit runs:", isolation), {
     use_keras()
     model <- small_model(loss = "sparse_categorical_crossentropy")
     bad <- list(numbers(4, 4), c(0, 0, 0, 7))

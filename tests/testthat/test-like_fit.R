@@ -59,7 +59,8 @@ test_that("a sparse matrix is never dense as a whole", {
 test_that("text is preprocessed once, from a vector or a generator, and through a restart", {
   calls <- 0
   tokens <- function(text) {
-    tf_module()$strings$unicode_decode(text, "UTF-8")$to_tensor(shape = list(NULL, 4L)) / 100L
+    characters <- tf_module()$strings$unicode_decode(text, "UTF-8")
+    characters$to_tensor(shape = list(NULL, 4L)) / 100L
   }
   new_task <- Model("Task", preprocess_samples = function(x, y = NULL) {
     calls <<- calls + 1
@@ -141,7 +142,7 @@ test_that("values that fit() accepts mean the same", {
   }
 })
 
-test_that("NumPy arrays and tensors keep their type on the way through R", {
+test_on_tensorflow("NumPy arrays and tensors keep their type on the way through R", {
   net <- Model("Net", call = \(x) tf_module()$image$convert_image_dtype(x, "float32"))
   pixels <- reticulate::np_array(matrix(1:20 * 12, 5), "uint8")
   expected <- predict(net(), pixels, verbose = 0)

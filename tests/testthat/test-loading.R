@@ -12,8 +12,8 @@ for (packages in list(c("kerasfleet", "keras3"), c("keras3", "kerasfleet"))) {
 }
 
 test_that("a model of another backend is refused", {
-  classes <- c("keras.src.models.model.Model", "keras.src.backend.jax.trainer.JAXTrainer")
-  expect_error(check_backend(classes), "jax backend", class = "kerasfleet_error_model")
+  classes <- c("keras.src.models.model.Model", "keras.src.backend.torch.trainer.TorchTrainer")
+  expect_error(check_backend(classes), "torch backend", class = "kerasfleet_error_model")
 })
 
 test_that("a Python before 3.10 is refused before the core is imported", {

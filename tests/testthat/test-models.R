@@ -54,11 +54,11 @@ test_that("a transformer of R layers classifies text", {
     },
     call = function(x) self$norm(x + self$dense(x + self$attention(x, x)))
   )
+  vectorise <- layer_text_vectorization(output_sequence_length = 6)
+  adapt(vectorise, texts)
   build <- function() {
-    vectorise <- layer_text_vectorization(output_sequence_length = 6)
-    adapt(vectorise, texts)
-    input <- keras_input(1, dtype = "string")
-    output <- vectorise(input) |>
+    input <- if (on_jax()) keras_input(6, dtype = "int32") else keras_input(1, dtype = "string")
+    output <- (if (on_jax()) input else vectorise(input)) |>
       layer_positions() |>
       layer_encoder() |>
       layer_global_average_pooling_1d() |>
@@ -66,7 +66,11 @@ test_that("a transformer of R layers classifies text", {
     compiled(keras_model(input, output), loss = "binary_crossentropy", metrics = "accuracy")
   }
   dataset <- tfdatasets::tensor_slices_dataset(list(matrix(texts), matrix(c(1, 0, 1, 0, 1, 0, 1))))
-  expect_trains_like_fit(build, tfdatasets::dataset_batch(dataset, 3))
+  dataset <- tfdatasets::dataset_batch(dataset, 3)
+  if (on_jax()) {
+    dataset <- tfdatasets::dataset_map(dataset, \(x, y) tuple(vectorise(x), y))
+  }
+  expect_trains_like_fit(build, dataset)
 })
 
 test_that("a VAE trains by its R train_step", {
@@ -83,20 +87,20 @@ test_that("a VAE trains by its R train_step", {
         self$noise <- 0
         self$built <- TRUE
       },
-      train_step = function(data) {
-        with(tf_module()$GradientTape() %as% tape, {
-          code <- op_split(self$encoder(data), 2L, axis = 2)
+      call = function(x) x,
+      train_step = as_step(function(model, data) {
+        loss <- descend(model, function() {
+          code <- op_split(model$encoder(data), 2L, axis = 2)
           mean <- code[[1]]
           log_var <- code[[2]]
-          draw <- random_normal(op_shape(mean), seed = self$seeds) * self$noise
-          error <- op_square(data - self$decoder(mean + op_exp(log_var / 2) * draw))
+          draw <- random_normal(op_shape(mean), seed = model$seeds) * model$noise
+          error <- op_square(data - model$decoder(mean + op_exp(log_var / 2) * draw))
           divergence <- (op_square(mean) + op_exp(log_var) - log_var - 1) / 2
-          loss <- op_mean(op_sum(error, axis = 2) + op_sum(divergence, axis = 2))
+          op_mean(op_sum(error, axis = 2) + op_sum(divergence, axis = 2))
         })
-        self$optimizer$apply(tape$gradient(loss, self$trainable_weights), self$trainable_weights)
-        self$tracker$update_state(loss)
-        list(loss = self$tracker$result())
-      }
+        model$tracker$update_state(loss)
+        list(loss = model$tracker$result())
+      })
     )()
     model$noise <- noise
     compiled(model)
@@ -107,7 +111,7 @@ test_that("a VAE trains by its R train_step", {
   expect_lt(history$metrics$loss[[5]], history$metrics$loss[[1]])
 })
 
-test_that("a GAN trains with two optimizers", {
+test_on_tensorflow("a GAN trains with two optimizers", {
   use_keras()
   gan <- Model(
     "GAN",

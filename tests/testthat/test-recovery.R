@@ -127,9 +127,8 @@ test_that("slow code is named, and neither that nor a suspended job is a stall",
 
 test_that("a stall on a thread is reported, and the script can still end", {
   script <- start_script({
-    tf <- tf_module()
     endless <- function(x) {
-      tf$while_loop(function(x) tf$reduce_max(x) > 9e9, function(x) list(x + 1), list(x))[[1]]
+      op_while_loop(function(x) op_max(x) > 9e9, function(x) tuple(x + 1), tuple(x))[[1]]
     }
     model <- small_model(loss = function(y, pred) op_square(endless(y) - pred))
     good <- some_batches(4)[[1]]

@@ -29,7 +29,7 @@ for (seed in eval(str2lang(Sys.getenv("KERASFLEET_FITS", "1:8")))) {
   })
 }
 
-test_that("what a step prints reaches R's console", {
+test_on_tensorflow("what a step prints reaches R's console", {
   use_keras()
   loss <- function(y, pred) {
     tf_module()$print("rows:", op_shape(y)[[1]], output_stream = reticulate::import("sys")$stdout)
@@ -45,21 +45,30 @@ test_that("a callback that recompiles has its effect, through a restart too", {
   use_keras()
   x <- numbers(24, 4)
   y <- numbers(24, 1, from = 9)
-  train <- function(fit, ...) {
-    model <- small_model()
-    recompile <- callback_lambda(on_epoch_begin = function(epoch, logs) {
-      if (epoch == 2) {
-        freeze_weights(model, to = 2)
-        compile(model, optimizer = optimizer_sgd(0.1), loss = \(y, pred) op_abs(y - pred))
-        model$make_train_function(force = TRUE)
-      }
-      if (epoch == 3 && !is.null(trainer_of())) {
-        ps::ps_kill(trainer_of())
-      }
-    })
-    fit(model, x, y, batch_size = 7, epochs = 3, shuffle = FALSE, callbacks = recompile, ...)
-    model
+  recompile <- function(model) {
+    freeze_weights(model, to = 2)
+    compile(model, optimizer = optimizer_sgd(0.1), loss = \(y, pred) op_abs(y - pred))
+    model$make_train_function(force = TRUE)
   }
-  expect_message(model <- train(fit_distributed, devices = 2), "restart", ignore.case = TRUE)
-  expect_same_weights(model, train(fit, verbose = 0))
+  model <- small_model()
+  callback <- callback_lambda(on_epoch_begin = function(epoch, logs) {
+    if (epoch == 2) {
+      recompile(model)
+    }
+    if (epoch == 3) {
+      ps::ps_kill(trainer_of())
+    }
+  })
+  train <- function(fit, model, ...) fit(model, x, y, batch_size = 7, shuffle = FALSE, ...)
+  expect_message(
+    train(fit_distributed, model, epochs = 3, callbacks = callback, devices = 2),
+    "Restarting"
+  )
+
+  # In two calls, since fit() on JAX cannot go on after a callback has compiled the model.
+  reference <- small_model()
+  train(fit, reference, epochs = 1)
+  recompile(reference)
+  train(fit, reference, epochs = 2)
+  expect_same_weights(model, reference)
 })

@@ -127,7 +127,10 @@ def test_the_same_model_resumes_after_a_callback_has_rebuilt_it(failing_epoch, t
     assert run(model, tmp_path, epochs=2, callbacks=callbacks)["status"] == "failed"
     for epochs in (2, 3):
         trained(model, tmp_path, epochs=epochs, callbacks=callbacks[:1])
-    reference.fit(X, Y, 8, 3, verbose=0, callbacks=[unfreezing(reference)], shuffle=False)
+    # In two calls, since fit() on JAX cannot go on after a callback has compiled the model.
+    reference.fit(X, Y, 8, 1, verbose=0, shuffle=False)
+    unfreezing(reference).on_epoch_end(0, {})
+    reference.fit(X, Y, 8, 2, verbose=0, shuffle=False)
     assert_same_weights(model, reference)
 
 

@@ -49,7 +49,7 @@ class ClusterBatches:
                 raise BatchError(
                     f"The workers' batches cannot be joined into one: the shapes are {first} on "
                     f"one worker, and {other} on another.",
-                    "On the JAX backend, pad the batches of one step to the same size on all workers.",
+                    "On JAX, pad the batches of one step to the same size on all workers.",
                 )
         total = sum(theirs[0][0] for _, theirs in offers)
         # An R matrix may be integer on one worker and double on another.

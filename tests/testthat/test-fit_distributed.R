@@ -87,7 +87,13 @@ test_that("layers, losses, metrics, constraints and schedules written in R train
   set_weights(reference, get_weights(model))
   batch <- some_batches(7)[[1]]
 
-  history <- fit_distributed(model, \() batch, steps_per_epoch = 1, epochs = 3, devices = if (on_jax()) 2)
+  history <- fit_distributed(
+    model,
+    \() batch,
+    steps_per_epoch = 1,
+    epochs = 3,
+    devices = if (on_jax()) 2
+  )
 
   expected <- lapply(1:3, \(i) train_on_batch(reference, batch[[1]], batch[[2]]))
   expect_equal(fit_report()$devices, c("CPU:0", "CPU:1"))

@@ -3,7 +3,10 @@ verdicts <- function(findings) rlang::set_names(findings$verdict, findings$check
 test_that("a healthy machine gets a real all-reduce and a real fit", {
   use_keras()
   expect_output(findings <- fleet_doctor(), "ok +A short fit: the right answer on CPU:0, CPU:1")
-  expect_equal(verdicts(findings)[[if (on_jax()) "All-reduce" else "All-reduce without NCCL"]], "ok")
+  expect_equal(
+    verdicts(findings)[[if (on_jax()) "All-reduce" else "All-reduce without NCCL"]],
+    "ok"
+  )
   expect_equal(verdicts(findings)[["A seeded softmax fit"]], "ok")
   expect_false("failed" %in% findings$verdict)
   expect_length(children_of(), 0)
@@ -47,7 +50,10 @@ test_that("another Python does not pass for the chosen one", {
 test_that("a backend that crashes on import is a finding", {
   use_keras()
   folder <- withr::local_tempdir()
-  writeLines("import ctypes; ctypes.string_at(0)", file.path(folder, paste0(chosen_backend(), ".py")))
+  writeLines(
+    "import ctypes; ctypes.string_at(0)",
+    file.path(folder, paste0(chosen_backend(), ".py"))
+  )
   withr::local_envvar(PYTHONPATH = folder)
   expect_output(findings <- fleet_doctor(), "killed by signal 11")
   expect_equal(verdicts(findings)[["A short fit"]], "skipped")

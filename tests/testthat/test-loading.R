@@ -23,7 +23,11 @@ test_that("a Python before 3.10 is refused before the core is imported", {
     py_config = function() config,
     .package = "reticulate"
   )
-  expect_error(import_core("kerasfleet.bridge.api"), "3.10 or later", class = "kerasfleet_error_python")
+  expect_error(
+    import_core("kerasfleet.bridge.api"),
+    "3.10 or later",
+    class = "kerasfleet_error_python"
+  )
   config$version <- numeric_version("3.10")
   expect_no_error(check_python())
 })

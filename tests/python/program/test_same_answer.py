@@ -1,10 +1,10 @@
 """Keras's own step, on several replicas, against one device."""
 
-from driving import ON_JAX
 import numpy as np
 import pytest
 
 from driving import (
+    ON_JAX,
     ROWS,
     assert_same_answer,
     assert_same_weights,
@@ -32,7 +32,11 @@ def test_a_step_matches_train_on_batch(devices, rows):
 
 @on_replicas
 @pytest.mark.parametrize(
-    "reduction", ["sum_over_batch_size", "mean", "sum", "mean_with_sample_weight", None]
+    "reduction",
+    [
+        *("sum_over_batch_size", "mean", "sum", "mean_with_sample_weight"),
+        pytest.param(None, marks=pytest.mark.tensorflow),  # JAX needs a scalar loss.
+    ],
 )
 def test_every_reduction_with_sample_weights(devices, reduction):
     def build():
@@ -176,7 +180,6 @@ def test_mixed_float16_with_the_default_loss_scale(devices):
     assert int(model.optimizer.iterations) == int(reference.optimizer.iterations) > 0
 
 
-@pytest.mark.tensorflow  # On JAX, fit() leaves this scale as it is.
 def test_a_model_that_is_built_by_the_fit_follows_the_loss_scale():
     def build():
         model = keras.Sequential([layers.Dense(2, dtype="mixed_float16")])

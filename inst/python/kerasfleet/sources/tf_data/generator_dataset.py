@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 import threading
 import traceback
 from collections import deque
@@ -205,7 +206,7 @@ def _refusing_keras(dataset: Any, text: str) -> Any:
     """Keras's own fit() would otherwise train on the batches that are there to be inspected."""
 
     def iterate(self: Any) -> Any:
-        for frame, _ in traceback.walk_stack(None):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
             in_keras = frame.f_globals.get("__name__", "").startswith(("keras.", "tf_keras."))
             if in_keras and frame.f_code.co_name in ("fit", "evaluate", "predict"):
                 raise RuntimeError(text)

@@ -4,6 +4,8 @@ template:
 reference:
   - title: Train, evaluate and predict
     contents: [fit_distributed, evaluate_distributed, fleet_control]
+  - title: Many fits
+    contents: [with_fleet, fleet_map]
   - title: Sources of batches
     contents: [batch_source, generator_dataset]
   - title: See what happened
@@ -14,4 +16,4 @@ reference:
 articles:
   - title: Guides
     navbar: ~
-    contents: [moving-from-fit, examples, recovery, performance, clusters]
+    contents: [moving-from-fit, examples, tuning, recovery, performance, clusters]

@@ -1,5 +1,7 @@
 # Makes a capture: a record of every variable that `fn` refers to, however indirectly, from
-# which a loader can build a copy of `fn` under the global name `name`.
+# which a loader can build a copy of `fn` under the global name `name`. The processes of
+# fleet_map() get their function in the same way. `refuse(name, what)` raises the error for a
+# variable that cannot be sent.
 #
 # Each variable is recorded by itself, and an environment only by its parent and its
 # attributes. So a change to one field of an object is a change to that field alone,
@@ -7,14 +9,14 @@
 #
 # globals::globalsOf() is not enough: it merges variables of the same name, and does not look
 # inside lists and environments.
-capture_function <- function(fn, name, previous, call) {
+capture_function <- function(fn, name, previous, refuse) {
   capture <- rlang::new_environment(list(
     variables = rlang::new_environment(),
     environments = rlang::new_environment(),
     free_names = previous$free_names %||% rlang::new_environment(),
     previous = previous$variables,
     folder = getwd(),
-    call = call
+    refuse = refuse
   ))
   root <- placeholder_env("global")
   root[[name]] <- fn
@@ -87,7 +89,7 @@ capture_variable <- function(name, need, capture) {
     variable$value <- sendable(binding$value, compile = !is.null(need$names))
   }
   if (!is.null(variable$unsendable)) {
-    return(if (!need$optional) abort_unsendable(name, variable$unsendable, capture$call))
+    return(if (!need$optional) capture$refuse(name, variable$unsendable))
   }
   capture$variables[[key]] <- variable
   more <- c(variable$needs, method_needs(variable$classes, capture))

@@ -50,16 +50,6 @@ unsendable_classes <- c(
   "a database connection" = "DBIConnection"
 )
 
-abort_unsendable <- function(name, what, call) {
-  abort_argument(
-    c(
-      "{.arg fn} refers to {.var {name}}, which holds {what} and cannot be sent to a loader.",
-      i = "Make or open it inside {.arg fn}, or use {.code workers = 0}."
-    ),
-    call = call
-  )
-}
-
 # The parents of `env` in which get() might find a variable. By default, an environment's
 # parent is the frame of the function that made it, whose variables are unrelated and may be
 # large. So the search stops at a parent that holds `env` in a variable, or is still running.
@@ -84,8 +74,12 @@ is_frame_of <- function(parent, env) {
     any(vapply(sys.frames(), identical, TRUE, parent))
 }
 
+# Our own exported functions count too, since a copy of one would bring the package's state.
 is_package_function <- function(fn) {
-  isNamespace(environment(fn)) && exists_in_loader(environment(fn))
+  home <- environment(fn)
+  is_exported <- function(name) identical(fn, getExportedValue("kerasfleet", name))
+  isNamespace(home) &&
+    (exists_in_loader(home) || any(vapply(getNamespaceExports("kerasfleet"), is_exported, TRUE)))
 }
 
 # The names that `fn` uses and does not define. They are cached by its code, since the search

@@ -24,6 +24,7 @@ capture_update <- function(old, new) {
     if (!is.null(id) && (id == "global" || !is.null(new$environments[[id]]))) id
   }
   list(
+    is_first = is.null(old),
     folder = new$folder,
     load = new$load,
     attach = new$attach,
@@ -85,6 +86,9 @@ sendable <- function(x, compile) {
 # Runs in the loader, with base R alone.
 apply_update <- function(update) {
   global <- globalenv()
+  if (update$is_first) {
+    rm(list = names(global), envir = global) # The process may have served another function.
+  }
   if (!is.null(update$folder)) {
     setwd(update$folder)
   }

@@ -65,3 +65,24 @@ signal_notice <- function(notice) {
   signal <- if (notice$what == "warning") rlang::warn else rlang::inform
   signal(trimws(notice$text), class = class)
 }
+
+# Evaluates `code` for another process. Returns its `value` or its `error`, and in `conditions`
+# its warnings and messages, for signal_again().
+keeping_conditions <- function(code) {
+  conditions <- list()
+  keep <- function(condition) {
+    conditions[[length(conditions) + 1]] <<- condition
+    tryInvokeRestart(if (inherits(condition, "warning")) "muffleWarning" else "muffleMessage")
+  }
+  result <- tryCatch(
+    withCallingHandlers(list(value = code), warning = keep, message = keep),
+    error = function(condition) list(error = condition)
+  )
+  c(result, list(conditions = conditions))
+}
+
+signal_again <- function(conditions) {
+  for (condition in conditions) {
+    if (inherits(condition, "warning")) warning(condition) else message(condition)
+  }
+}

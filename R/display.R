@@ -29,6 +29,7 @@ summary_line <- function(request, epochs) {
     if (request$what == "epoch") epoch_title(request, epochs),
     cli::pluralize("{request$steps} step{?s}"),
     if (!is.null(request$seconds)) sprintf("%.1fs", request$seconds),
+    if (!is.null(request$step_seconds)) paste0(signif(1000 * request$step_seconds, 3), " ms/step"),
     format_logs(request$logs)
   )
   paste(parts, collapse = " - ")

@@ -24,6 +24,8 @@ drive <- function(job, object, arguments, sources, display, call = caller_env())
     outer <- Sys.getenv("KERASFLEET_INSIDE_RUN", NA)
     on.exit(mark_inside_run(outer))
     mark_inside_run(cluster_identity())
+    arguments <- with_fleet_arguments(arguments)
+    began <- elapsed()
     state$run <- core()$Run(job, object, arguments)
     on.exit(suspendInterrupts(stop_if_unfinished(state)), add = TRUE, after = FALSE)
     run_to_end(state, display)
@@ -41,6 +43,9 @@ drive <- function(job, object, arguments, sources, display, call = caller_env())
   }
   if (outcome$status == "interrupted") {
     pass_on_interrupt(outcome, on_interrupt, arguments$verbose)
+  }
+  if (is.null(arguments$fleet)) {
+    note_cold_start(began, outcome$starting %||% 0)
   }
   list(report = state$report, value = outcome$value)
 }
@@ -81,6 +86,7 @@ answer_requests <- function(state, display) {
       done = break,
       # Make a batch, which goes to the core with the next advance().
       draw = batch <- interruptibly(state, draw_batch(state, request), request),
+      `draw several` = batch <- draw_several(state, request),
       # Run the user's code that the core has ready, such as a callback.
       call = interruptibly(state, state$run$call()),
       # Start the loaders, if there are any.
@@ -122,6 +128,14 @@ interruptibly <- function(state, code, request = NULL) {
       state$run$stop("failed", cli::ansi_strip(conditionMessage(condition)))
     }
   )
+}
+
+# Returns a list of what a generator has made, however the drawing has ended.
+draw_several <- function(state, request) {
+  drawn <- new.env(parent = emptyenv())
+  drawn$batches <- list()
+  interruptibly(state, state$suppliers[[request$source]]$draw_several(request, drawn), request)
+  drawn$batches
 }
 
 # A source that is not among the run's own is the generator of a generator_dataset().

@@ -13,7 +13,7 @@
 #' @param allow_na Whether missing numbers reach the model, as NaN. Otherwise
 #'   they are an error that gives their position.
 #' @param prefetch How many batches R may draw ahead of the trainer. `NULL`
-#'   takes a tenth of a second's worth, from 4 to 256.
+#'   takes a tenth of a second's worth, from 4 to 1,024.
 #' @param step_timeout How long a step may take before the trainer counts as
 #'   stalled. `NULL` is ten times the slowest step so far, and at least 30.
 #' @param startup_timeout How long the trainer may take to start, and to run

@@ -6,6 +6,8 @@
 #
 # * `core`: the Python module that R calls, once it has been imported.
 # * `report`: the latest run's report, for fit_report() with no argument.
+# * `fleet`: the processes that are kept between runs, inside with_fleet().
+# * `cold_starts`: the time that runs outside it have spent on starting trainers.
 # * `shown_notices`: the kinds of message that are shown once in a session, and have been.
 # * `generators`: the generator of each generator_dataset(), by id. The dataset cannot hold it,
 #   since Python might then free an R object on another thread, which can freeze the session.

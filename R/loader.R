@@ -9,6 +9,7 @@ start_loader <- function(folder, slot_count, call) {
   loader <- new.env(parent = emptyenv())
   loader$free <- seq_len(slot_count)
   loader$awaited <- list()
+  loader$setting <- loader_setting()
   loader$started <- FALSE
   loader$starting_for <- loader$frozen_for <- 0
   tryCatch(launch_loader(loader, folder, slot_count), error = function(condition) {
@@ -17,6 +18,9 @@ start_loader <- function(folder, slot_count, call) {
   })
   loader
 }
+
+# What a loader takes from the session only when it starts.
+loader_setting <- function() list(Sys.getenv(), .libPaths())
 
 launch_loader <- function(loader, folder, slot_count) {
   if (.Platform$OS.type == "unix") {

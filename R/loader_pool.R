@@ -10,18 +10,21 @@ pool_supplier <- function(source, control, call = caller_env()) {
   pool$call <- call
   update_capture(pool) # Refuses what cannot be sent, before any process starts.
   pool$timeout <- control$startup_timeout
-  pool$folder <- tempfile("loaders")
+  fleet <- current_fleet()
+  pool$folder <- fleet$folder %||% tempfile("loaders")
   pool$loaders <- pool$orders <- list()
   list(
     open = function() {
       for (i in seq_len(min(source$workers, source$n))) {
-        pool$loaders[[i]] <- start_loader(pool$folder, orders_per_loader, call)
+        pool$loaders[[i]] <- take_idle_loader(fleet) %||%
+          start_loader(pool$folder, orders_per_loader, call)
       }
     },
     draw = function(request) draw_from_pool(pool, request, source$n),
     close = function() {
-      lapply(pool$loaders, end_loader)
-      unlink(pool$folder, recursive = TRUE)
+      lapply(pool$loaders, hand_back_loader, fleet)
+      pool$loaders <- list()
+      if (is.null(fleet)) unlink(pool$folder, recursive = TRUE)
     }
   )
 }
@@ -30,7 +33,15 @@ orders_per_loader <- 2
 tries_per_batch <- 3
 
 update_capture <- function(pool) {
-  pool$capture <- capture_function(pool$make, ".kerasfleet_make", pool$capture, pool$call)
+  pool$capture <- capture_function(pool$make, ".kerasfleet_make", pool$capture, \(name, what) {
+    abort_argument(
+      c(
+        "{.arg fn} refers to {.var {name}}, which holds {what} and cannot be sent to a loader.",
+        i = "Make or open it inside {.arg fn}, or use {.code workers = 0}."
+      ),
+      call = pool$call
+    )
+  })
 }
 
 draw_from_pool <- function(pool, request, n) {
@@ -42,14 +53,12 @@ draw_from_pool <- function(pool, request, n) {
   }
   suspendInterrupts(order_ahead(pool, request, n))
   result <- take_order(pool)
-  for (condition in result$conditions) {
-    if (inherits(condition, "warning")) warning(condition) else message(condition)
-  }
+  signal_again(result$conditions)
   if (!is.null(result$error)) {
     check_temporary_folder(pool$folder, parent = result$error)
     stop(result$error)
   }
-  result$batch
+  result$value
 }
 
 begin_pass <- function(pool, request) {
@@ -102,7 +111,7 @@ take_order <- function(pool) {
     if (is_reachable(order$loader)) {
       poll_loaders(pool$loaders, 20)
       Sys.sleep(0) # Lets R notice Ctrl-C.
-      watch_loaders(pool)
+      watch_processes(pool, pool$loaders)
       check_loader_started(order$loader, pool$timeout)
     } else {
       suspendInterrupts(replace_loader(pool, order))
@@ -119,7 +128,7 @@ take_order <- function(pool) {
 
 replace_loader <- function(pool, order) {
   old <- order$loader
-  ending <- describe_lost_loader(old)
+  ending <- describe_lost_process(old)
   if (order$tries == tries_per_batch) {
     text <- sprintf("%d loaders died or froze on it. The last %s", order$tries, ending)
     abort_loader(text, pool$folder)

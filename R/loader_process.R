@@ -24,24 +24,15 @@ serve_session <- function() {
   }
 }
 
-# Wraps the `fn` of a batch_source() for a loader. The result has the `batch` or the `error`,
-# and in `conditions` the warnings and messages, which the session signals again.
+# Wraps the `fn` of a batch_source() for a loader. The result is that of keeping_conditions().
 batch_maker <- function(fn) {
   function(spec, place) {
-    conditions <- list()
-    keep <- function(condition) {
-      conditions[[length(conditions) + 1]] <<- condition
-      tryInvokeRestart(if (inherits(condition, "warning")) "muffleWarning" else "muffleMessage")
-    }
-    result <- tryCatch(
-      withCallingHandlers(list(batch = make_batch(fn, spec)), warning = keep, message = keep),
-      error = function(condition) list(error = condition)
-    )
-    if (!is.null(place) && is.list(result$batch)) {
+    result <- keeping_conditions(make_batch(fn, spec))
+    if (!is.null(place) && is.list(result$value)) {
       # If the slot has no room, the arrays go through the pipe, which is slower.
-      result$batch <- tryCatch(put_in_slot(result$batch, place), condition = \(cnd) result$batch)
+      result$value <- tryCatch(put_in_slot(result$value, place), condition = \(cnd) result$value)
     }
-    c(result, list(conditions = conditions))
+    result
   }
 }
 

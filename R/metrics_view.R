@@ -26,10 +26,10 @@ metrics_recorder <- function(view, epochs) {
       state$waiting <- c(state$waiting, list(request))
     }
     count <- length(state$waiting)
-    due <- request$what == "done" || count >= epochs / 100 || proc.time()[["elapsed"]] >= state$due
+    due <- request$what == "done" || count >= epochs / 100 || elapsed() >= state$due
     if (count && due) {
       publish_metrics(state, view)
-      state$due <- proc.time()[["elapsed"]] + 1
+      state$due <- elapsed() + 1
     }
   }
 }

@@ -38,7 +38,7 @@ script stops. \code{NULL} is \code{"return"} in an interactive session or a note
 they are an error that gives their position.}
 
 \item{prefetch}{How many batches R may draw ahead of the trainer. \code{NULL}
-takes a tenth of a second's worth, from 4 to 256.}
+takes a tenth of a second's worth, from 4 to 1,024.}
 
 \item{step_timeout}{How long a step may take before the trainer counts as
 stalled. \code{NULL} is ten times the slowest step so far, and at least 30.}
@@ -55,11 +55,12 @@ in between.}
 \code{test_step}, \code{compute_loss} or \code{add_loss()} does over the rows of a batch,
 where its trace does not show that: \code{"mean"}, which \code{"auto"} stands for, or
 \code{"sum"}. This is checked on the first batch, with a warning if it is wrong.
-Compiled losses and metrics need no setting.}
+Compiled losses and metrics need no setting, and neither does anything on
+JAX.}
 
 \item{remedies}{Remedies to use from the start, as an earlier fit's
-incidents name them: any of \code{"no_p2p"}, \code{"no_nccl"}, \code{"deterministic"} and
-\code{"one_device"}. See \code{vignette("recovery")}.}
+incidents name them: any of \code{"no_p2p"}, \code{"no_nccl"}, \code{"deterministic"},
+\code{"one_device"} and \code{"shard"}. See \code{vignette("recovery")}.}
 
 \item{cluster}{Whether the tasks of a Slurm step, or the workers in
 \code{TF_CONFIG}, train one model together. \code{FALSE} leaves them independent, as
@@ -72,8 +73,9 @@ it counts as lost. To arrive, it has \code{startup_timeout}.}
 \code{"auto"} resumes the same fit and refuses another; \code{"always"} resumes
 whatever has the model's shapes; \code{"never"} starts afresh.}
 
-\item{shard}{Whether to divide the weights over the devices. The TensorFlow
-backend cannot, so \code{TRUE} is an error.}
+\item{shard}{Whether to divide the weights and the optimizer's state among
+the devices, for a model that is too large for one. The result is the same.
+It needs the JAX backend; on TensorFlow, \code{TRUE} is an error.}
 
 \item{time_limit}{How long the call may take. It then ends as after Ctrl-C,
 with its work kept, and returns with the status \code{"stopped"}. \code{NULL} is no
@@ -82,7 +84,8 @@ limit.}
 \item{sync_batch_norm}{Whether every batch normalisation layer uses the
 statistics of the whole batch, as on one device, and not those of each
 replica's rows. It holds for this call, and leaves the layers as they are.
-Each such layer then makes the replicas wait for each other.}
+Each such layer then makes the replicas wait for each other. On JAX the
+statistics are always the whole batch's.}
 }
 \value{
 A list of class \code{kerasfleet_control}.

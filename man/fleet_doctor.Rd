@@ -10,7 +10,7 @@ fleet_doctor(devices = NULL, timeout = 300)
 \item{devices}{The devices to try. \code{NULL} is every GPU, or two CPU replicas.}
 
 \item{timeout}{The seconds that each check may take. The first may have to
-download Python and TensorFlow.}
+download Python and the backend.}
 }
 \value{
 Invisibly, a data frame with a row for each \code{check}: its \code{verdict}
@@ -20,7 +20,8 @@ where one is needed.
 \description{
 Prints the versions, the devices, the shared memory and whether this session
 holds GPU memory. Then it tries each all-reduce method, a short fit, and a
-softmax classifier with a seed.
+softmax classifier with a seed. It checks the backend that Keras would use:
+call \code{\link[keras3:use_backend]{keras3::use_backend()}} first for the other.
 }
 \details{
 Whatever needs Python runs in a disposable process, so a Python that is
@@ -28,9 +29,9 @@ missing, hangs or crashes is a finding, and does this session no harm.
 }
 \section{Cost of starting a trainer}{
 
-Each trial fit starts a trainer, a process that imports TensorFlow, which
-takes about 3 seconds. There are three such fits, or five with several GPUs,
-and the disposable process imports TensorFlow too. Your own calls can avoid
+Each trial fit starts a trainer, which takes about 3 seconds on TensorFlow
+and 1 on JAX. There are three such fits, or five with several GPUs,
+and the disposable process imports the backend too. Your own calls can avoid
 this cost with \code{fleet_control(isolation = "session")}. The doctor always uses
 a process, since that is what it checks.
 }

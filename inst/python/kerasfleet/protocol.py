@@ -7,11 +7,14 @@ The trainer carries out commands in the order sent, and answers each with `Done`
     Load     add a step, and the variables it brings  -
     Clear    drop all steps and variables             -
     Assign   set variables                            -
-    RunStep  run a step on a batch from the feed      predictions, or a Reading
+    RunStep  run a step on batches from the feed      Predictions, or a Reading
     Read     send what changed                        Reading
 
 Consecutive `RunStep`s may share one `Done`. `Halt` alone jumps the queue: from then
 on all `RunStep`s are skipped. After `Failed` the trainer does nothing more.
+
+`Reset` makes a trainer as it was after `Start`, for another call, and is sent back as its
+own answer. That call begins with the same `Start`, which then does nothing.
 
 The trainer counts the steps of the user's call that have gone into its variables, and each
 `Reading` has that number. The session takes its position from there alone.
@@ -180,7 +183,7 @@ class RunStep:
     all_rows: tuple[int, ...]
     guard: str | None = None
     counted: bool = False
-    batches: int = 1  # The ticket may hold several alike, joined by rows. Each is one step.
+    batches: int = 1  # above 1 for a bundle; see `Batch`
 
 
 @dataclass(frozen=True)
@@ -196,7 +199,15 @@ class Halt:
     pass
 
 
+@dataclass(frozen=True)
+class Reset:
+    number: int  # tells its answer from that of an earlier one
+
+
 Command = Start | Load | Clear | Assign | RunStep | Read
+
+Predictions = tuple[list[Array], ...]
+"""For each output of the model, pieces that hold its rows in order."""
 
 Printed = tuple[tuple[str, str], ...]
 """What steps have printed: "stdout" or "stderr", and the text."""
@@ -218,7 +229,7 @@ class Done:
 
     count: int
     seconds: float
-    result: Reading | tuple[Array, ...] | None = None
+    result: Reading | Predictions | None = None
     skipped: bool = False
     guard_tripped: bool = False
     idle: float = 0.0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -32,6 +33,24 @@ class Draw(Request):
     seed: int = 0
     stride: int = 1
     last: int = 0
+
+
+@dataclass(frozen=True)
+class DrawSeveral(Request):
+    """Asks a generator for up to `count` batches, from `number` on. R stops early if it is slow.
+
+    They go `into` the source's queue even if the run is ending, so that they count as drawn.
+    """
+
+    what = "draw several"
+    source: str
+    name: str
+    number: int
+    count: int
+    into: deque[Any]
+
+    def for_r(self) -> dict[str, Any]:
+        return {name: value for name, value in super().for_r().items() if name != "into"}
 
 
 @dataclass(frozen=True)
@@ -104,12 +123,13 @@ class ShowProgress(Request):
 
 @dataclass(frozen=True)
 class ShowEpoch(Request):
-    """An epoch of a fit has ended."""
+    """An epoch of a fit has ended. `step_seconds` leaves out start-up, and may be unknown."""
 
     what = "epoch"
     epoch: int
     steps: int
     seconds: float
+    step_seconds: float | None
     logs: dict[str, Any]
 
 

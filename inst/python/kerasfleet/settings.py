@@ -70,6 +70,7 @@ class Settings:
     loss_code: Sequence[str] = ()  # R's description of each R function in the loss
     config_folder: str = ""
     temporary_folder: str | None = None
+    fleet: Any = None  # the `Fleet` of the with_fleet() that the call is in
 
     @classmethod
     def from_r(cls, arguments: Mapping[str, Any]) -> Settings:

@@ -22,6 +22,9 @@ class Role(enum.Enum):
 
 def same(left: Array, right: Array) -> bool:
     """Whether two arrays hold the same values, taking NaN to equal NaN."""
+    is_fixed = not (left.flags.writeable or right.flags.writeable)
+    if left is right or (is_fixed and left.__array_interface__ == right.__array_interface__):
+        return True  # Both are views of the same memory.
     if np.array_equal(left, right):
         return True
     return left.dtype.kind == "f" and np.array_equal(left, right, equal_nan=True)

@@ -55,8 +55,9 @@ class FakeTrainer:
             case protocol.RunStep() if self.halted:
                 return protocol.Done(1, 0, skipped=True)
             case protocol.RunStep():
-                self.trained.append(self.feed.batches[command.ticket])
-                self.steps += command.counted
+                first = self.feed.batches[command.ticket]
+                self.trained += range(first, first + command.batches)
+                self.steps += command.counted * command.batches
             case protocol.Assign(values, steps):
                 self.trained = list(values["w"][0]) if "w" in values else self.trained
                 self.steps = self.steps if steps is None else steps
@@ -86,7 +87,7 @@ class FakeFeed:
     def __init__(self):
         self.batches = {}
 
-    def put(self, number, _):
+    def put(self, number, *_):
         ticket = protocol.Ticket(protocol.Block(0, number, 1), (), 1)
         self.batches[ticket] = number
         return ticket
@@ -102,9 +103,15 @@ class AnyOrder(RuleBasedStateMachine):
         self.patch.start()
         feed, self.notices, self.team = FakeFeed(), Notices(), Team()
         self.model = {"w": (np.array([]),)}
-        state = SimpleNamespace(roles={"w": Role.SHARED}, known={"w": 0}, write=self.model.update)
+        state = SimpleNamespace(roles={"w": Role.SHARED}, known={"w": 0})
 
-        def launch(_):
+        def write(values):
+            self.model.update(values)
+            state.known.update({key: copies[0] for key, copies in values.items()})
+
+        state.write = write
+
+        def launch(*_):
             self.trainer = FakeTrainer(feed)
             return self.trainer
 
@@ -141,13 +148,14 @@ class AnyOrder(RuleBasedStateMachine):
         return self.ending.phase is Phase.RUNNING and self.job is None
 
     @precondition(is_free)
-    @rule(count=st.integers(1, 5))
-    def submit(self, count):
-        step = SimpleNamespace(number=0, plan="")
+    @rule(count=st.integers(1, 5), bundled=st.integers(1, 3))
+    def submit(self, count, bundled=1):
+        step = SimpleNamespace(number=0, plan="", kind=protocol.Kind.TRAIN)
         traced = SimpleNamespace(step=step, signature=SimpleNamespace(dtypes=()))
         for _ in range(count):
-            self.engine.submit(traced, SimpleNamespace(arrays=self.submitted, rows=1), True, None)
-            self.submitted += 1
+            batch = SimpleNamespace(arrays=self.submitted, rows=1, count=bundled)
+            self.engine.submit(traced, batch, True, None)
+            self.submitted += bundled
 
     @precondition(is_free)
     @rule()

@@ -28,7 +28,7 @@ def fail_with(tmp_path, monkeypatch):
         env = {**os.environ, "FAKE_LOG": line, "FAKE_NOTES": str(notes)}
         env["PYTHONPATH"] = str(Path(hosts.__file__).parents[2])
         start = Start(tuple(f"GPU:{i}" for i in range(4)))
-        recovery = Recovery(lambda env: hosts.ProcessHost([], env), start, env, max_restarts=5)
+        recovery = Recovery(lambda _, env: hosts.ProcessHost([], env), start, env, max_restarts=5)
         supervisor = Supervisor(recovery, Watchdog(None, 60 if line else 1.5), ReplayLog(print))
         deadline = time.monotonic() + 100
         try:

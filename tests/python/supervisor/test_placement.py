@@ -4,6 +4,7 @@ import os
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import keras
 import pytest
@@ -35,7 +36,9 @@ def place(monkeypatch):
         monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:gpus])
         monkeypatch.setattr(placement, "query_gpus", lambda _: [Gpu(9, 10, exclusive)] * gpus)
         session = backend_of(keras.Sequential()).devices()
-        return placement.place(session, SETTINGS, [], Notices(), cluster, bool(cluster)).start
+        return placement.place(
+            session, SETTINGS, mock.Mock(), Notices(), cluster, bool(cluster)
+        ).start
 
     return run
 

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import socket
 import sys
+from unittest import mock
 
 import keras
 import psutil
@@ -85,7 +86,9 @@ def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason
     monkeypatch.setattr(placement, "ProcessHost", lambda *_: "process")
     monkeypatch.setattr(placement, "ThreadHost", lambda *_: "thread")
     notices = Notices()
-    recovery = placement.place(backend_of(keras.Sequential()).devices(), SETTINGS, [], notices)
+    recovery = placement.place(
+        backend_of(keras.Sequential()).devices(), SETTINGS, mock.Mock(), notices
+    )
     assert recovery.launch({}) == ("thread" if reason else "process")
     assert [reason in notice.text for notice in iter(notices.take, None)] == [True] * bool(reason)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 from kerasfleet.feed.chunks import ChunkQueue
-from kerasfleet.protocol import Printed, RunStep, Step
+from kerasfleet.protocol import Predictions, Printed, RunStep, Step
 from kerasfleet.values import Array, Copies
 
 
@@ -34,8 +34,8 @@ class LoadedStep(Protocol):
     def outputs(self) -> tuple[Array, ...]:
         """This worker's part of the last batch's logs. The workers' parts add up."""
 
-    def predictions(self) -> tuple[Array, ...]:
-        """The last chunk's outputs, with their rows in order."""
+    def predictions(self) -> Predictions:
+        """Those of the last chunk."""
 
 
 class Replicas(Protocol):

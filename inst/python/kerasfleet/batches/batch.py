@@ -19,6 +19,8 @@ Structure = int | list["Structure"] | dict[str, "Structure"] | None
 # An R matrix is integer or double by the accident of its values, so one step takes both.
 _WIDENINGS = {("int32", "float32"), ("int32", "float64")}
 
+_BUNDLE_VALUES = 1 << 19
+
 
 def pack(structure: Structure, arrays: Sequence[Any]) -> Any:
     if isinstance(structure, list):
@@ -42,6 +44,9 @@ class Batch:
     `doubt` says what looks wrong with the batch, should the model reject it.
     `fallback` has the dtypes to try then: those that the model declares, or else floatx for
     all but text and signed integers.
+
+    With a `count` above 1 this is a bundle: so many batches of one shape, joined by rows. Each
+    is still a step of its own, but they are checked, copied and sent together.
     """
 
     structure: Structure
@@ -49,17 +54,40 @@ class Batch:
     types: tuple[TensorType, ...]
     doubt: str = ""
     fallback: tuple[str, ...] = ()
+    count: int = 1
 
     @property
     def rows(self) -> int:
-        return len(self.arrays[0])
+        """Those of one batch."""
+        return len(self.arrays[0]) // self.count
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         return [(self.rows, *array.shape[1:]) for array in self.arrays]
 
-    def take(self, rows: slice | Array) -> Batch:
-        return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays))
+    def take(self, rows: slice | Array, count: int = 1) -> Batch:
+        return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays), count=count)
+
+    def first(self, count: int = 1) -> Batch:
+        """The first batches of a bundle."""
+        return self if count >= self.count else self.take(slice(count * self.rows), count)
+
+    def after(self, count: int) -> Batch | None:
+        """What `first` leaves."""
+        left = self.count - count
+        return self.take(slice(count * self.rows, None), left) if left > 0 else None
+
+    def joined(self, others: Sequence[Batch]) -> Batch:
+        """A bundle of this batch and `others` that are like it."""
+        if not others:
+            return self
+        columns = zip(self.arrays, *(other.arrays for other in others), strict=True)
+        return replace(self, arrays=tuple(map(np.concatenate, columns)), count=1 + len(others))
+
+
+def most_in_a_bundle(values: int) -> int:
+    """How many batches of so many `values` a bundle may have. Large ones gain nothing by it."""
+    return _BUNDLE_VALUES // values if 0 < values <= _BUNDLE_VALUES // 16 else 1
 
 
 def _take(array: Array | SparseRows, rows: slice | Array) -> Array:

@@ -11,6 +11,7 @@ from kerasfleet.batches.leaves import check_values, show_shape, target_dtype
 from kerasfleet.batches.matching import PARTS, Leaf, Matcher, Parts
 from kerasfleet.batches.shapes import Shape
 from kerasfleet.batches.sparse import SparseRows
+from kerasfleet.batches.template import Template
 from kerasfleet.errors import BatchError
 from kerasfleet.protocol import TensorType
 
@@ -30,6 +31,7 @@ class Conformer:
         self._allow_na = allow_na
         self._warn = warn
         self._earlier: dict[str, Shape] = {}
+        self._template: Template | None = None  # of the last batch
 
     def without_model(self) -> Conformer:
         """One for batches that the model is not to get as they are."""
@@ -45,12 +47,21 @@ class Conformer:
 
     def conform(self, parts: Parts, whole: bool = False) -> Batch:
         """With `whole`, the parts are all the data, and Batch.take() makes its batches."""
+        if batch := self.like_the_last(parts):
+            return batch
         try:
             return self._conform(parts, whole, declared=True)
         except BatchError:
             if not self.layout.custom_step:
                 raise
             return self._conform(parts, whole, declared=False)
+
+    def like_the_last(self, parts: Parts) -> Batch | None:
+        """A shortcut for parts that differ from the last batch's in their values alone.
+
+        Returns None for any others, and for values that `conform` would refuse.
+        """
+        return self._template.fill(parts, self._allow_na) if self._template else None
 
     def _conform(self, parts: Parts, whole: bool, declared: bool) -> Batch:
         layout, matcher = self.layout, Matcher(self.layout.shows_batch)
@@ -78,7 +89,9 @@ class Conformer:
         self._earlier.update(zip((leaf.label for leaf in leaves), chosen, strict=True))
         self._warn_of_unused([*matcher.unused, *parts.unused])
         top = structure[0] if parts.bare and not isinstance(structure[0], list) else structure
-        return Batch(top, tuple(arrays), tuple(types), doubt, tuple(fallback))
+        batch = Batch(top, tuple(arrays), tuple(types), doubt, tuple(fallback))
+        self._template = None if whole else Template.of(parts, leaves, batch)
+        return batch
 
     def _warn_of_unused(self, labels: list[str]) -> None:
         if labels:

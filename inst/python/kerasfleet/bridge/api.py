@@ -3,11 +3,13 @@
 from kerasfleet.bridge.questions import limits, properties, tensorboard
 from kerasfleet.bridge.run import Run
 from kerasfleet.cluster.membership import place_in_cluster
-from kerasfleet.program.describing import r_functions_in_loss
+from kerasfleet.program.describing import r_functions_in_loss, r_losses_by_name
 from kerasfleet.sources.choose import kind_of_object, make_generator_dataset
 from kerasfleet.sources.pending import call_r_from_a_thread
+from kerasfleet.supervisor.fleet import Fleet
 
 __all__ = [
+    "Fleet",
     "Run",
     "call_r_from_a_thread",
     "kind_of_object",
@@ -16,5 +18,6 @@ __all__ = [
     "place_in_cluster",
     "properties",
     "r_functions_in_loss",
+    "r_losses_by_name",
     "tensorboard",
 ]

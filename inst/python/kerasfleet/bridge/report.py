@@ -19,6 +19,7 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
         "drawn": [stream.drawn for stream in job.streams],
         "devices": list(engine.devices),
         "timing": _timing(job, began),
+        "starting": engine.effort.starting,
         "incidents": [
             {
                 "step": incident.step,

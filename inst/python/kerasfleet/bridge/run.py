@@ -25,7 +25,7 @@ from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.single_pass import Evaluation, Prediction
 from kerasfleet.notices import Notices
 from kerasfleet.program.program import check_model
-from kerasfleet.requests import Call, Draw, Finish, Request, Wait
+from kerasfleet.requests import Call, Draw, DrawSeveral, Finish, Request, Wait
 from kerasfleet.routines import Routine, Status, Stop
 from kerasfleet.settings import Settings
 
@@ -61,6 +61,8 @@ class Run:
         """Takes the answer to the last request, and returns the next thing for R to do."""
         if user_code := self._watcher.leave_user_code():
             self._note_duration(*user_code)
+        if isinstance(self._request, DrawSeveral) and batch is not None:
+            self._request.into.extend(batch)
         for event in self._watcher.events():
             self._take(event)
         if self._in_job and self._ending.phase is not Phase.RUNNING:
@@ -72,7 +74,7 @@ class Run:
             return notice.for_r()
         self._delivered = True
         match self._request:
-            case Draw(name=name):
+            case Draw(name=name) | DrawSeveral(name=name):
                 self._watcher.enter_user_code(f"the {name} generator")
             case Call(name=name):
                 self._watcher.enter_user_code(name)

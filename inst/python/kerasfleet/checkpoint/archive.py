@@ -9,14 +9,16 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from kerasfleet.checkpoint.frozen import Elsewhere
 from kerasfleet.checkpoint.identity import Fingerprint, Identity, Setup, Trainable
+from kerasfleet.checkpoint.members import member_name, read_member, write_member
 from kerasfleet.checkpoint.record import Cursor, Position, Rebuild, Record, Stage
 from kerasfleet.errors import CheckpointError
 from kerasfleet.values import Array
@@ -46,14 +48,20 @@ class LogEncoder:
         return self._text
 
 
-def write(file: IO[bytes], record: Record, logs: LogEncoder | None = None) -> None:
+def write(
+    file: IO[bytes],
+    record: Record,
+    logs: LogEncoder | None = None,
+    elsewhere: Elsewhere | None = None,
+) -> None:
     with zipfile.ZipFile(file, "w") as archive:
 
         def store(folder: str, groups: Mapping[str, Sequence[Array]]) -> dict[str, list[str]]:
             for key, arrays in groups.items():
                 for i, array in enumerate(arrays):
-                    with archive.open(f"{folder}/{key}/{i}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, _portable(array), allow_pickle=False)
+                    name = member_name(folder, key, i)
+                    if elsewhere is None or name not in elsewhere.members:
+                        write_member(archive, name, array)
             return {key: [array.dtype.name for array in arrays] for key, arrays in groups.items()}
 
         position = record.position
@@ -78,6 +86,7 @@ def write(file: IO[bytes], record: Record, logs: LogEncoder | None = None) -> No
             "rate_key": record.rate_key,
             "counters": record.counters,
             "rebuilds": list(map(asdict, record.rebuilds)),
+            "elsewhere": elsewhere and asdict(elsewhere),
             "variables": store("variables", record.variables),
             "best_weights": store("best_weights", record.best_weights),
         }
@@ -85,13 +94,6 @@ def write(file: IO[bytes], record: Record, logs: LogEncoder | None = None) -> No
             text.write(json.dumps(manifest).removesuffix("}").encode() + b', "logs": [\n')
             text.write((logs or LogEncoder()).encode(record.logs))
             text.write(b"\n]}\n")
-
-
-def _portable(array: Array) -> Array:
-    """.npy has no type for bfloat16, nor for text without pickle."""
-    if array.dtype == object:
-        return array.astype("S")
-    return array.astype("float32") if array.dtype.kind == "V" else array
 
 
 def to_array(record: Record) -> Array:
@@ -104,17 +106,24 @@ def from_array(array: Array) -> Record:
     return read(io.BytesIO(array.data))
 
 
-def read(path: Path | IO[bytes]) -> Record:
+def read(path: Path | IO[bytes], warn: Callable[[str], None] = lambda _: None) -> Record:
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read(archive, path)
+            return _read(archive, path, warn)
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # Changed bytes can surface as almost any error.
         raise DamagedError(str(error)) from None
 
 
-def _read(archive: zipfile.ZipFile, path: object) -> Record:
+def files_needed_by(path: Path) -> list[str]:
+    """The names of the files that hold a whole checkpoint's frozen variables."""
+    with zipfile.ZipFile(path) as archive:
+        elsewhere = json.loads(archive.read("manifest.json")).get("elsewhere")
+    return list(elsewhere["files"]) if elsewhere else []
+
+
+def _read(archive: zipfile.ZipFile, path: object, warn: Callable[[str], None]) -> Record:
     manifest = json.loads(archive.read("manifest.json"))
     if manifest["version"] > VERSION:
         raise CheckpointError(
@@ -123,16 +132,16 @@ def _read(archive: zipfile.ZipFile, path: object) -> Record:
             "Update kerasfleet, or use another folder.",
         )
 
+    elsewhere = Elsewhere(**(manifest.get("elsewhere") or {"files": [], "members": {}}))
+
     def array(name: str, dtype: str) -> Array:
-        with archive.open(name) as member:
-            stored: Array = np.lib.format.read_array(member, allow_pickle=False)
-            if member.read():  # The checksum is tested on reaching the end.
-                raise ValueError(f"{name} is too long")
-        return stored.astype(dtype, copy=False)
+        if isinstance(path, Path) and name in elsewhere.members:
+            return elsewhere.read(path.parent, name, warn).astype(dtype, copy=False)
+        return read_member(archive, name).astype(dtype, copy=False)
 
     def load(folder: str) -> dict[str, list[Array]]:
         return {
-            key: [array(f"{folder}/{key}/{i}.npy", dtype) for i, dtype in enumerate(dtypes)]
+            key: [array(member_name(folder, key, i), dtype) for i, dtype in enumerate(dtypes)]
             for key, dtypes in manifest[folder].items()
         }
 

@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 from kerasfleet import posix
-from kerasfleet.checkpoint import archive
+from kerasfleet.checkpoint import archive, frozen
 from kerasfleet.checkpoint.record import Record
 from kerasfleet.errors import CheckpointError
 
@@ -21,7 +22,8 @@ _PARTIAL = "checkpoint.partial"
 class Folder:
     def __init__(self, path: str) -> None:
         self.path = Path(path)
-        self._previous: Path | None = None
+        self._previous: list[str] = []  # the names of the last checkpoint's files
+        self._frozen: frozen.Frozen | None = None
         self._lock = contextlib.ExitStack()
         self._logs = archive.LogEncoder()
         try:
@@ -40,11 +42,11 @@ class Folder:
         files = self._files()
         for number in sorted(files, reverse=True):
             try:
-                record = archive.read(files[number])
+                record = archive.read(files[number], lambda text: warn("checkpoint", text))
             except archive.DamagedError as error:
                 warn("checkpoint", f"{files[number]} is damaged ({error}), and is passed over.")
                 continue
-            self._previous = files[number]
+            self._previous = [files[number].name, *archive.files_needed_by(files[number])]
             return record
         if files:
             raise CheckpointError(
@@ -68,25 +70,49 @@ class Folder:
 
     def write(self, record: Record) -> None:
         """Adds a checkpoint, then removes all but it and the one before. Raises OSError."""
-        older, partial = self._files(), self.path / _PARTIAL
-        newest = self.path / f"checkpoint-{max(older, default=0) + 1:06d}.zip"
+        older, elsewhere = self._files(), self._store_frozen(record)
+        newest = f"checkpoint-{max(older, default=0) + 1:06d}.zip"
+        self._write_file(newest, lambda file: archive.write(file, record, self._logs, elsewhere))
+        names = [newest, *(elsewhere.files if elsewhere else ())]
+        others = (*self._files(_SUPERSEDED).values(), *self.path.glob(frozen.PATTERN))
+        for path in (*older.values(), *others):
+            if path.name not in (*names, *self._previous):
+                path.unlink(missing_ok=True)
+        self._previous = names
+
+    def close(self) -> None:
+        self._frozen = None
+        self._lock.close()
+
+    def _store_frozen(self, record: Record) -> frozen.Elsewhere | None:
+        """Writes the frozen variables, if they are large and the folder lacks them."""
+        stored, wanted = self._frozen, frozen.Frozen(record)
+        if wanted.size < frozen.WORTHWHILE_BYTES:
+            return None
+        are_there = stored and all((self.path / name).exists() for name in stored.files)
+        if stored is None or not are_there or not stored.serves(record, wanted):
+            try:
+                for name in wanted.files:
+                    self._write_file(name, wanted.write)
+            except OSError:
+                (self.path / wanted.files[0]).unlink(missing_ok=True)
+                raise
+            stored = self._frozen = wanted
+        return stored.elsewhere(record)
+
+    def _write_file(self, name: str, write: Callable[[IO[bytes]], None]) -> None:
+        """The file appears under its name only once it is whole, and on the disk."""
+        partial = self.path / _PARTIAL
         try:
             with partial.open("wb") as file:
-                archive.write(file, record, self._logs)
+                write(file)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(newest)
+            partial.replace(self.path / name)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
         posix.sync_folder(self.path)
-        for path in (*older.values(), *self._files(_SUPERSEDED).values()):
-            if path != self._previous:
-                path.unlink(missing_ok=True)
-        self._previous = newest
-
-    def close(self) -> None:
-        self._lock.close()
 
     def _files(self, name: re.Pattern[str] = _NAME) -> dict[int, Path]:
         matches = ((name.fullmatch(path.name), path) for path in self.path.iterdir())

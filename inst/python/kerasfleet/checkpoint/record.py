@@ -66,3 +66,4 @@ class Record:
     identity: Identity | None = None
     rate_key: str | None = None  # the learning rate's variable, unless it is a schedule
     backend: str = "TensorFlow"
+    frozen: frozenset[str] = frozenset()  # the variables that no step changes; a hint for writing

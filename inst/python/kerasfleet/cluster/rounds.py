@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 from kerasfleet.cluster.agreement import insist_on_same
@@ -36,25 +37,31 @@ class Rounds:
         yield from self._until(lambda: bool(values))
         return values
 
-    def agree_on_step(
-        self, rows: int, plan: str, snapshot: bool, take: Callable[[tuple[int, ...], bool], None]
+    def agree_on_steps(
+        self,
+        rows: int,
+        count: int,
+        plan: str,
+        snapshot: bool,
+        take: Callable[[tuple[int, ...], int, bool], None],
     ) -> Routine[None]:
-        """Unless no worker has rows, all `take` the step.
+        """This worker has `count` batches of so many `rows`. Unless none has any, all `take` some.
 
-        `take` gets each worker's rows, and whether any wants a `snapshot` after the step.
+        `take` gets each worker's rows, the number of steps, and whether any worker wants a
+        `snapshot` after them.
         """
 
         def decide(offers: list[Any]) -> None:
-            all_rows, plans, snapshots = zip(*offers, strict=True)
+            all_rows, counts, plans, snapshots = zip(*offers, strict=True)
             if len(set(plans)) > 1:
                 raise ModelError(
                     "The workers' steps do not exchange the same values at this batch.",
                     "Give all the same model, and batches with the same parts.",
                 )
             if any(all_rows):
-                take(all_rows, any(snapshots))
+                take(all_rows, min(compress(counts, all_rows)), any(snapshots))
 
-        yield from self.gather((rows, plan, snapshot), decide)
+        yield from self.gather((rows, count, plan, snapshot), decide)
 
     def values_of_first_worker(self, values: dict[str, Copies]) -> Routine[dict[str, Copies]]:
         """All start from these. Their own must have the same types and shapes."""

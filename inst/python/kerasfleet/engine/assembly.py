@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +11,11 @@ from kerasfleet.cluster.team import Team
 from kerasfleet.engine.engine import Engine
 from kerasfleet.engine.placement import place
 from kerasfleet.errors import ArgumentError
-from kerasfleet.feed.store import Feed
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Backend, Target
 from kerasfleet.program.program import Program
 from kerasfleet.settings import Settings
+from kerasfleet.supervisor.fleet import Berth, Fleet
 from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.replay import ReplayLog
 from kerasfleet.supervisor.supervisor import Supervisor
@@ -41,16 +40,15 @@ def assemble(
             'Leave it out, or call `keras3::use_backend("jax")` before making the model.',
         )
     start = replace(session.start, shard=control.shard)
+    fleet = settings.fleet or stack.enter_context(contextlib.closing(Fleet()))
+    berth = stack.enter_context(fleet.berth(settings.temporary_folder))
     if backend.exact_shapes:  # Each shape is compiled, which a restart should not repeat.
-        with contextlib.suppress(OSError):
-            folder = tempfile.TemporaryDirectory(prefix="compiled", dir=settings.temporary_folder)
-            start = replace(start, cache_folder=stack.enter_context(folder))
-    session = replace(session, start=start)
-    feed = stack.enter_context(contextlib.closing(Feed()))
-    recovery = place(session, settings, feed.fds, notices, cluster, team.size > 1)
+        start = replace(start, cache_folder=berth.cache_folder())
+    session, feed = replace(session, start=start), berth.feed
+    recovery = place(session, settings, berth, notices, cluster, team.size > 1)
     watchdog = Watchdog(control.step_timeout, control.startup_timeout)
     supervisor = Supervisor(recovery, watchdog, ReplayLog(feed.release))
-    stack.callback(supervisor.close)
+    stack.callback(_hand_back, supervisor, berth if settings.fleet else None)
     target = Target(
         several_replicas=len(supervisor.devices) * team.size > 1,
         gpu=supervisor.devices[0].startswith("GPU"),
@@ -60,4 +58,14 @@ def assemble(
         sync_batch_norm=control.sync_batch_norm,
     )
     program = Program(model, backend, target, settings.seed, notices)
+    stack.callback(program.state.clear)
     return program, Engine(program, supervisor, feed, team, settings, notices)
+
+
+def _hand_back(supervisor: Supervisor, berth: Berth | None) -> None:
+    """Ends the trainer, unless it is idle and there is a `berth` to keep it in."""
+    supervisor.log.forget_values()
+    if berth is None or not supervisor.is_idle:
+        supervisor.close()
+    elif host := supervisor.release():
+        berth.keep(host)

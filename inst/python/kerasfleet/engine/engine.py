@@ -22,7 +22,7 @@ from kerasfleet.requests import OpenSources, Print, Wait
 from kerasfleet.routines import SLICE, Routine
 from kerasfleet.settings import Settings
 from kerasfleet.sources.pending import without_pending_calls
-from kerasfleet.supervisor.pacing import batches_ahead
+from kerasfleet.supervisor.pacing import batches_ahead, batches_at_once
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Effort, Incident, Supervisor
 from kerasfleet.values import Copies, Role
@@ -53,7 +53,7 @@ class Engine:
         self._slice = _DATASET_SLICE if "dataset" in kinds else SLICE
         self._at_polls: list[Callable[[], None]] = []
         self._loaded: set[str] = set()  # the keys of the variables that the trainer has
-        self._batch_bytes = 1
+        self._last_runs: dict[Kind, RunStep] = {}
         self._yielded_at = time.monotonic()
 
     # What has happened so far
@@ -92,6 +92,11 @@ class Engine:
     @property
     def backlog(self) -> int:
         return self._supervisor.backlog
+
+    @property
+    def step_seconds(self) -> float | None:
+        """The time per step of the latest pass, apart from start-up."""
+        return self._supervisor.stopwatch.step_seconds
 
     @property
     def guard_tripped(self) -> bool:
@@ -136,16 +141,24 @@ class Engine:
     def begin_pass(self) -> None:
         self._supervisor.begin_pass()
 
-    def make_room(self) -> Routine[None]:
-        """Waits until another batch is wanted."""
-        supervisor = self._supervisor
+    def make_room(self, kind: Kind) -> Routine[int]:
+        """Waits until more batches are wanted. Returns how many may come in one bundle."""
+        supervisor, last = self._supervisor, self._last_runs.get(kind)
         yield from self.poll(0)
-        most = self._prefetch or batches_ahead(supervisor.step_seconds, self._batch_bytes)
-        yield from self._until(lambda: supervisor.backlog < most and not supervisor.transferring)
+        seconds = supervisor.step_seconds.get(last.step, 0) if last else 0
+        size = max(1, last.ticket.size // last.batches) if last else 1
+        ahead = self._prefetch or batches_ahead(seconds, size)
+        count = batches_at_once(seconds, ahead)
+        yield from self._until(
+            lambda: supervisor.backlog + count <= ahead and not supervisor.transferring
+        )
+        return count
 
     def submit(self, traced: Traced, batch: Batch, counted: bool, guard: str | None) -> Entry:
         """On one machine. `RunStep` says what `counted` and `guard` mean."""
-        entry = self._run_step(traced, batch, batch.rows, (batch.rows,), counted, guard)
+        entry = self._run_step(
+            traced, batch, batch.rows, (batch.rows,), counted, guard, batch.count
+        )
         if self._snapshots.due():
             self._snapshots.request()
         return entry
@@ -153,15 +166,20 @@ class Engine:
     def submit_together(
         self, traced: Traced, batch: Batch, rows: int, counted: bool, guard: str | None
     ) -> Routine[Entry | None]:
-        """In a cluster. `rows` is 0 for a spare row. Returns None if no worker has any."""
+        """In a cluster. `rows` is 0 for a spare row. Returns None if no worker has any.
+
+        Of a bundle, only as many batches are submitted as each worker with rows has.
+        """
         entries: list[Entry] = []
 
-        def take(all_rows: tuple[int, ...], snapshot: bool) -> None:
-            entries.append(self._run_step(traced, batch, rows, all_rows, counted, guard))
+        def take(all_rows: tuple[int, ...], count: int, snapshot: bool) -> None:
+            agreed = batch.first(count)
+            entries.append(self._run_step(traced, agreed, rows, all_rows, counted, guard, count))
             if snapshot:
                 self._snapshots.request()
 
-        yield from self._rounds.agree_on_step(rows, traced.step.plan, self._snapshots.due(), take)
+        offer = rows, batch.count, traced.step.plan, self._snapshots.due()
+        yield from self._rounds.agree_on_steps(*offer, take)
         # A trainer whose snapshot is not read cannot go on, and would hold up the others.
         yield from self._until(lambda: not self._snapshots.pending)
         return entries[0] if entries else None
@@ -218,6 +236,7 @@ class Engine:
             values = yield from self._rounds.values_of_first_worker(values)
             state.write(values)
         self._loaded |= new
+        self._supervisor.stopwatch.skip()  # The time since the last answer went to tracing.
         self._supervisor.submit(Load(traced.step))
         self._assign({key: values[key] for key in new})
 
@@ -241,13 +260,11 @@ class Engine:
     def update_model(self) -> None:
         """Writes the snapshot into the session's model."""
         state = self._program.state
-        state.write(
-            {
-                key: copies
-                for key, copies in self.snapshot().items()
-                if len(copies) > 1 or copies[0] is not state.known[key]
-            }
-        )
+        for key, copies in self.snapshot().items():
+            if len(copies) > 1 or copies[0] is not state.known[key]:
+                state.write({key: copies})
+                if len(copies) == 1:
+                    self._supervisor.log.share(copies, (state.known[key],), key)
 
     def push_changes(self, rebuilt: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. They may have `rebuilt` its steps."""
@@ -281,10 +298,11 @@ class Engine:
         all_rows: tuple[int, ...],
         counted: bool,
         guard: str | None,
+        count: int,
     ) -> Entry:
-        ticket = self._feed.put(batch.arrays, traced.signature.dtypes)
-        self._batch_bytes = ticket.size
-        run = RunStep(traced.step.number, ticket, rows, all_rows, guard, counted)
+        ticket = self._feed.put(batch.arrays, traced.signature.dtypes, batch.count)
+        run = RunStep(traced.step.number, ticket, rows, all_rows, guard, counted, count)
+        self._last_runs[traced.step.kind] = run
         return self._supervisor.submit(run)
 
     def _until(self, ready: Callable[[], bool]) -> Routine[None]:

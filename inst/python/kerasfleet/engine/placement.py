@@ -14,7 +14,8 @@ from kerasfleet.program.backend import SessionDevices
 from kerasfleet.protocol import Start
 from kerasfleet.settings import Settings
 from kerasfleet.supervisor.devices import Gpu, choose_devices, reason_for_thread
-from kerasfleet.supervisor.hosts import ProcessHost, ThreadHost
+from kerasfleet.supervisor.fleet import Berth
+from kerasfleet.supervisor.hosts import ThreadHost
 from kerasfleet.supervisor.nvidia import query_gpus
 from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.supervisor import Recovery
@@ -25,7 +26,7 @@ _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy", "grpc_address_http_proxy"
 def place(
     session: SessionDevices,
     settings: Settings,
-    fds: Sequence[int],
+    berth: Berth,
     notices: Notices,
     cluster: Cluster | None = None,
     joined: bool = False,
@@ -72,14 +73,14 @@ def place(
     if reason or control.isolation == "session":
         _check_in_session(devices, session.present())
         start = replace(start, in_session=True)
-        return _on_a_thread(session, start, remedies, settings.env, fds, notices)
+        return _on_a_thread(session, start, remedies, settings.env, berth.feed.fds, notices)
     if not posix.AVAILABLE:
         raise ArgumentError('This system only supports `isolation = "session"`.')
     # A child sees every GPU, including those that the session has hidden from itself.
     cards = tuple(visible[number] for number in numbers)
     start = replace(start, devices=cards or devices, rank=cluster.rank if cluster and joined else 0)
     env = _without_proxies(settings.env) if joined else settings.env
-    return Recovery(lambda env: ProcessHost(fds, env), start, env, control.max_restarts, remedies)
+    return Recovery(berth.launch, start, env, control.max_restarts, remedies)
 
 
 def _refuse_exclusive_mode(cards: Sequence[Gpu], joined: bool) -> None:
@@ -121,7 +122,7 @@ def _on_a_thread(
             "Set the environment variable NCCL_P2P_DISABLE to 1 before R starts.",
         )
     meanwhile = determinism or contextlib.nullcontext
-    return Recovery(lambda _: ThreadHost(fds, meanwhile()), start, env, 0, remedies)
+    return Recovery(lambda *_: ThreadHost(fds, meanwhile()), start, env, 0, remedies)
 
 
 def _without_proxies(env: Mapping[str, str]) -> dict[str, str]:

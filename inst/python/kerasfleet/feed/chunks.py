@@ -1,7 +1,8 @@
 """The trainer's end of the feed: the batches that wait for one step, handed out in chunks.
 
 A chunk is a row of consecutive batches that the trainer runs in one call, since for small
-batches a call costs more than the step itself.
+batches a call costs more than the step itself. It is one bundle, or else single batches that
+have queued up.
 """
 
 from __future__ import annotations
@@ -88,6 +89,7 @@ class ChunkQueue:
 def _can_follow(first: RunStep, other: RunStep) -> bool:
     return (
         first.guard is None
+        and first.batches == other.batches == 1
         and first.rows == other.rows
         and all(
             a.shape[1:] == b.shape[1:] and not (a.transposed or b.transposed)

@@ -22,6 +22,11 @@ _BYTES_PER_THREAD = 1 << 23
 _ALIGNMENT = 64  # TensorFlow and JAX copy an array that is not aligned.
 
 
+def in_column_order(array: Array) -> bool:
+    """Whether the array is one of R's, or some rows of one."""
+    return array.ndim > 1 and len(array) > 1 and array.strides[0] < max(array.strides[1:])
+
+
 def in_row_order(array: Array) -> Array:
     """A copy of `array`, which is contiguous in column order."""
     rows = len(array)

@@ -13,6 +13,7 @@ import numpy as np
 
 from kerasfleet import posix
 from kerasfleet.errors import TrainerError
+from kerasfleet.feed.reorder import in_column_order
 from kerasfleet.protocol import Block, Cell, Ticket
 from kerasfleet.values import Array
 
@@ -69,7 +70,8 @@ class Feed:
         self._used = 0
         self.held_bytes = 0
 
-    def put(self, arrays: Sequence[Array], dtypes: Sequence[str]) -> Ticket:
+    def put(self, arrays: Sequence[Array], dtypes: Sequence[str], batches: int = 1) -> Ticket:
+        """An array's order in the feed does not depend on how many `batches` it holds."""
         texts = {i: pickle.dumps(a) for i, a in enumerate(arrays) if dtypes[i] == "string"}
         sizes = [
             len(texts[i]) if i in texts else array.size * np.dtype(dtypes[i]).itemsize
@@ -79,7 +81,8 @@ class Feed:
         block, offset = self._allocate(total)
         cells = []
         for i, array in enumerate(arrays):
-            transposed = i not in texts and sizes[i] >= _REORDER_BELOW and array.flags.fnc
+            is_large = i not in texts and sizes[i] >= _REORDER_BELOW * batches
+            transposed = is_large and in_column_order(array)
             cell = Cell(offset, sizes[i], dtypes[i], array.shape, transposed)
             if i in texts:
                 self._blocks.memory(block)[offset : offset + cell.size] = texts[i]
@@ -96,6 +99,14 @@ class Feed:
     def release(self, ticket: Ticket) -> None:
         self._tickets[ticket.block] -= 1
         self.held_bytes -= ticket.size
+
+    def empty(self) -> None:
+        """Gives all memory back, and keeps the files, which a trainer may have open."""
+        self._blocks.close()
+        self._tickets.clear()
+        self._sizes, self._current, self.held_bytes = [0] * len(self._files), None, 0
+        for file in self._files:
+            file.truncate(0)
 
     def close(self) -> None:
         self._blocks.close()

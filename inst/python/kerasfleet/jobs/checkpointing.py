@@ -91,6 +91,10 @@ class Checkpointer:
             callbacks, record = self._callbacks, self._restorer.record
             write_counters(callbacks.all, callbacks.builtin, record.counters, record.best_weights)
 
+    def forget_restored(self) -> None:
+        """Frees the checkpoint that was read, once training goes on."""
+        self._restorer = None
+
     def mark(self, progress: Progress) -> None:
         """Notes that the snapshot is at `progress`, for the next write."""
         program, latest = self._program, self._engine.latest
@@ -114,6 +118,7 @@ class Checkpointer:
             identity=self._identity,
             rate_key=rate_key(program),
             backend=program.backend.title,
+            frozen=frozenset(known).difference(*(traced.step.writes for traced in program.steps)),
         )
 
     def write_if_due(self) -> None:
@@ -139,6 +144,7 @@ class Checkpointer:
             self._schedule()
 
     def close(self) -> None:
+        self._unwritten = self._restorer = None
         if self._folder is not None:
             self._folder.close()
         if self._setups is not None:

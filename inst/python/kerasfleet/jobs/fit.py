@@ -117,6 +117,7 @@ class Fit(Job):
         if progress.position.stage is not Stage.START:
             # The hooks have run for this epoch before, and the checkpoint has what they did.
             yield from self._checkpointer.restore_model()
+        self._checkpointer.forget_restored()
         trained = yield from self._train(epoch)
         if not trained.step:
             return
@@ -138,7 +139,8 @@ class Fit(Job):
         self._checkpointer.write()
         self.advise_on_input()
         seconds = time.monotonic() - began
-        self.notices.show(ShowEpoch(epoch + 1, trained.step, seconds, progress.logs[-1][1]))
+        logs = progress.logs[-1][1]
+        self.notices.show(ShowEpoch(epoch + 1, trained.step, seconds, trained.step_seconds, logs))
 
     def _train(self, epoch: int) -> Routine[Pass]:
         progress = self._progress

@@ -105,7 +105,7 @@ class Job:
 
     def close(self) -> None:
         for stream in self.streams:
-            stream.source.close()
+            stream.close()
 
     def result(self) -> dict[str, Any]:
         raise NotImplementedError

@@ -37,10 +37,12 @@ class Pass:
     epoch: int = 0
     step: int = 0  # batches submitted in this epoch, earlier runs included
     counted: bool = True
+    left_over: Batch | None = None  # of a bundle, since other workers had fewer batches
     drained: bool = False  # whether this worker's data has ended
     ran_out: bool = False  # whether that of all workers has
     entries: list[Entry] = field(default_factory=list)  # kept for predictions only
     logs: dict[str, Any] = field(default_factory=dict)
+    step_seconds: float | None = None
 
 
 class Passes:
@@ -75,11 +77,12 @@ class Passes:
         self._current = this
         yield from stream.begin(this.epoch)
         while limit is None or this.step < limit:
-            yield from engine.make_room()
-            if engine.guard_tripped or not (yield from self._step(this)):
+            most = yield from engine.make_room(this.kind)
+            most = most if limit is None else min(most, limit - this.step)
+            if engine.guard_tripped or not (yield from self._step(this, most)):
                 break
         yield from engine.barrier()
-        self._current = None
+        self._current, this.step_seconds = None, engine.step_seconds
         if engine.guard_tripped:  # The loss is NaN, and the trainer has skipped the later batches.
             this.step = first_step + engine.steps_done - steps_before
             logs = self._program.logs(engine.latest)
@@ -88,16 +91,19 @@ class Passes:
             this.logs = self._program.logs(engine.latest, at_end=True)
         yield from stream.end()
 
-    def _step(self, this: Pass) -> Routine[bool]:
-        """Draws one batch and submits it. Returns whether the pass goes on."""
+    def _step(self, this: Pass, most: int) -> Routine[bool]:
+        """Draws and submits a batch, or a bundle of up to `most`. Returns whether the pass goes on."""
         engine, program = self._engine, self._program
         lock_step = this.kind.value in self._callbacks.lock_step
         guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
-        batch = None if this.drained else (yield from this.stream.draw(this.epoch, this.step))
+        batch = this.left_over
+        if batch is None and not this.drained:
+            most = 1 if lock_step or guarded else most  # Any step may then be the last.
+            batch = yield from this.stream.draw(this.epoch, this.step, most)
         this.drained, rows = batch is None, batch.rows if batch else 0
         if self._cluster is not None:
             batch = yield from self._cluster.fill(this.stream, batch, must_know=lock_step)
-        traced_for = batch
+        traced_for = batch and batch.first()
         if batch is not None and self._cluster is not None and program.backend.exact_shapes:
             traced_for = yield from self._cluster.whole(batch, rows)
             batch = batch if rows or traced_for is None else traced_for.take(slice(1))
@@ -106,9 +112,14 @@ class Passes:
             return False
         if lock_step:
             yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
-        traced = program.find(this.kind, traced_for) or (yield from self._trace(this, traced_for))
+        try:
+            traced = program.find(this.kind, traced_for) or (
+                yield from self._trace(this, traced_for)
+            )
+        except BatchError as error:
+            raise this.stream.about_latest(error, batch.count) from error.__cause__
         if rows and program.awaits_check(traced):
-            self._check(traced, batch)
+            self._check(traced, batch.first())
         guard = program.loss_key() if guarded else None
         entry: Entry | None
         if self._cluster is None:
@@ -118,7 +129,8 @@ class Passes:
         if entry is None:
             this.ran_out = True
             return False
-        this.step += 1
+        this.step += entry.batches
+        this.left_over = batch.after(entry.batches)
         if this.kind is Kind.PREDICT:
             this.entries.append(entry)
         if lock_step or (guarded and guard is None):
@@ -130,17 +142,14 @@ class Passes:
         yield from self._engine.barrier()
         logs = self._program.logs(self._engine.latest)
         if isinstance(entry.result, tuple):
-            logs = {"outputs": self._program.predictions(list(entry.result))}
+            logs = {"outputs": self._program.predictions([entry.result])}
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
         self._engine.announce_snapshot()  # What the callbacks have changed belongs to this step.
 
     def _trace(self, this: Pass, batch: Batch) -> Routine[Traced]:
         program, began = self._program, time.monotonic()
         first = not program.steps
-        try:
-            traced = without_pending_calls(lambda: program.trace_for(this.kind, batch))
-        except BatchError as error:
-            raise this.stream.about_latest(error) from error.__cause__
+        traced = without_pending_calls(lambda: program.trace_for(this.kind, batch))
         yield from self._engine.load(traced)
         if not first:
             self.tracing_seconds += time.monotonic() - began

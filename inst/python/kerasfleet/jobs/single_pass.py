@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass
 from kerasfleet.protocol import Kind
@@ -53,12 +51,4 @@ class Prediction(Job):
         batches = [entry.result for entry in entries if isinstance(entry.result, tuple)]
         if not batches:
             return {"value": None}
-        outputs = [_join(parts) for parts in zip(*batches, strict=True)]
-        return {"value": self.program.predictions(outputs)}
-
-
-def _join(parts: tuple[Any, ...]) -> Any:
-    """One array, or a list of rows where their shapes differ from batch to batch."""
-    if len({part.shape[1:] for part in parts}) > 1:
-        return [row for part in parts for row in part]
-    return np.concatenate(parts)
+        return {"value": self.program.predictions(batches)}

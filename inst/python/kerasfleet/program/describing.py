@@ -16,6 +16,7 @@ import numpy as np
 
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import dialect_of
+from kerasfleet.program.nesting import leaves
 
 _KERAS = ("keras", "tf_keras")
 _DEPTH = 8
@@ -26,6 +27,14 @@ def r_functions_in_loss(model: Any) -> list[Any]:
     describer = Describer()
     describer.loss_of(model)
     return describer.r_functions
+
+
+def r_losses_by_name(model: Any) -> dict[str, Any]:
+    """The model's losses that are plain R functions, under the names that a saved model has."""
+    losses = filter(inspect.isfunction, leaves(getattr(model, "loss", None)))
+    named = [(loss.__name__, _r_function_in(loss)) for loss in losses]
+    names = [name for name, _ in named]
+    return {name: fn for name, fn in named if fn is not None and names.count(name) == 1}
 
 
 class Describer:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import layout_of
 from kerasfleet.program.logs import as_numbers
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Kind, Reading
+from kerasfleet.protocol import Kind, Predictions, Reading
 from kerasfleet.values import Array
 
 
@@ -107,8 +109,10 @@ class Program:
         was_nested = list(training) != list(order(training))
         return training | prefixed if was_nested else order(training | prefixed)
 
-    def predictions(self, arrays: list[Array]) -> Any:
-        return self.steps[0].pack_predictions(arrays)
+    def predictions(self, results: Sequence[Predictions]) -> Any:
+        """Those of several runs of the step, joined, and nested as the model returns them."""
+        outputs = zip(*results, strict=True)
+        return self.steps[0].pack_predictions([_join(list(chain(*runs))) for runs in outputs])
 
     def loss_key(self) -> str | None:
         """The variable in which the loss of an epoch is summed, if there is one."""
@@ -171,3 +175,10 @@ class Program:
             optimizer = getattr(self.model, "optimizer", None)
             # Its counter starts at the steps so far, so that a second fit draws new masks.
             generator.state.assign([first, int(optimizer.iterations) if optimizer else 0])
+
+
+def _join(pieces: list[Array]) -> Any:
+    """One array, or a list of rows where their shapes differ from batch to batch."""
+    if len({piece.shape[1:] for piece in pieces}) > 1:
+        return [row for piece in pieces for row in piece]
+    return np.concatenate(pieces)

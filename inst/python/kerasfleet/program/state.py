@@ -22,6 +22,12 @@ class Variables(Protocol):
 
     def write(self, storage: Any, value: Array) -> None: ...
 
+    def view(self, storage: Any, written: Array) -> Array:
+        """The value that was just `written`, in the variable's own memory if that is the host's.
+
+        A large model is then not held twice. Like one from `read`, the array never changes.
+        """
+
 
 class State:
     """A key such as "model/3" goes by position, since Keras's names differ between sessions."""
@@ -80,7 +86,7 @@ class State:
         for key, copies in values.items():
             value = merge(copies, self.roles[key])
             self._access.write(self._variables[key], value)
-            self.known[key] = value
+            self.known[key] = self._access.view(self._variables[key], value)
 
     def changes(self) -> dict[str, Copies]:
         """What others, such as callbacks, have changed since the last read or write."""

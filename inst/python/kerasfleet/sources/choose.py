@@ -11,8 +11,9 @@ from kerasfleet.errors import ArgumentError, BatchError
 from kerasfleet.importing import import_late
 from kerasfleet.protocol import Kind
 from kerasfleet.settings import Data
+from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.generators import PythonIterator, RGenerator
-from kerasfleet.sources.indexed import Arrays, KerasDataset, RIndexed
+from kerasfleet.sources.indexed import KerasDataset, RIndexed
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source, Stream
 

@@ -13,7 +13,7 @@ from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.identity import Fingerprint
 from kerasfleet.requests import Wait
 from kerasfleet.routines import SLICE, Routine
-from kerasfleet.sources.indexed import Arrays
+from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.stream import Source
 from kerasfleet.values import Array
 

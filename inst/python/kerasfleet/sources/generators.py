@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from kerasfleet.batches.batch import Batch
-from kerasfleet.requests import Call, Draw
+from kerasfleet.batches.batch import Batch, most_in_a_bundle
+from kerasfleet.requests import Call, Draw, DrawSeveral
 from kerasfleet.routines import Routine
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source
@@ -22,10 +22,32 @@ class RGenerator(Source):
         self._source = source
         self._reader = reader
         self._ahead = ahead
+        self._waiting: deque[Any] = deque()  # drawn together, and not yet returned
+
+    @property
+    def waiting(self) -> int:
+        return sum(raw is not None for raw in self._waiting)
+
+    def close(self) -> None:
+        self._waiting.clear()  # R's memory is let go here, on R's thread.
+
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+        waiting, reader = self._waiting, self._reader
+        if most > 1 and not waiting and self._ahead is None and not reader.preprocesses:
+            yield DrawSeveral(self._source, reader.name, number, most, waiting)
+        first = yield from self.draw(epoch, step, number)
+        if first is None or not waiting:
+            return first
+        others: list[Batch] = []
+        most = min(most, most_in_a_bundle(sum(array.size for array in first.arrays)))
+        while waiting and 1 + len(others) < most and (batch := reader.like_the_last(waiting[0])):
+            waiting.popleft()
+            others.append(batch)
+        return first.joined(others)
 
     def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
-        if self._ahead:
-            raw = self._ahead.popleft()
+        if drawn := self._ahead or self._waiting:
+            raw = drawn.popleft()
         else:
             raw = yield Draw(self._source, self._reader.name, number)
         return None if raw is None else (yield from self._reader.from_r(raw, number))

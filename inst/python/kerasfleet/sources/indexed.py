@@ -17,8 +17,6 @@ from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source
 from kerasfleet.values import Array
 
-_BATCH_SIZE = 32
-
 
 def _ahead(place: Cursor, units: int) -> Cursor:
     return replace(place, offset=place.offset + units)
@@ -107,58 +105,6 @@ class Indexed(Source):
         if self._order is None or self._order[0] != epoch:
             self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(size)
         return self._order[1]
-
-
-class Arrays(Indexed):
-    """Views of the `rows` of the user's arrays. Only one batch at a time is copied.
-
-    As under fit(), `steps` without a `batch_size` divides the rows into that many batches.
-    """
-
-    unit = "rows"
-
-    def __init__(
-        self,
-        whole: Batch,
-        rows: range,
-        data: Data,
-        stride: int | None,
-        reader: Reader,
-    ) -> None:
-        super().__init__(data.shuffle, stride)
-        self.whole = whole
-        self._size_given = data.batch_size
-        self._steps = data.steps
-        self._reader = reader
-        self.keep_rows(rows)
-
-    @property
-    def size(self) -> int:
-        return len(self._rows)
-
-    def describe(self) -> str:
-        return f"{self.size} rows in batches of {self.width}"
-
-    def keep_rows(self, rows: range) -> None:
-        self._rows = rows
-        from_steps = self._steps and -(-len(rows) // (self._steps * self.workers))
-        self.width = self._size_given or from_steps or _BATCH_SIZE
-        self.length = -(-len(rows) // self.width)
-
-    def divide(self, rank: int, workers: int) -> None:
-        super().divide(rank, workers)
-        self.keep_rows(self._rows)
-
-    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
-        places = slice(place.offset, place.offset + self.width)
-        if place.shuffled:
-            rows = self.whole.take(self._rows.start + self.order(self.size, place.epoch)[places])
-        else:
-            rows = self.whole.take(slice(self._rows[places].start, self._rows[places].stop))
-        return (yield from self._reader.from_rows(rows, number))
-
-    def close(self) -> None:
-        del self.whole  # R's memory is let go here, on R's thread.
 
 
 class RIndexed(Indexed):

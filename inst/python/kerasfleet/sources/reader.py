@@ -51,15 +51,25 @@ class Reader:
         return (yield from self.from_tensors(self._preprocessor.arguments(rows), number))
 
     def from_r(self, raw: Any, number: int) -> Routine[Batch]:
-        raw = mark_within_r(raw)
+        return (yield from self._from_parts(self._r_parts(mark_within_r(raw)), number))
+
+    def like_the_last(self, raw: Any) -> Batch | None:
+        """As `from_r`, for a good batch that can go into one bundle with the last. Else None."""
+        if raw is None or self.preprocesses:
+            return None
+        try:
+            return self._conformer.like_the_last(self._for_the_step(self._r_parts(raw)))
+        except BatchError:
+            return None
+
+    def _r_parts(self, raw: Any) -> Parts:
         is_array = not is_nested(raw) and kind_of(raw) != "list"
         # A model that preprocesses may make its targets from `x`, so it too takes `x` alone.
         if (is_array and (self._predicting or self.preprocesses)) or (
             self._predicting and self._conformer.names_inputs(raw)
         ):
-            return (yield from self._from_parts(Parts([raw], bare=True), number))
-        parts = split_parts(raw, self._custom_step and not self.preprocesses)
-        return (yield from self._from_parts(parts, number))
+            return Parts([raw], bare=True)
+        return split_parts(raw, self._custom_step and not self.preprocesses)
 
     def from_python(self, raw: Any, number: int) -> Routine[Batch]:
         raw = mark_python(raw)
@@ -96,7 +106,8 @@ class Reader:
         return (yield from self.from_rows(self._preprocessor.check(parts), number))
 
     def _conform(self, parts: Parts) -> Batch:
+        return self._conformer.conform(self._for_the_step(parts))
+
+    def _for_the_step(self, parts: Parts) -> Parts:
         only_x = self._predicting and not self._custom_step
-        return self._conformer.conform(
-            replace(parts, values=parts.values[:1], unused=()) if only_x else parts
-        )
+        return replace(parts, values=parts.values[:1], unused=()) if only_x else parts

@@ -61,6 +61,15 @@ class Source:
         """The batch for a step of an epoch, or None at the end. `number` is for messages."""
         raise NotImplementedError
 
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+        """As `draw`, but a source that can may join up to `most` batches."""
+        return (yield from self.draw(epoch, step, number))
+
+    @property
+    def waiting(self) -> int:
+        """The batches that the user's code has made, and no draw has returned yet."""
+        return 0
+
     def end(self) -> Routine[None]:
         yield from ()
 
@@ -110,9 +119,15 @@ class Stream:
     def end(self) -> Routine[None]:
         yield from self._guarded(self.source.end())
 
-    def draw(self, epoch: int, step: int) -> Routine[Batch | None]:
+    def close(self) -> None:
+        self.drawn += self.source.waiting
+        self.source.close()
+
+    def draw(self, epoch: int, step: int, most: int = 1) -> Routine[Batch | None]:
+        """The next batch, or a bundle of up to `most`."""
         try:
-            batch = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
+            bundle = self.source.draw_bundle(epoch, step, self.drawn + 1, most)
+            batch = yield from self._guarded(bundle)
             if batch is None and self.capped and self._in_mid_pass and not step:
                 # The cap ended the last epoch just before the source would have.
                 batch = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
@@ -122,11 +137,13 @@ class Stream:
         except BatchError as error:
             self.drawn += 1
             raise self.about_latest(error) from None
-        self.drawn += batch is not None
+        self.drawn += batch.count if batch else 0
         return batch
 
-    def about_latest(self, error: BatchError) -> BatchError:
-        message = f"Batch {self.drawn} of the {self.name} data cannot be used. {error.message}"
+    def about_latest(self, error: BatchError, count: int = 1) -> BatchError:
+        """Names the first of the last `count` batches as the error's cause."""
+        number = self.drawn - count + 1
+        message = f"Batch {number} of the {self.name} data cannot be used. {error.message}"
         return BatchError(message, *error.hints)
 
     def _guarded(self, routine: Routine[Batch | None] | Routine[None]) -> Routine[Batch | None]:

@@ -6,8 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from kerasfleet.protocol import Assign, Clear, Command, Load, Read, Reading, RunStep, Ticket
-from kerasfleet.values import Array, Copies
+from kerasfleet.protocol import (
+    Assign,
+    Clear,
+    Command,
+    Load,
+    Predictions,
+    Read,
+    Reading,
+    RunStep,
+    Ticket,
+)
+from kerasfleet.values import Copies
 
 
 @dataclass(eq=False)
@@ -16,13 +26,17 @@ class Entry:
 
     command: Command
     done: bool = False
-    result: Reading | tuple[Array, ...] | None = None
+    result: Reading | Predictions | None = None
 
     @property
     def counted(self) -> bool:
         return isinstance(self.command, RunStep) and self.command.counted
 
-    def answer(self, result: Reading | tuple[Array, ...] | None) -> None:
+    @property
+    def batches(self) -> int:
+        return self.command.batches if isinstance(self.command, RunStep) else 0
+
+    def answer(self, result: Reading | Predictions | None) -> None:
         self.done, self.result = True, result
 
     def forget_answer(self) -> None:
@@ -77,6 +91,16 @@ class ReplayLog:
             if isinstance(entry.command, Assign):
                 state.update(entry.command.values)
         return state
+
+    def share(self, old: Copies, new: Copies, key: str) -> None:
+        """Keeps an equal value in place of one in the snapshot, so that the old can be freed."""
+        if self.snapshot.get(key) is old:
+            self.snapshot[key] = new
+
+    def forget_values(self) -> None:
+        """Frees the snapshot at the end of a run, without waiting for Python's collector."""
+        self.snapshot, self._loads = {}, []
+        self.entries.clear()
 
     def replay(self) -> list[Entry]:
         """What brings a new trainer to where the last one would have got."""

@@ -16,6 +16,7 @@ from kerasfleet.supervisor.diagnosis import Diagnosis, Failure, Fault
 from kerasfleet.supervisor.hosts import Host
 from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.replay import Entry, ReplayLog
+from kerasfleet.supervisor.stopwatch import Stopwatch
 from kerasfleet.supervisor.watchdog import Watchdog
 
 
@@ -30,7 +31,7 @@ class Incident:
 class Recovery:
     """How to start a trainer, and how often to try again."""
 
-    launch: Callable[[Mapping[str, str]], Host]
+    launch: Callable[[Start, Mapping[str, str]], Host]
     start: Start
     env: Mapping[str, str]
     max_restarts: int
@@ -41,6 +42,7 @@ class Recovery:
 class Effort:
     """The seconds that the trainer has spent, by what on."""
 
+    starting: float = 0.0  # importing its backend, and claiming its devices
     idle: float = 0.0  # after its first step
     computing: float = 0.0
     snapshots: float = 0.0
@@ -54,7 +56,9 @@ class Supervisor:
         self._remedies = set(recovery.remedies)
         self.effort = Effort()
         self.steps_done = 0  # counted steps, whether or not a snapshot has them yet
-        self.step_seconds = 0.0
+        self.step_seconds: dict[int, float] = {}  # for one batch, by the step's number
+        self.backlog = 0  # the batches that the trainer has yet to answer for
+        self.stopwatch = Stopwatch()
         self.snapshot_seconds = 0.0
         self.progress: Reading | None = None
         self.guard_tripped = False
@@ -87,9 +91,9 @@ class Supervisor:
         return self._watchdog.warm
 
     @property
-    def backlog(self) -> int:
-        """How many commands the trainer has yet to answer."""
-        return len(self._unanswered)
+    def is_idle(self) -> bool:
+        """Whether the trainer has nothing left to do but set variables."""
+        return all(isinstance(entry.command, protocol.Assign) for entry in self._unanswered)
 
     @property
     def transferring(self) -> bool:
@@ -101,7 +105,7 @@ class Supervisor:
             start = replace(self._recovery.start, peers=tuple(peers), nccl=nccl)
             self._recovery = replace(self._recovery, start=start)
         start, env = self._settings()
-        self._host = self._recovery.launch(env)
+        self._host = self._recovery.launch(start, env)
         self._watchdog.restarted()
         for entry in [Entry(start), *self.log.replay()]:
             self._send(entry)
@@ -113,6 +117,7 @@ class Supervisor:
 
     def begin_pass(self) -> None:
         self.progress, self.guard_tripped = None, False
+        self.stopwatch = Stopwatch()
 
     def take_printed(self) -> list[tuple[str, str]]:
         printed, self._printed = self._printed, []
@@ -169,10 +174,14 @@ class Supervisor:
         return self.incidents[-1]
 
     def close(self) -> None:
-        host, self._host = self._host, None
-        self._unanswered.clear()
-        if host is not None:
+        if (host := self.release()) is not None:
             host.close()
+
+    def release(self) -> Host | None:
+        """Hands the trainer over, without ending it."""
+        host, self._host, self.backlog = self._host, None, 0
+        self._unanswered.clear()
+        return host
 
     def _settings(self) -> tuple[Start, dict[str, str]]:
         return remedies.apply(self._remedies, self._recovery.start, self._recovery.env)
@@ -180,21 +189,24 @@ class Supervisor:
     def _send(self, entry: Entry) -> None:
         if self._host is not None:
             self._unanswered.append(entry)
+            self.backlog += entry.batches
             self._host.channel.send(entry.command)
 
     def _answered(self, done: Done) -> None:
         command = self._unanswered[0].command
         if not self._unanswered[done.count - 1].done:
             self._printed += done.printed
+        batches = sum(self._unanswered[i].batches for i in range(done.count))
+        self.backlog -= batches
         if not done.skipped:
-            self._account(command, done)
+            self._account(command, done, batches)
         for _ in range(done.count):
             entry = self._unanswered.popleft()
             if entry.done:
                 continue  # A replay: the session has had this answer.
             if isinstance(command, RunStep) and not done.skipped:
                 self._failures = 0
-                self.steps_done += entry.counted
+                self.steps_done += entry.counted * entry.batches
                 self.guard_tripped |= done.guard_tripped
             if isinstance(command, RunStep) and isinstance(done.result, Reading):
                 self.progress = done.result
@@ -202,13 +214,19 @@ class Supervisor:
             else:
                 entry.answer(done.result)
 
-    def _account(self, command: Command, done: Done) -> None:
+    def _account(self, command: Command, done: Done, batches: int) -> None:
+        if self._watchdog.is_startup(command):
+            self.stopwatch.skip()
+        else:
+            self.stopwatch.count(batches, done.seconds)
+        if isinstance(command, Start):
+            self.effort.starting += done.seconds
         if self._watchdog.warm:
             self.effort.idle += done.idle
         if not self._watchdog.is_startup(command):
             if isinstance(command, RunStep):
                 self.effort.computing += done.seconds
-                self.step_seconds = done.seconds / done.count
+                self.step_seconds[command.step] = done.seconds / batches
             else:
                 self.effort.snapshots += done.seconds
         if isinstance(command, Read) and command.snapshot:

@@ -66,14 +66,15 @@ class Commands:
             return Done(len(self._finish_chunk(loaded)), 0, skipped=True)
         began = time.monotonic()
         loaded.runner.run(run)
-        count, now = len(self._finish_chunk(loaded)), time.monotonic()
+        runs, now = self._finish_chunk(loaded), time.monotonic()
+        count, batches = len(runs), sum(each.batches for each in runs)
         self._changed |= loaded.step.writes
-        self._steps_held += count * run.counted
+        self._steps_held += batches * run.counted
         if loaded.step.kind is Kind.PREDICT:
             return Done(count, now - began, loaded.runner.predictions())
         self._latest = loaded
         if loaded.runner.joins_batches:
-            loaded.chunks.allow(int(_CHUNK_SECONDS * count / max(now - began, 1e-6)))
+            loaded.chunks.allow(int(_CHUNK_SECONDS * batches / max(now - began, 1e-6)))
         self._guard_tripped = run.guard is not None and not self._finite(run.guard)
         progress = None
         if now >= self._progress_at:

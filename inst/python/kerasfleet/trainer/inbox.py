@@ -12,7 +12,7 @@ from collections.abc import Callable
 from kerasfleet.channel import Channel
 from kerasfleet.feed.chunks import ChunkQueue
 from kerasfleet.feed.store import Blocks
-from kerasfleet.protocol import Command, Halt, Load, RunStep
+from kerasfleet.protocol import Command, Halt, Load, Reset, RunStep
 
 
 class Inbox:
@@ -22,7 +22,7 @@ class Inbox:
         self._channel = channel
         self._blocks = blocks
         self._on_close = on_close
-        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command | Reset | None] = queue.SimpleQueue()
         self._unclaimed: deque[ChunkQueue] = deque()  # of the steps that wait to be loaded
         self._halted = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="kerasfleet-inbox", daemon=True)
@@ -32,7 +32,7 @@ class Inbox:
     def halted(self) -> bool:
         return self._halted.is_set()
 
-    def take(self) -> Command | None:
+    def take(self) -> Command | Reset | None:
         """Waits for the next command. None means that the session has gone."""
         return self._commands.get()
 
@@ -54,12 +54,18 @@ class Inbox:
         by_step: dict[int, ChunkQueue] = {}
         every: weakref.WeakSet[ChunkQueue] = weakref.WeakSet()
         while not self._channel.closed:
-            for message in self._channel.receive(1):
+            messages = deque(self._channel.receive(1))
+            while messages:
+                message = messages.popleft()
                 position = next(positions)
                 match message:
                     case Halt():
                         self._halted.set()
                         continue
+                    case Reset():
+                        self._halted.clear()
+                        by_step.clear()
+                        self._blocks.close()
                     case Load(step):
                         by_step[step.number] = ChunkQueue(self._blocks)
                         self._unclaimed.append(by_step[step.number])
@@ -67,6 +73,7 @@ class Inbox:
                     case RunStep():
                         by_step[message.step].push(position, message)
                 self._commands.put(message)
+                del message  # It may hold the whole of a large model.
         self._on_close()
         for chunks in list(every):
             chunks.close()

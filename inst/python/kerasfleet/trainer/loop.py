@@ -12,7 +12,7 @@ from kerasfleet.backends.choose import open_replicas
 from kerasfleet.backends.running import Replicas
 from kerasfleet.channel import Channel
 from kerasfleet.feed.store import Blocks
-from kerasfleet.protocol import Done, Failed, Start
+from kerasfleet.protocol import Done, Failed, Reset, Start
 from kerasfleet.trainer.commands import Commands
 from kerasfleet.trainer.inbox import Inbox
 
@@ -41,16 +41,22 @@ def _answer_commands(channel: Channel, inbox: Inbox, replicas: Replicas) -> None
     while not channel.closed and (command := inbox.take()) is not None:
         idle = time.monotonic() - free_at
         try:
+            if isinstance(command, Reset):
+                replicas.clear()
+                commands = Commands(inbox, replicas)
+                _send(channel, command)
+                continue
             done = commands.carry_out(command)
         except Exception as error:
             text = replicas.describe(error) or traceback.format_exc()
             _send(channel, Failed(text, replicas.printed()))
             return
         _send(channel, replace(done, idle=idle, printed=replicas.printed()))
+        del command, done  # While a snapshot looks into the variables, a step must copy them.
         free_at = time.monotonic()
 
 
-def _send(channel: Channel, answer: Done | Failed) -> None:
+def _send(channel: Channel, answer: Done | Failed | Reset) -> None:
     channel.send(answer)
     while not channel.flush(1) and not channel.closed:
         pass  # The session reads whenever R lets it. If the session ends, the channel closes.

@@ -36,6 +36,10 @@ class SessionVariables:
         with jax.default_device(min(storage.value.devices(), key=lambda device: device.id)):
             storage.assign(jax.device_put(np.asarray(value, storage.value.dtype)))
 
+    def view(self, storage: Any, written: Array) -> Array:
+        in_host_memory = all(device.platform == "cpu" for device in storage.value.devices())
+        return self.read(storage) if in_host_memory else written
+
 
 class Session:
     title = "JAX"

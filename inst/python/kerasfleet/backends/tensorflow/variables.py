@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasfleet.backends.tensorflow import private
+from kerasfleet.backends.tensorflow.host_views import can_be_viewed, value_of
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.values import Array
 
@@ -49,7 +50,10 @@ class SessionVariables:
         self.storage = dialect.storage
 
     def read(self, storage: Any) -> Array:
-        return np.asarray(storage.numpy())
+        return value_of(storage)
+
+    def view(self, storage: Any, written: Array) -> Array:
+        return value_of(storage) if can_be_viewed(storage) else written
 
     def write(self, storage: Any, value: Array) -> None:
         # Copy by copy, since a mirrored variable would divide a sum among them.

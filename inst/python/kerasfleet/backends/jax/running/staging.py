@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 
 from kerasfleet.backends.jax.running.state import along
 from kerasfleet.feed.chunks import ChunkQueue
-from kerasfleet.feed.reorder import aligned_empty, in_row_order
+from kerasfleet.feed.reorder import aligned_empty, in_column_order, in_row_order
 from kerasfleet.protocol import RunStep
 from kerasfleet.values import Array
 
@@ -103,8 +103,8 @@ class Staging:
             arrays = []
             for view, spec, transposed in zip(views, self._specs, form.transposed, strict=True):
                 array = view[batch * run.rows :][: run.rows]
-                if array.flags.fnc and not transposed:
-                    array = in_row_order(array)
+                if in_column_order(array) and not transposed:
+                    array = in_row_order(np.asfortranarray(array))
                 if len(array) < rows or array.dtype != spec.dtype:
                     own, order = array, "F" if transposed else "C"
                     array = np.empty((rows, *spec.shape[1:]), spec.dtype, order)  # type: ignore[call-overload]

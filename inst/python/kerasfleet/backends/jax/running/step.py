@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from kerasfleet.backends.jax.running.staging import Form, Staged, Staging
 from kerasfleet.backends.jax.running.state import DeviceState, along
 from kerasfleet.feed.chunks import ChunkQueue
-from kerasfleet.protocol import Kind, RunStep, Step, Variable
+from kerasfleet.protocol import Kind, Predictions, RunStep, Step, Variable
 from kerasfleet.values import Array
 
 # A step that is cheaper than a call runs in a compiled loop. That is decided from its shapes
@@ -77,13 +77,13 @@ class ShardedStep:
         values = map(np.array, self._results[-1][1])
         return tuple(np.zeros_like(v) if jax.process_index() else v for v in values)
 
-    def predictions(self) -> tuple[Array, ...]:
+    def predictions(self) -> Predictions:
         def rows(output: Any, batches: int) -> Array:
             array = np.asarray(output)
-            return array if self._capacity == 1 else np.concatenate(array[:batches])
+            return array if self._capacity == 1 else array[:batches].reshape(-1, *array.shape[2:])
 
         parts = ([rows(output, n) for output in outputs] for n, outputs in self._results)
-        return tuple(map(np.concatenate, zip(*parts, strict=True)))
+        return tuple(map(list, zip(*parts, strict=True)))
 
     def _stage_next(self) -> list[Staged]:
         return self._staging.stage(self._queue.take())

@@ -27,14 +27,16 @@ def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int
         schedule, offset = [], 0
         for run in runs:
             parts, total = split_rows(run.rows, replicas), sum(run.all_rows)
-            schedule.append([(offset + a, offset + b, own, total) for a, b, own in parts])
-            offset += run.rows
+            offsets = offset + run.rows * np.arange(run.batches)
+            first = [(start, stop, own, total) for start, stop, own in parts]
+            schedule.append(first + np.multiply.outer(offsets, [[1, 1, 0, 0]]))
+            offset += run.rows * run.batches
         # TensorFlow may write into what it is given. Reordering and joining both make a copy.
         arrays = [
             in_row_order(views[0]) if cell.transposed else np.concatenate(views)
             for cell, *views in zip(runs[0].ticket.cells, *map(chunks.arrays, runs), strict=True)
         ]
-        return [np.array(schedule, np.int32), *arrays]
+        return [np.concatenate(schedule, dtype=np.int32), *arrays]
 
     def fetch(index: Any) -> tuple[Any, ...]:
         dtypes = [tf.int32, *(tf.as_dtype(type_.dtype) for type_ in types)]

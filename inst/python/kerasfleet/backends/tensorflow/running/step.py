@@ -10,11 +10,12 @@ import tensorflow as tf
 
 from kerasfleet.backends.tensorflow.running.dataset import chunk_dataset
 from kerasfleet.backends.tensorflow.running.library import Adaptation, Library
+from kerasfleet.backends.tensorflow.running.predictions import PackedRows, unpack_rows
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.backends.tensorflow.running.xla import XlaStep
 from kerasfleet.feed.chunks import ChunkQueue
-from kerasfleet.protocol import Kind, RunStep, Step, Variable, Xla
+from kerasfleet.protocol import Kind, Predictions, RunStep, Step, Variable, Xla
 from kerasfleet.values import Array, Copies, Role
 
 # Batches are cut up here, so that each replica's rows go straight to its own device.
@@ -43,11 +44,12 @@ class ReplicatedStep:
         with tf.device(_HOST):
             self._chunks = iter(chunk_dataset(queue, step.batch, len(replicas.devices)))
         xla = step.xla.under(deterministic_on_gpu=strict)
-        # Collectives in a loop are matched by its counter, and workers would not chunk alike.
-        self.joins_batches = not (step.kind is Kind.PREDICT or replicas.in_cluster or xla)
+        self._predicts = step.kind is Kind.PREDICT
+        # Collectives in a loop are matched by its counter, so all workers need the same chunks.
+        self.joins_batches = not (self._predicts or replicas.in_cluster or xla)
+        self._is_graph = not xla
         self._call = self._through_xla(xla) if xla else self._as_graph()
-        self._outputs: list[list[Any]] = []
-        self._rows = 0
+        self._outputs: list[list[Any]] = []  # of the last chunk, as `_call` returns them
 
     def close(self) -> None:
         self._queue.close()
@@ -55,7 +57,6 @@ class ReplicatedStep:
             library.close()
 
     def run(self, first: RunStep) -> None:
-        self._rows = first.rows
         keys = self._per_row if first.rows < len(self._replicas.devices) else []
         before = self._replicas.read(keys)
         with tf.device(_HOST):
@@ -72,12 +73,13 @@ class ReplicatedStep:
         parts = zip(*self._outputs, strict=True)
         return tuple(np.asarray(np.sum([t.numpy() for t in part], axis=0)) for part in parts)
 
-    def predictions(self) -> tuple[Array, ...]:
-        parts = zip(*self._outputs[: max(self._rows, 1)], strict=True)
-        return tuple(np.concatenate([t.numpy() for t in part]) for part in parts)
+    def predictions(self) -> Predictions:
+        if self._is_graph:
+            return tuple(unpack_rows(*packed) for packed in self._outputs)
+        return tuple([t.numpy() for t in output] for output in zip(*self._outputs, strict=True))
 
     def _as_graph(self) -> Any:
-        body = self._many_batches if self.joins_batches else self._one_batch
+        body = self._predict_batches if self._predicts else self._run_batches
 
         def on_host() -> tuple[Any, list[list[Any]]]:
             with tf.device(_HOST):
@@ -86,6 +88,8 @@ class ReplicatedStep:
         return tf.function(on_host, autograph=False).get_concrete_function()
 
     def _through_xla(self, xla: Xla) -> Any:
+        """Its calls return the outputs of each batch if they are predictions, else of the last."""
+
         def body(*arrays: Any) -> list[Any]:
             rows = tf.shape(arrays[0])[0]
             return self._libraries[0].call(self._inputs(0, rows, rows, arrays))
@@ -94,9 +98,12 @@ class ReplicatedStep:
         compiled = XlaStep(body, specs, optional=xla is Xla.AUTO)
 
         def call() -> tuple[int, list[list[Any]]]:
-            _, *arrays = next(self._chunks)
+            schedule, *arrays = next(self._chunks)
+            count = len(schedule)
+            parts = [tf.split(array, count) if count > 1 else [array] for array in arrays]
             with tf.device(self._replicas.devices[0]):
-                return 1, [compiled(arrays)]
+                outputs = list(map(compiled, zip(*parts, strict=True)))
+            return count, outputs if self._predicts else outputs[-1:]
 
         return call
 
@@ -105,11 +112,27 @@ class ReplicatedStep:
         captures = [copies[replica] for copies in self._captures]
         return [rows, total, *map(tf.constant, place), *arrays, *captures]
 
-    def _one_batch(self) -> tuple[Any, list[list[Any]]]:
+    def _predict_batches(self) -> tuple[Any, list[list[Any]]]:
+        """Returns each output's rows, as `PackedRows` has them."""
         schedule, *arrays = next(self._chunks)
-        return tf.constant(1), self._on_replicas(schedule[0], arrays)
+        count, replicas = tf.shape(schedule)[0], len(self._replicas.devices)
 
-    def _many_batches(self) -> tuple[Any, list[list[Any]]]:
+        def body(i: Any, collected: list[PackedRows]) -> tuple[Any, list[PackedRows]]:
+            for replica, outputs in enumerate(self._on_replicas(schedule[i], arrays)):
+                place, counts = i * replicas + replica, schedule[i, replica, 2] > 0
+                pairs = zip(collected, outputs, strict=True)
+                collected = [rows.with_piece(place, output, counts) for rows, output in pairs]
+            return i + 1, collected
+
+        types = self._libraries[0].output_types
+        empty = [PackedRows.empty(dtype, count * replicas) for dtype in types]
+        done, collected = tf.while_loop(
+            lambda i, _: i < count, body, (tf.constant(0), empty), parallel_iterations=1
+        )
+        return done, [rows.tensors() for rows in collected]
+
+    def _run_batches(self) -> tuple[Any, list[list[Any]]]:
+        """Returns each replica's outputs for the last batch."""
         # A chunk of one batch takes this loop too: another graph might round
         # differently, and then results would depend on how batches happened to queue.
         schedule, *arrays = next(self._chunks)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from kerasfleet.backends.tensorflow.host_views import value_of
 from kerasfleet.backends.tensorflow.running.devices import local_names
 from kerasfleet.protocol import Constant, Start, Table, Variable
 from kerasfleet.values import Copies, Role, spread
@@ -93,7 +93,7 @@ class Strategy:
         for key in keys:
             shared = self.variables[key].role is Role.SHARED
             copies = self._copies[key][:1] if shared else self._copies[key]
-            values[key] = tuple(np.asarray(copy.numpy()) for copy in copies)
+            values[key] = tuple(map(value_of, copies))
         return values
 
     def _constant(self, constant: Constant, device: str) -> Any:

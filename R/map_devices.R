@@ -1,0 +1,55 @@
+# Divides devices among the processes of fleet_map(). Returns a share for each process: the
+# environment variables, `env`, that hide all other devices from it, and the names by which it
+# then knows its own `devices`.
+share_devices <- function(devices, each, gpus = visible_gpus(), call = caller_env()) {
+  if (!is.list(devices)) {
+    count <- devices %||% if (length(gpus)) length(gpus) else each
+    devices <- paste0(if (length(gpus)) "GPU:" else "CPU:", seq_len(count) - 1)
+  }
+  names <- toupper(sub("^.*[/:]((CPU|GPU):[0-9]+)$", "\\1", unlist(devices), ignore.case = TRUE))
+  kind <- unique(sub(":[0-9]+$", "", names))
+  if (!identical(kind, "CPU") && !identical(kind, "GPU") || anyDuplicated(names)) {
+    abort_argument(
+      '{.arg devices} must name different GPUs, such as "GPU:0", or different CPUs.',
+      call = call
+    )
+  }
+  cards <- gpus[as.integer(sub(".*:", "", names)) + 1]
+  if (kind == "GPU" && anyNA(cards)) {
+    abort_argument(
+      c(
+        "{.arg devices} asks for {names[is.na(cards)]}, but the session has {length(gpus)} GPU{?s}.",
+        i = "{.fn fleet_doctor} lists the devices."
+      ),
+      call = call
+    )
+  }
+  if (each > length(names)) {
+    abort_argument(
+      "{.arg devices_each} is {each}, more than the {length(names)} device{?s} in all.",
+      call = call
+    )
+  }
+  lapply(seq_len(length(names) %/% each), function(share) {
+    own <- cards[(share - 1) * each + seq_len(each)]
+    list(
+      devices = as.list(paste0(kind, ":", seq_len(each) - 1)),
+      env = c(
+        CUDA_VISIBLE_DEVICES = if (kind == "GPU") paste(own, collapse = ",") else "",
+        JAX_PLATFORMS = if (kind == "CPU") "cpu"
+      )
+    )
+  })
+}
+
+# What CUDA_VISIBLE_DEVICES calls each GPU of this session. Only a machine with NVIDIA's driver
+# is worth the seconds that it takes to ask the backend.
+visible_gpus <- function() {
+  if (!nzchar(Sys.which("nvidia-smi"))) {
+    return(character())
+  }
+  loadNamespace("keras3")
+  listed <- strsplit(Sys.getenv("CUDA_VISIBLE_DEVICES"), ", *")[[1]]
+  numbers <- seq_len(gpu_count())
+  if (length(listed)) listed[numbers] else as.character(numbers - 1)
+}

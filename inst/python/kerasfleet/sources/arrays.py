@@ -1,0 +1,119 @@
+"""Arrays that are in memory whole, cut into batches."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from kerasfleet.batches.batch import Batch, most_in_a_bundle
+from kerasfleet.checkpoint.record import Cursor
+from kerasfleet.feed.reorder import in_column_order, in_row_order
+from kerasfleet.requests import Wait
+from kerasfleet.routines import Routine
+from kerasfleet.settings import Data
+from kerasfleet.sources.indexed import Indexed
+from kerasfleet.sources.reader import Reader
+from kerasfleet.values import Array
+
+_BATCH_SIZE = 32
+_REORDERED_FROM = 1 << 20  # values; a smaller array stays in the processor's cache
+_PIECE_VALUES, _PIECE_ROWS = 1 << 20, 32
+
+
+class Arrays(Indexed):
+    """The `rows` of the user's arrays.
+
+    As under fit(), `steps` without a `batch_size` divides the rows into that many batches.
+    """
+
+    unit = "rows"
+
+    def __init__(
+        self, whole: Batch, rows: range, data: Data, stride: int | None, reader: Reader
+    ) -> None:
+        super().__init__(data.shuffle, stride)
+        self.whole = whole
+        self._for_shuffling: Batch | None = None
+        self._size_given = data.batch_size
+        self._steps = data.steps
+        self._reader = reader
+        self.keep_rows(rows)
+
+    @property
+    def size(self) -> int:
+        return len(self._rows)
+
+    def describe(self) -> str:
+        return f"{self.size} rows in batches of {self.width}"
+
+    def keep_rows(self, rows: range) -> None:
+        self._rows = rows
+        from_steps = self._steps and -(-len(rows) // (self._steps * self.workers))
+        self.width = self._size_given or from_steps or _BATCH_SIZE
+        self.length = -(-len(rows) // self.width)
+        values = self.width * sum(math.prod(array.shape[1:]) for array in self.whole.arrays)
+        self._most_in_a_bundle = 1 if self._reader.preprocesses else most_in_a_bundle(values)
+
+    def divide(self, rank: int, workers: int) -> None:
+        super().divide(rank, workers)
+        self.keep_rows(self._rows)
+
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+        place, per_step = self.locate(epoch, step), self.width * self.workers
+        full_batches = (self.size - place.offset - self.width) // per_step + 1
+        count = min(most, full_batches, self._most_in_a_bundle)
+        if count < 2:
+            return (yield from self.draw(epoch, step, number))
+        if self.workers == 1:
+            places: slice | Array = slice(place.offset, place.offset + count * per_step)
+        else:
+            starts = place.offset + per_step * np.arange(count)
+            places = np.add.outer(starts, np.arange(self.width)).ravel()
+        return (yield from self._take(place, places, count))
+
+    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
+        places = slice(place.offset, min(place.offset + self.width, self.size))
+        return (yield from self._reader.from_rows((yield from self._take(place, places)), number))
+
+    def close(self) -> None:
+        del self.whole, self._for_shuffling  # R's memory is let go here, on R's thread.
+
+    def _take(self, place: Cursor, places: slice | Array, count: int = 1) -> Routine[Batch]:
+        """The rows at these `places` of the pass that `place` is in."""
+        first = self._rows.start
+        if not place.shuffled:
+            if isinstance(places, slice):
+                return self.whole.take(slice(first + places.start, first + places.stop), count)
+            return self.whole.take(first + places, count)
+        if self._for_shuffling is None:
+            self._for_shuffling = yield from _for_shuffling(self.whole)
+        return self._for_shuffling.take(first + self.order(self.size, place.epoch)[places], count)
+
+
+def _for_shuffling(whole: Batch) -> Routine[Batch]:
+    """Copies large arrays into row order, as fit() does with all.
+
+    In R's column order, each value of a row that is picked at random misses the cache.
+    """
+    arrays = list(whole.arrays)
+    for i, array in enumerate(arrays):
+        is_large = isinstance(array, np.ndarray) and array.size >= _REORDERED_FROM
+        if is_large and array.dtype != object and in_column_order(array):
+            is_cast = array.dtype == np.float64 and whole.types[i].dtype == "float32"
+            with contextlib.suppress(MemoryError):  # The array itself serves too, more slowly.
+                arrays[i] = yield from _by_rows(array, np.dtype("f4") if is_cast else array.dtype)
+    return replace(whole, arrays=tuple(arrays))
+
+
+def _by_rows(array: Array, dtype: np.dtype[np.generic]) -> Routine[Array]:
+    copy = np.empty(array.shape, dtype)
+    rows = max(_PIECE_ROWS, _PIECE_VALUES * len(array) // array.size)
+    for start in range(0, len(array), rows):
+        with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
+            piece = np.array(array[start : start + rows], dtype, order="F")
+        copy[start : start + rows] = in_row_order(piece)
+        yield Wait()
+    return copy

@@ -1,0 +1,97 @@
+"""Keeps trainers between the calls inside a with_fleet()."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+
+from kerasfleet.feed.store import Feed
+from kerasfleet.protocol import Failed, Reset, Start
+from kerasfleet.supervisor.hosts import Host, ProcessHost
+
+_ANSWER_SECONDS = 5.0  # for a kept trainer to show that it is neither dead nor frozen
+
+
+class Berth:
+    """What one call at a time trains with: a feed, and perhaps a trainer that has it open."""
+
+    def __init__(self, temporary_folder: str | None) -> None:
+        self._resources = contextlib.ExitStack()
+        self.feed = self._resources.enter_context(contextlib.closing(Feed()))
+        self._temporary_folder = temporary_folder
+        self._cache_folder = ""
+        self._kept: Host | None = None
+        self._launched: tuple[Start, Mapping[str, str]] | None = None  # the latest process
+        self._resets = itertools.count()
+
+    def cache_folder(self) -> str:
+        """Where trainers may keep compiled steps, or "" if there is no room."""
+        if not self._cache_folder:
+            with contextlib.suppress(OSError):
+                folder = tempfile.TemporaryDirectory(prefix="compiled", dir=self._temporary_folder)
+                self._cache_folder = self._resources.enter_context(folder)
+        return self._cache_folder
+
+    def launch(self, start: Start, env: Mapping[str, str]) -> Host:
+        """The kept trainer if it was started just so, and answers. Otherwise a new process."""
+        kept = self._kept
+        if kept is not None and self._launched == (start, env) and self._answers(kept):
+            self._kept = None
+            return kept
+        self._end_kept()
+        self._launched = start, env
+        return ProcessHost(self.feed.fds, env)
+
+    def keep(self, host: Host) -> None:
+        """Takes a trainer that has no batch to run, and has it drop the model at once."""
+        # A cluster's trainers are tied to each other, and a thread starts at no cost.
+        if not isinstance(host, ProcessHost) or self._launched is None or self._launched[0].peers:
+            host.close()
+            return
+        self._kept = host
+        host.channel.send(Reset(next(self._resets)))
+        if not host.channel.flush(_ANSWER_SECONDS):
+            self._end_kept()
+
+    def close(self) -> None:
+        self._end_kept()
+        self._resources.close()
+
+    def _end_kept(self) -> None:
+        kept, self._kept = self._kept, None
+        if kept is not None:
+            kept.close()
+
+    def _answers(self, host: Host) -> bool:
+        reset, deadline = Reset(next(self._resets)), time.monotonic() + _ANSWER_SECONDS
+        host.channel.send(reset)
+        while not host.channel.closed and (left := deadline - time.monotonic()) > 0:
+            for message in host.channel.exchange(left):
+                if isinstance(message, Failed):
+                    return False
+                if isinstance(message, Reset) and message == reset:
+                    return True
+        return False
+
+
+class Fleet:
+    """The berths that are not in use. A call inside another's callback gets one of its own."""
+
+    def __init__(self) -> None:
+        self._free: list[Berth] = []
+
+    @contextlib.contextmanager
+    def berth(self, temporary_folder: str | None) -> Iterator[Berth]:
+        berth = self._free.pop() if self._free else Berth(temporary_folder)
+        try:
+            yield berth
+        finally:
+            berth.feed.empty()
+            self._free.append(berth)
+
+    def close(self) -> None:
+        while self._free:
+            self._free.pop().close()

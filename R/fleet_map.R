@@ -83,7 +83,7 @@ fleet_map <- function(
   check_device_count(devices_each)
   checkpoint <- as_folder(checkpoint)
   seed <- as_seed(seed)
-  rlang::check_installed(c("mirai (>= 2.5.0)", "globals"), "for `fleet_map()`.")
+  rlang::check_installed(c("mirai (>= 2.5.0)", "globals (>= 0.18.0)"), "for `fleet_map()`.")
   shares <- share_devices(devices, devices_each)
 
   map <- new_map(as.list(.x), rlang::as_function(.f), list(...), seed)
@@ -127,7 +127,7 @@ item_seeds <- function(seed, count) {
 # A capture (see capture.R) of the call of the user's function for one item.
 capture_item <- function(map, item) {
   parts <- list2env(list(.f = map$fn, .x = item, .arguments = map$arguments), parent = baseenv())
-  call_it <- rlang::new_function(NULL, quote(do.call(.f, c(list(.x), .arguments), TRUE)), parts)
+  call_it <- rlang::new_function(NULL, quote(do.call(\(...) .f(.x, ...), .arguments, TRUE)), parts)
   capture_function(call_it, ".kerasfleet_item", map$capture, function(name, what) {
     holder <- switch(name, .x = "{.arg .x}", .arguments = "{.arg ...}", "{.var {name}}")
     abort_argument(

@@ -85,8 +85,9 @@ content_hash <- function(value) {
     }
     !is_seen
   }
+  cache <- rlang::new_environment()
   used_by <- function(code, env) {
-    names <- unique(vapply(outer_names(code), `[[`, "", 1))
+    names <- sort(free_names(rlang::new_function(NULL, code, env), cache), method = "radix")
     list(
       trimws(deparse(code, width.cutoff = 500)),
       lapply(names, \(name) hash(users_value(name, env)))

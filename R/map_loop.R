@@ -17,7 +17,7 @@ run_map <- function(map, shares) {
   tryCatch(
     {
       while (suspendInterrupts(tend_runners(map))) {
-        cli::cli_progress_update(id = map$bar, set = sum(lengths(map$outcomes) > 0))
+        show_items_done(map)
         Sys.sleep(0.02)
       }
       FALSE
@@ -27,6 +27,15 @@ run_map <- function(map, shares) {
       TRUE
     }
   )
+}
+
+# In a log, each update is a new line. So there the bar is updated only when an item finishes.
+show_items_done <- function(map) {
+  done <- sum(lengths(map$outcomes) > 0)
+  if (cli::is_dynamic_tty() || done != (map$shown %||% done)) {
+    cli::cli_progress_update(id = map$bar, set = done, force = !cli::is_dynamic_tty())
+  }
+  map$shown <- done
 }
 
 # Does what each runner needs now. Returns whether any is busy.

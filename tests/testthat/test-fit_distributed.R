@@ -307,7 +307,7 @@ test_that("a log gets a line for each epoch, and a console gets a bar", {
   use_keras()
   expect_output(
     fit_here(small_model(), cycling(), steps_per_epoch = 2, epochs = 2, verbose = 2),
-    "^Epoch 1/2 - 2 steps - .*s - loss: [0-9.]+\nEpoch 2/2[^\n]*$"
+    "^Epoch 1/2 - 2 steps - [0-9.]+s - [0-9.e-]+ ms/step - loss: [0-9.]+\nEpoch 2/2[^\n]*$"
   )
   withr::local_options(cli.dynamic = TRUE, cli.progress_show_after = 0)
   batches <- cycling()

@@ -92,7 +92,7 @@ class Passes:
         yield from stream.end()
 
     def _step(self, this: Pass, most: int) -> Routine[bool]:
-        """Draws and submits a batch, or a bundle of up to `most`. Returns whether the pass goes on."""
+        """Submits the next batch, or a bundle of up to `most`. Returns whether the pass goes on."""
         engine, program = self._engine, self._program
         lock_step = this.kind.value in self._callbacks.lock_step
         guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step

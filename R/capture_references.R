@@ -88,11 +88,13 @@ free_names <- function(fn, cache) {
   key <- rlang::hash(list(formals(fn), body(fn)))
   if (is.null(cache[[key]])) {
     code <- as.function(c(formals(fn), list(body(fn))), environment(fn))
-    # Each method misses some: a name that is read and then assigned, or that an inner function
+    # Each search misses some: a name that is read and then assigned, or that an inner function
     # has as an argument or a variable.
-    names <- lapply(c("ordered", "dfs", "conservative"), function(method) {
-      globals::findGlobals(code, method = method, dotdotdot = "return")
-    })
+    names <- list(
+      globals::findGlobals(code, method = "ordered", dotdotdot = "return"),
+      globals::findGlobals(code, method = "dfs", dotdotdot = "return"),
+      suppressWarnings(codetools::findGlobals(code))
+    )
     cache[[key]] <- unique(sub("^[.][.][0-9]+$", "...", unlist(names)))
   }
   cache[[key]]

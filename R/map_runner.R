@@ -80,6 +80,7 @@ run_item <- function(order) {
 # Makes an item's names and random numbers independent of the items before it.
 start_afresh <- function(order) {
   the$report <- NULL
+  gc() # A fork by the item, as by mclapply(), would abort if it collected mirai's objects.
   if (order$keras == "keras3") {
     keras3::clear_session(free_memory = FALSE)
     keras3::set_random_seed(order$seed)

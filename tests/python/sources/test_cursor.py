@@ -12,8 +12,8 @@ from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.record import Position, Stage
 from kerasfleet.protocol import TensorType
 from kerasfleet.settings import Data
+from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.fingerprint import fingerprint
-from kerasfleet.sources.indexed import Arrays
 
 ROWS = 53
 

@@ -1,0 +1,91 @@
+# Short steps travel in bundles. `prefetch = 1` leaves no room for any, and so is their oracle
+# for the last bit. That for the answer is Keras.
+many_batches <- function(n = 400) {
+  rows <- replace(rep(4, n), c(150, 151, 290), c(3, 1, 6))
+  some_batches(rows)
+}
+
+test_that("bundles of a generator train what single batches do, to the bit", {
+  use_keras()
+  batches <- many_batches()
+  train <- function(model, ...) {
+    fit_here(model, replaying(batches), epochs = 2, seed = 1, verbose = 0, control = on_thread(...))
+    result_of(model)
+  }
+  expect_identical(train(fragile_model()), train(fragile_model(), prefetch = 1))
+
+  model <- small_model(optimizer = "sgd")
+  train(model)
+  expect_same_weights(model, train_on_each(small_model(optimizer = "sgd"), rep(batches, 2)))
+})
+
+test_that("bundles of arrays give fit()'s weights and predict()'s rows", {
+  use_keras()
+  x <- numbers(2003, 4)
+  y <- numbers(2003, 1, from = 7)
+  model <- small_model(optimizer = "sgd")
+  reference <- small_model(optimizer = "sgd")
+  fit_here(model, x, y, batch_size = 5, epochs = 2, shuffle = FALSE, verbose = 0)
+  fit(reference, x, y, batch_size = 5, epochs = 2, shuffle = FALSE, verbose = 0)
+  expect_same_weights(model, reference)
+  for (size in c(1, 5)) {
+    expect_equal(
+      predict_distributed(model, x, batch_size = size, devices = 2, control = on_thread()),
+      predict(model, x, verbose = 0),
+      tolerance = 1e-5
+    )
+  }
+})
+
+test_that("a large array is shuffled as a small one is", {
+  use_keras()
+  x <- numbers(600, 4)
+  padded <- cbind(x, matrix(0, 600, 1996)) # It is copied into row order first.
+  train <- function(x) {
+    model <- keras_model_sequential(ncol(x)) |> layer_dense(1, kernel_initializer = "zeros")
+    compile(model, optimizer = "sgd", loss = "mse")
+    fit_here(model, x, numbers(600, 1), batch_size = 7, epochs = 2, seed = 3, verbose = 0)
+    get_weights(model)[[1]][1:4]
+  }
+  expect_equal(train(padded), train(x), tolerance = 1e-5)
+})
+
+test_that("a fault in the middle of a bundle names its batch, and keeps those before it", {
+  use_keras()
+  batches <- many_batches()
+  reference <- train_on_each(small_model(optimizer = "sgd"), batches[1:332])
+  faults <- list(
+    kerasfleet_error_generator = function(batch) stop("broken"),
+    kerasfleet_error_batch = function(batch) list(batch[[1]] * NA, batch[[2]])
+  )
+  for (class in names(faults)) {
+    drawn <- 0
+    generator <- function() {
+      drawn <<- drawn + 1
+      if (drawn == 333) faults[[class]](batches[[drawn]]) else batches[[drawn]]
+    }
+    model <- small_model(optimizer = "sgd")
+    expect_error(
+      fit_here(model, generator, steps_per_epoch = 400, verbose = 0),
+      "atch 333",
+      class = class
+    )
+    expect_identical(steps_taken(model), 332L)
+    expect_same_weights(model, reference)
+  }
+})
+
+test_that("no bundle is drawn ahead into the next epoch", {
+  use_keras()
+  drawn <- 0
+  at_ends <- NULL
+  generator <- function() {
+    drawn <<- drawn + 1
+    list(numbers(2, 4), numbers(2, 1))
+  }
+  note <- callback_lambda(on_epoch_end = function(epoch, logs) at_ends <<- c(at_ends, drawn))
+  model <- small_model()
+  fit_here(model, generator, steps_per_epoch = 501, epochs = 3, callbacks = note, verbose = 0)
+  expect_identical(at_ends, c(501, 1002, 1503))
+  expect_identical(steps_taken(model), 1503L)
+})

@@ -60,5 +60,5 @@ document:
 
 # Runs the code of vignettes/*.Rmd.orig, and the benchmarks if they have not been run.
 vignettes: install
-	@test -e build/bench.csv || $(MAKE) bench
+	@test -d build/bench || $(MAKE) bench
 	$(RSCRIPT) tools/render-vignettes.R

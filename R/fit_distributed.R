@@ -1,7 +1,7 @@
 #' Train a Keras model on several devices
 #'
 #' `fit_distributed()` is [keras3::fit()] for several GPUs or machines. The
-#' model is traced, R code and all: its steps are recorded as TensorFlow graphs.
+#' model is traced, R code and all: its steps are recorded for TensorFlow or JAX.
 #' A separate process, the trainer, runs those and never calls back into R. The
 #' model needs no `strategy$scope()`.
 #'
@@ -33,10 +33,8 @@
 #' @section Cost of starting a trainer:
 #' Each call of `fit_distributed()`, `evaluate_distributed()` or
 #' `predict_distributed()` starts its own trainer, a process that imports
-#' TensorFlow. That takes about 3 seconds, which adds up over many short calls.
-#' `control = fleet_control(isolation = "session")` avoids it, by running the
-#' trainer on a thread of this session. Such a trainer has only the session's
-#' devices, and cannot be replaced if it stalls or crashes.
+#' the backend. That takes about 3 seconds on TensorFlow and 1 on JAX, which adds
+#' up over many short calls. The calls inside [with_fleet()] share one trainer.
 #'
 #' @section Errors:
 #' Every error has the class `kerasfleet_error`, and one that gives its cause:
@@ -54,6 +52,8 @@
 #'   the same batch.
 #' * `kerasfleet_error_temporary_folder`: loaders need [tempdir()], and it is
 #'   full or read-only.
+#' * `kerasfleet_error_process`, `kerasfleet_error_unfinished`: the result of an
+#'   item of [fleet_map()] that lost three processes, or was interrupted.
 #' * `kerasfleet_error_internal`: a bug in kerasfleet.
 #'
 #' An error in your own code is the error's `parent`. A `_loader` or
@@ -104,7 +104,7 @@
 #'   and a generator's own random numbers follow [keras3::set_random_seed()].
 #' @param control Settings from [fleet_control()].
 #' @returns A `keras_training_history` of the finished epochs, invisibly.
-#' @seealso [evaluate_distributed()], [predict_distributed()]
+#' @seealso [evaluate_distributed()], [predict_distributed()], [with_fleet()]
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
 #' library(keras3)
 #' model <- keras_model_sequential(10) |>

@@ -32,7 +32,7 @@
 #' a handler of `interrupt` finds the list in the condition's `results`.
 #'
 #' No process outlives the call. Each one imports Keras and starts a trainer,
-#' which together take about 8 seconds on TensorFlow and 4 on JAX.
+#' which together take about 10 seconds.
 #'
 #' @param .x A list or a vector.
 #' @param .f A function of one item, or a formula as in [rlang::as_function()].

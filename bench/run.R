@@ -1,32 +1,35 @@
-# Runs the cases named as arguments, each in a session of its own, and prints a table.
-# With no arguments it runs all, and also writes build/bench.csv for the vignette.
-cases <- source("bench/cases.R")$value
+# Runs the cases named as arguments, or all, and prints a table for each. Each case runs in a
+# session of its own for each backend. Its figures go to build/bench/, for the vignette.
+source("bench/cases.R")
 chosen <- commandArgs(trailingOnly = TRUE)
+options(width = 160)
 
-measure <- function(name) {
-  case <- cases[[name]]
-  figures <- callr::r(timeout = 1200, args = list(name), function(name) {
-    source("bench/measure.R")
+on_backend <- function(backend, name) {
+  env <- c(callr::rcmd_safe_env(), KERAS_BACKEND = backend)
+  figures <- callr::r(timeout = 1200, env = env, args = list(name), function(name) {
+    source("bench/session.R")
     source("bench/cases.R")
     cases[[name]]$run()
   })
-  is_speedup <- !is.na(case$faster)
-  ratio <- if (is_speedup) figures[[1]] / figures[[2]] else figures[[2]] / figures[[1]]
-  met <- if (is_speedup) ratio >= case$faster else ratio <= case$within
-  cat(sprintf(
-    "%-44s %8.3g against %8.3g %-7s %5.2f times %s %s\n",
-    case$work,
-    figures[[2]],
-    figures[[1]],
-    case$unit,
-    ratio,
-    if (is_speedup) "as fast" else "as much",
-    if (isFALSE(met)) "MISSED" else ""
-  ))
-  data.frame(case[names(case) != "run"], theirs = figures[[1]], ours = figures[[2]], ratio, met)
+  data.frame(backend, figures)
 }
 
-results <- do.call(rbind, lapply(if (length(chosen)) chosen else names(cases), measure))
-if (!length(chosen)) {
-  write.csv(results, "build/bench.csv", row.names = FALSE)
+measure <- function(name) {
+  case <- cases[[name]]
+  rows <- do.call(rbind, lapply(case$backends, on_backend, name))
+  rows$devices <- rows$devices %||% 1
+  rows <- data.frame(case[c("work", "baseline", "unit", "faster", "within", "race")], rows)
+  rows$ratio <- if (is.na(case$faster)) rows$ours / rows$theirs else rows$theirs / rows$ours
+  rows$to_fastest <- if (case$race) ave(rows$theirs, rows$devices, FUN = min) / rows$ours else NA
+  rows$against <- case$against
+  judged <- if (case$against == "fastest") rows$to_fastest else rows$ratio
+  rows$met <- if (is.na(case$faster)) judged <= case$within else judged >= case$faster
+  rows$met[rows$devices > 1] <- NA # The targets are for one device.
+  cat(sprintf("\n%s, against %s, in %s\n", case$work, case$baseline, case$unit))
+  shown <- c("backend", "devices", "ours", "theirs", "ratio", "to_fastest", "met")
+  print(rows[shown], digits = 3, row.names = FALSE)
+  dir.create("build/bench", showWarnings = FALSE, recursive = TRUE)
+  write.csv(rows, sprintf("build/bench/%s.csv", name), row.names = FALSE)
 }
+
+invisible(lapply(if (length(chosen)) chosen else names(cases), measure))

@@ -1,0 +1,75 @@
+# How the benchmarks measure memory.
+
+# The resident megabytes of a session, and of the processes that it has started.
+footprint <- function(session = ps::ps_handle()) {
+  resident <- function(process) {
+    tryCatch(ps::ps_memory_info(process)[["rss"]], error = function(condition) 0)
+  }
+  children <- tryCatch(ps::ps_children(session), error = function(condition) NULL)
+  c(session = resident(session), trainer = sum(vapply(children, resident, 0))) / 2^20
+}
+
+# Our memory after the first and the last of the `epochs`, in the process that has grown more.
+growth <- function(epochs, build, batch, steps) {
+  found <- list()
+  note <- callback_lambda(on_epoch_end = function(epoch, logs) {
+    gc()
+    found[[epoch]] <<- footprint()
+  })
+  suppressMessages(fit_distributed(
+    compiled(build),
+    function() batch,
+    steps_per_epoch = steps,
+    epochs = epochs,
+    callbacks = note
+  ))
+  worse <- which.max(found[[epochs]] / found[[1]])
+  list(theirs = found[[1]][[worse]], ours = found[[epochs]][[worse]])
+}
+
+after_fits <- function(measure) {
+  model <- compiled(two_layers)
+  batch <- random_batch(16, 100)
+  figures <- replicate(20, {
+    suppressMessages(fit_distributed(model, function() batch, steps_per_epoch = 100))
+    gc()
+    measure()
+  })
+  list(theirs = figures[[2]], ours = figures[[20]])
+}
+
+# The `peak` megabytes of a new session that trains 100 million weights, with its trainer, and
+# those that it still holds `after` the fit.
+large_fit <- function(distributed) {
+  session <- callr::r_bg(args = list(distributed), function(distributed) {
+    source("bench/session.R")
+    model <- compiled(\() square(10000))
+    data <- random_batch(32, 10000)
+    if (distributed) {
+      fit_distributed(
+        model,
+        data[[1]],
+        data[[2]],
+        batch_size = 16,
+        epochs = 3,
+        checkpoint = tempfile()
+      )
+    } else {
+      fit(model, data[[1]], data[[2]], batch_size = 16, epochs = 3)
+    }
+    gc()
+    sum(footprint())
+  })
+  on.exit(session$kill())
+  deadline <- now() + 600
+  peak <- 0
+  while (session$is_alive() && now() < deadline) {
+    peak <- max(peak, sum(footprint(session$as_ps_handle())))
+    Sys.sleep(0.01)
+  }
+  list(peak = peak, after = session$get_result())
+}
+
+against_fits_memory <- function(figure) {
+  list(theirs = large_fit(FALSE)[[figure]], ours = large_fit(TRUE)[[figure]])
+}

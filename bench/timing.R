@@ -1,0 +1,104 @@
+# How the benchmarks take times.
+
+now <- function() as.numeric(Sys.time())
+
+seconds_of <- function(code) {
+  began <- now()
+  force(code)
+  now() - began
+}
+
+# Runs the functions in turn, several times over. Returns the median of each.
+alternating <- function(..., runs = 3) {
+  contenders <- list(...)
+  figures <- replicate(runs, vapply(contenders, function(run) run(), 0))
+  as.list(apply(figures, 1, stats::median))
+}
+
+# Milliseconds per step in the second epoch, whose start-up is behind it. `steps` is the length
+# of an epoch, which a generator is told.
+steady <- function(fitter, model, x, ..., steps) {
+  times <- new.env()
+  clock <- callback_lambda(
+    on_epoch_begin = function(epoch, logs) times$began <- now(),
+    on_epoch_end = function(epoch, logs) times$taken <- now() - times$began
+  )
+  given <- if (is.function(x)) steps
+  suppressMessages(fitter(model, x, ..., epochs = 2, steps_per_epoch = given, callbacks = clock))
+  1000 * times$taken / steps
+}
+
+# Evaluates `code` as Keras's own way of using so many devices wants it.
+under_keras_on <- function(devices, code) {
+  if (devices == 1) {
+    return(code)
+  }
+  if (!on_jax) {
+    the_strategy$made <- the_strategy$made %||% tf$distribute$MirroredStrategy(c("CPU:0", "CPU:1"))
+    return(with(the_strategy$made$scope(), code))
+  }
+  keras$distribution$set_distribution(keras$distribution$DataParallel())
+  on.exit(keras$distribution$set_distribution(NULL))
+  code
+}
+the_strategy <- new.env()
+
+# Our time per step and fit()'s, for each number of `devices`. fit() is tried with each
+# `steps_per_execution` in `grouping`, and its best time counts.
+race <- function(build, ..., steps, our_steps = steps, grouping = 1, devices = 1:2) {
+  data <- list(...)
+  timed <- function(fitter, model, steps, ...) {
+    do.call(steady, c(list(fitter, model), data, steps = steps, ...))
+  }
+  on_devices <- function(devices) {
+    # Under MirroredStrategy, fit() fails with `steps_per_execution`.
+    rivals <- lapply(if (devices > 1 && !on_jax) 1 else grouping, function(group) {
+      model <- under_keras_on(devices, compiled(build, steps_per_execution = group))
+      function() under_keras_on(devices, timed(fit, model, steps))
+    })
+    ours <- function() timed(fit_distributed, compiled(build), our_steps, devices = devices)
+    times <- unlist(with_fleet(do.call(alternating, c(ours, rivals))))
+    data.frame(devices, ours = times[[1]], theirs = min(times[-1]))
+  }
+  do.call(rbind, lapply(devices, on_devices))
+}
+
+with_workers <- function(work, workers, steps) {
+  batch <- random_batch(16, 100)
+  run <- function(workers, steps) {
+    source <- batch_source(n = steps, workers = workers, function(i, epoch) {
+      work()
+      batch
+    })
+    function() steady(fit_distributed, compiled(two_layers), source, steps = steps)
+  }
+  with_fleet(alternating(theirs = run(0, steps[[1]]), ours = run(workers, steps[[2]])))
+}
+
+first_step <- function(fitter, build, batch) {
+  model <- compiled(build)
+  seconds_of(fitter(model, function() batch, steps_per_epoch = 1, epochs = 1))
+}
+
+# The median time per step of three fits, each on all of the session's cluster or devices.
+small_steps <- function(rows, devices) {
+  batch <- random_batch(rows, 100)
+  model <- compiled(two_layers)
+  times <- replicate(3, steady(fit_distributed, model, \() batch, devices = devices, steps = 1000))
+  stats::median(times)
+}
+
+two_workers <- function() {
+  config <- '{"cluster": {"worker": ["localhost:19731", "localhost:19732"]},
+              "task": {"type": "worker", "index": %d}}'
+  workers <- lapply(0:1, function(index) {
+    env <- c(TF_CONFIG = sprintf(config, index), KERASFLEET_SECRET = tempdir())
+    callr::r_bg(env = env, function() {
+      source("bench/session.R")
+      small_steps(rows = 8, devices = 1)
+    })
+  })
+  on.exit(lapply(workers, function(worker) worker$kill()))
+  lapply(workers, function(worker) worker$wait(300000))
+  workers[[1]]$get_result()
+}

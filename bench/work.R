@@ -1,0 +1,51 @@
+# The models and the data of the benchmarks.
+
+compiled <- function(build, ...) {
+  compile(build(), optimizer = "adam", loss = "mse", ...)
+}
+
+random_batch <- function(...) {
+  list(array(stats::runif(prod(...)), c(...)), matrix(stats::rnorm(3 * ..1), ..1))
+}
+
+two_layers <- function(input = keras_model_sequential(100)) {
+  input |>
+    layer_dense(32, activation = "relu") |>
+    layer_dense(3)
+}
+
+pooled <- function() {
+  two_layers(keras_model_sequential(c(128, 128, 3)) |> layer_global_average_pooling_2d())
+}
+
+convolutions <- function() {
+  keras_model_sequential(c(32, 32, 3)) |>
+    layer_conv_2d(32, 3, activation = "relu") |>
+    layer_conv_2d(32, 3, activation = "relu") |>
+    layer_global_average_pooling_2d() |>
+    layer_dense(3)
+}
+
+# A model with about `side` squared weights.
+square <- function(side) {
+  keras_model_sequential(side) |> layer_dense(side, kernel_initializer = "zeros") |> layer_dense(3)
+}
+
+# A fit of 150 steps, and an evaluation, of a new model.
+short_fit <- function(data, fitter = fit_distributed, evaluator = evaluate_distributed) {
+  model <- compiled(two_layers)
+  fitter(model, data[[1]], data[[2]], epochs = 3, verbose = 0)
+  evaluator(model, data[[1]], data[[2]], verbose = 0)
+}
+
+# A fixed amount of arithmetic that takes this long on a core of its own.
+computation <- function(seconds) {
+  work <- function(n) {
+    for (i in seq_len(n)) {
+      sqrt(i)
+    }
+  }
+  work(1e5)
+  n <- 2e6 * seconds / stats::median(replicate(5, seconds_of(work(2e6))))
+  function() work(n)
+}

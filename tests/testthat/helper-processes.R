@@ -8,8 +8,12 @@ wait_until <- function(condition, seconds = 90) {
   }
 }
 
-children_of <- function(pid = Sys.getpid()) {
-  ps::ps_children(ps::ps_handle(pid), recursive = TRUE)
+# ps fails if any process of the machine ends while it reads them all.
+children_of <- function(pid = Sys.getpid(), tries = 5) {
+  tryCatch(
+    ps::ps_children(ps::ps_handle(pid), recursive = TRUE),
+    os_error = function(condition) if (tries > 1) children_of(pid, tries - 1) else stop(condition)
+  )
 }
 
 trainer_of <- function(pid = Sys.getpid()) {
@@ -39,7 +43,13 @@ write_script <- function(code, path, packages = c("keras3", "kerasfleet")) {
 }
 
 child_env <- function(...) {
-  c("current", R_LIBS = paste(.libPaths(), collapse = .Platform$path.sep), TESTTHAT = "", ...)
+  c(
+    "current",
+    R_LIBS = paste(.libPaths(), collapse = .Platform$path.sep),
+    PYTHONPATH = normalizePath(testthat::test_path("fixtures", "one-backend")),
+    TESTTHAT = "",
+    ...
+  )
 }
 
 # Runs a block of code under Rscript, in a process group and a folder of its own.

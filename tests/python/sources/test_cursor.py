@@ -19,6 +19,8 @@ ROWS = 53
 
 
 class AsTheyAre:
+    preprocesses = False
+
     def from_rows(self, rows, number):
         yield from ()
         return rows

@@ -42,13 +42,14 @@ scope_with <- function(variables, values) {
 
 # Inside such a `body`: takes one step down the gradient of `objective()`, and returns its value.
 descend <- function(model, objective) {
-  weights <- model$trainable_weights
   if (!on_jax()) {
     tape <- reticulate::import("tensorflow")$GradientTape()
     with(tape, loss <- objective())
+    weights <- model$trainable_weights # That call may have built the model.
     model$optimizer$apply(tape$gradient(loss, weights), weights)
     return(loss)
   }
+  weights <- model$trainable_weights
   others <- list_of(model$non_trainable_variables)
   values_of <- function(variables) lapply(variables, function(variable) variable$value)
   pure <- function(values) {

@@ -42,7 +42,8 @@ def targets(name, rows, rng):
         return labels
     if name in ("IoU", "MeanIoU"):
         return labels[:, None].repeat(3, 1)
-    return np.eye(3, dtype="f4")[labels]
+    # A percentage of a target of 0 is in the billions, and would leave the weights to rounding.
+    return np.eye(3, dtype="f4")[labels] + 20 * ("Percentage" in name)
 
 
 def one_output_each(names):

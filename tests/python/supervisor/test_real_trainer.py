@@ -83,13 +83,11 @@ def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: None)
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda: gpus)
     monkeypatch.setattr(placement, "query_gpus", lambda _: [card])
-    monkeypatch.setattr(placement, "ProcessHost", lambda *_: "process")
     monkeypatch.setattr(placement, "ThreadHost", lambda *_: "thread")
     notices = Notices()
-    recovery = placement.place(
-        backend_of(keras.Sequential()).devices(), SETTINGS, mock.Mock(), notices
-    )
-    assert recovery.launch({}) == ("thread" if reason else "process")
+    berth = mock.Mock(launch=lambda *_: "process")
+    recovery = placement.place(backend_of(keras.Sequential()).devices(), SETTINGS, berth, notices)
+    assert recovery.launch(recovery.start, {}) == ("thread" if reason else "process")
     assert [reason in notice.text for notice in iter(notices.take, None)] == [True] * bool(reason)
 
 

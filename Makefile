@@ -1,16 +1,32 @@
 # Every target does its own set-up, through tools/with-env.
 ENV := tools/with-env
 LIB := $(CURDIR)/build/library
-# `make test-r BACKEND=jax` and the like. `make test` runs both.
+# `make test-r BACKEND=jax` and the like. `make test` and `make test-all` run both.
 BACKEND := tensorflow
 export KERAS_BACKEND = $(BACKEND)
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
-.PHONY: test lint test-python test-r check test-oldest-keras test-gpu soak demo bench install format document vignettes
+# Two at a time, the longest first.
+PARTS := r-tensorflow r-jax python-tensorflow python-jax check test-oldest-keras
+.PHONY: test test-all lint test-python test-r check test-oldest-keras test-gpu soak demo bench install format document vignettes
 
-# testthat takes longest, so the rest runs beside it.
-test: lint
-	$(MAKE) --jobs=2 --assume-old=install test-r test-python check
+test-all: install
+	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=install $(PARTS) lint
+
+# A sample of `test-all`; see CONTRIBUTING.md. These testthat files run on JAX, and the rest, with
+# those of ON_BOTH, on TensorFlow.
+ON_BOTH := bundles fit_distributed
+ON_JAX := batch_source endings fleet_map interactive recovery slurm soak
+FILES := $(patsubst tests/testthat/test-%.R,%,$(wildcard tests/testthat/test-*.R))
+test:
+	KERASFLEET_SAMPLE=true $(MAKE) test-all \
+	  FILES_jax="$(ON_BOTH) $(ON_JAX)" FILES_tensorflow="$(filter-out $(ON_JAX),$(FILES))"
+
+r-%: install
+	KERAS_BACKEND=$* NOT_CRAN=true $(RSCRIPT) tools/test.R $(foreach file,$(FILES_$*),'^$(file)$$')
+
+python-%:
+	KERAS_BACKEND=$* $(ENV) python -m pytest
 
 install:
 	@mkdir -p "$(LIB)"
@@ -22,8 +38,7 @@ lint: install
 	$(ENV) mypy
 	$(RSCRIPT) tools/lint.R
 
-test-python:
-	$(ENV) python -m pytest
+test-python: python-$(BACKEND)
 
 # `make test-r FILTER=recovery` runs the files whose names match.
 test-r: install

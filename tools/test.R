@@ -1,8 +1,9 @@
 # Runs testthat on the installed package. In CI, a skipped test is a failure.
-filter <- commandArgs(trailingOnly = TRUE)
+# With arguments, it runs the files whose names match any of them.
+filter <- paste(commandArgs(trailingOnly = TRUE), collapse = "|")
 results <- as.data.frame(testthat::test_dir(
   "tests/testthat",
-  filter = if (any(nzchar(filter))) filter[[1]],
+  filter = if (nzchar(filter)) filter,
   package = "kerasfleet",
   load_package = "installed",
   reporter = testthat::SummaryReporter$new(max_reports = 50),
@@ -12,7 +13,8 @@ bad <- results$failed > 0 | results$error
 cat("\nSeconds by file:\n")
 print(round(sort(tapply(results$real, results$file, sum), decreasing = TRUE)))
 cat(sprintf(
-  "testthat: %d passed, %d failed, %d skipped\n",
+  "testthat on %s: %d passed, %d failed, %d skipped\n",
+  Sys.getenv("KERAS_BACKEND", "tensorflow"),
   sum(!bad & !results$skipped),
   sum(bad),
   sum(results$skipped)

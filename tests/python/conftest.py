@@ -55,3 +55,14 @@ def pytest_ignore_collect(collection_path):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not (ON_JAX and item.get_closest_marker("tensorflow"))]
+    if os.environ.get("KERASFLEET_SAMPLE") == "true":
+        items[:] = sample_of(items)
+
+
+def sample_of(items):
+    """For `make test`: of each test that trains a model, only the last set of parameters."""
+    last = {item.function: item for item in items}
+    trains = {"fit", "drive", "assert_same_answer"}
+    return [
+        item for item in items if last[item.function] is item or not trains & set(vars(item.module))
+    ]

@@ -190,7 +190,8 @@ preemptible <- function(folder, pause, frame = parent.frame()) {
   start_resumable(folder, before, frame)
 }
 
-for (case in list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group", 600))) {
+signals <- list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group", 600))
+for (case in sampled(signals, 2)) {
   test_that(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
     use_keras()
     folder <- withr::local_tempdir()
@@ -217,7 +218,7 @@ for (case in list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group",
   })
 }
 
-test_that("after a fit, R handles SIGUSR1 as it did before", {
+test_in_full("after a fit, R handles SIGUSR1 as it did before", {
   script <- start_script({
     fit_here(small_model(), cycling(), steps_per_epoch = 1, devices = 1)
     cat("the moment\n")
@@ -258,7 +259,7 @@ test_that("a session that is killed in mid-epoch resumes from its timed checkpoi
   expect_identical(resumed, resumable(NULL))
 })
 
-test_that("in a cluster, the first worker's folder decides for all", {
+test_in_full("in a cluster, the first worker's folder decides for all", {
   results <- results_of(start_cluster({
     run <- function(y = numbers(40, 1), rate = 0.1, ...) {
       model <- small_model(optimizer = optimizer_sgd(rate))

@@ -59,7 +59,7 @@ test_that("two workers match one device, however their data is divided", {
   expect_equal(sapply(workers, \(worker) grepl("Epoch 2/2", worker$output())), c(TRUE, FALSE))
 })
 
-test_that("a proxy is not used, and a run inside a callback stays on its worker", {
+test_in_full("a proxy is not used, and a run inside a callback stays on its worker", {
   proxy <- paste0("http://127.0.0.1:", free_ports(3)[[3]])
   results <- results_of(start_cluster({
     Sys.setenv(grpc_proxy = !!proxy, https_proxy = !!proxy, http_proxy = !!proxy)
@@ -208,7 +208,7 @@ test_that("a worker that is killed or never arrives is named, and the others kee
   expect_match(result$absent$said, "Worker 2 of 2 did not arrive within 1 seconds")
 })
 
-test_that("across two network namespaces, a cut link ends both workers with their work", {
+test_in_full("across two network namespaces, a cut link ends both workers with their work", {
   skip_on_cran()
   withr::local_path(c("/usr/sbin", "/sbin"), action = "suffix")
   skip_if_not(
@@ -252,7 +252,7 @@ test_that("across two network namespaces, a cut link ends both workers with thei
   }
 })
 
-test_that("three workers match one device on embeddings, batch statistics and a custom step", {
+test_in_full("three workers match one device on embeddings, batch statistics and a custom step", {
   use_keras()
   build <- quote({
     set_random_seed(1)
@@ -279,7 +279,7 @@ test_that("three workers match one device on embeddings, batch statistics and a 
   expect_identical(results[[1]], results[[3]])
 })
 
-test_that("losses and metrics get the rows of all workers, even when one has run out", {
+test_in_full("losses and metrics get the rows of all workers, even when one has run out", {
   use_keras()
   shares <- list(some_batches(c(7, 1, 5, 4)), rev(some_batches(c(2, 8))))
   build <- function() {

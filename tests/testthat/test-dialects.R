@@ -62,6 +62,7 @@ test_on_tensorflow("the older keras package gives losses, metrics and statistics
     }
     summed <- function(y, pred) k_sum(k_square(y - pred)) / 10
     root <- function(y, pred) k_sqrt(k_mean(k_square(y - pred)))
+    reticulate::import("setuptools") # It provides distutils, which that package's fit() needs.
     options(warn = 2)
     for (loss in list(summed, root)) {
       model <- build(loss)

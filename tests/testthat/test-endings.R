@@ -24,7 +24,7 @@ test_that("a time limit returns the work so far, even from a generator that hang
   }
 })
 
-test_that("a time limit on one worker stops all at the same step", {
+test_in_full("a time limit on one worker stops all at the same step", {
   workers <- start_cluster({
     control <- fleet_control(time_limit = if (rank == 2) 25)
     result <- outcome_of(small_model(), cycling(), steps_per_epoch = 1e9, control = control)
@@ -118,7 +118,7 @@ test_that("a signal gets the last snapshot saved even if R never comes back", {
   expect_length(dir(file.path(script$folder, "folder"), "zip$"), 1)
 })
 
-test_that("a signal waits for a checkpoint that takes longer than its ten seconds", {
+test_in_full("a signal waits for a checkpoint that takes longer than its ten seconds", {
   script <- start_script({
     reticulate::py_run_string(paste(
       "import os, signal, time",

@@ -148,7 +148,7 @@ test_that("a dead process's item is retried, Ctrl-C keeps the rest, and a checkp
   expect_identical(started, c(1, 2, 2, 3, 4, 3, 4, 5))
 })
 
-test_that("an item that ends every process fails alone, and a killed session leaves none", {
+test_in_full("an item that ends every process fails alone, and a killed session leaves none", {
   script <- start_script(packages = "kerasfleet", {
     results <- suppressWarnings(fleet_map(1:2, \(i) if (i == 1) quit(status = 3) else i))
     saveRDS(results, "results.rds")

@@ -37,7 +37,7 @@ test_that("in a terminal, Ctrl-C gives back the prompt and the history", {
   expect_match(screen, "/500 ETA")
 })
 
-test_that("in Jupyter, the interrupt button gives back the kernel and the history", {
+test_in_full("in Jupyter, the interrupt button gives back the kernel and the history", {
   use_keras()
   run <- processx::run(
     reticulate::py_exe(),

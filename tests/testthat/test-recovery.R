@@ -52,7 +52,7 @@ fit_under_fire <- function(model, at = NULL, callbacks = NULL) {
   c(result_of(model), drawn = drawn)
 }
 
-for (name in c("strided_model", "half_precision_unet")) {
+for (name in sampled(c("strided_model", "half_precision_unet"), 1)) {
   test_that(paste("signals in training, validation and snapshots change no bit:", name), {
     use_keras()
     build <- get(name)

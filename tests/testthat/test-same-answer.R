@@ -1,5 +1,5 @@
 # KERASFLEET_FITS=1:300 runs the fits with those seeds, in place of a few.
-for (seed in eval(str2lang(Sys.getenv("KERASFLEET_FITS", "1:8")))) {
+for (seed in eval(str2lang(Sys.getenv("KERASFLEET_FITS", "sampled(1:8, 1:3)")))) {
   test_that(sprintf("random fit %d gives what fit() gives on one device", seed), {
     use_keras()
     case <- random_case(seed)

@@ -49,7 +49,7 @@ run_out_of_time <- function(slurm, folder) {
 
 saved_weights <- function(folder) flat_weights(load_model(file.path(folder, "model.keras")))
 
-test_that("a job leaves the queue at once, and resumes if cancelled or out of time", {
+test_in_full("a job leaves the queue at once, and resumes if cancelled or out of time", {
   use_keras()
   slurm <- local_slurm()
   unbroken <- example_job()

@@ -1,4 +1,5 @@
-# A case's `run` returns two figures in `unit`: `ours`, and the baseline's as `theirs`.
+# A case's `run` returns two figures in `unit`: `ours`, and the baseline's as `theirs`. It may
+# return several of each, with their own `devices`, `work` or `within`.
 #
 # A `faster` target is the least theirs / ours, and a `within` one the most ours / theirs. It is
 # `against` the baseline on the same backend, or that on the "fastest" backend. A `race` is
@@ -210,12 +211,13 @@ cases$cluster <- case(
 
 # Memory and checkpoints ----------------------------------------------------------------------
 
-cases$peak <- case("Peak memory, 100 million weights, checkpoints", "fit()", "MB", within = 2, \() {
-  against_fits_memory("peak")
-})
-
-cases$held <- case("Memory held after that fit", "fit()", "MB", within = 1, \() {
-  against_fits_memory("after")
+cases$large <- case("100 million weights, Adam, checkpoints", "fit()", "MB", \() {
+  list(
+    work = c("Peak memory, 100 million weights, checkpoints", "Memory held after that fit"),
+    within = c(2, 1),
+    theirs = large_fit(distributed = FALSE),
+    ours = large_fit(distributed = TRUE)
+  )
 })
 
 cases$frozen <- tensorflow_case(

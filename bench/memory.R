@@ -38,8 +38,8 @@ after_fits <- function(measure) {
   list(theirs = figures[[2]], ours = figures[[20]])
 }
 
-# The `peak` megabytes of a new session that trains 100 million weights, with its trainer, and
-# those that it still holds `after` the fit.
+# The peak megabytes of a new session that trains 100 million weights, with its trainer, and
+# those that it still holds after the fit.
 large_fit <- function(distributed) {
   session <- callr::r_bg(args = list(distributed), function(distributed) {
     source("bench/session.R")
@@ -67,9 +67,5 @@ large_fit <- function(distributed) {
     peak <- max(peak, sum(footprint(session$as_ps_handle())))
     Sys.sleep(0.01)
   }
-  list(peak = peak, after = session$get_result())
-}
-
-against_fits_memory <- function(figure) {
-  list(theirs = large_fit(FALSE)[[figure]], ours = large_fit(TRUE)[[figure]])
+  c(peak, session$get_result())
 }

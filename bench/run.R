@@ -17,13 +17,14 @@ on_backend <- function(backend, name) {
 measure <- function(name) {
   case <- cases[[name]]
   rows <- do.call(rbind, lapply(case$backends, on_backend, name))
-  rows$devices <- rows$devices %||% 1
-  rows <- data.frame(case[c("work", "baseline", "unit", "faster", "within", "race")], rows)
+  defaults <- c(case[c("work", "baseline", "unit", "faster", "within", "race")], devices = 1)
+  missing <- setdiff(names(defaults), names(rows))
+  rows[missing] <- defaults[missing]
   rows$ratio <- if (is.na(case$faster)) rows$ours / rows$theirs else rows$theirs / rows$ours
   rows$to_fastest <- if (case$race) ave(rows$theirs, rows$devices, FUN = min) / rows$ours else NA
   rows$against <- case$against
   judged <- if (case$against == "fastest") rows$to_fastest else rows$ratio
-  rows$met <- if (is.na(case$faster)) judged <= case$within else judged >= case$faster
+  rows$met <- if (is.na(case$faster)) judged <= rows$within else judged >= case$faster
   rows$met[rows$devices > 1] <- NA # The targets are for one device.
   cat(sprintf("\n%s, against %s, in %s\n", case$work, case$baseline, case$unit))
   shown <- c("backend", "devices", "ours", "theirs", "ratio", "to_fastest", "met")

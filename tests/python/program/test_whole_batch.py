@@ -69,7 +69,7 @@ LOSSES = built_in(losses, losses.Loss)
 COUPLED_LOSSES = {"Circle", "Dice", "Hinge", "SquaredHinge", "Tversky"}
 
 
-@pytest.mark.parametrize("coupled", [False, True])
+@pytest.mark.parametrize("coupled", [True, False])
 def test_every_built_in_loss(coupled, gathered):
     names = [name for name in LOSSES if (name in COUPLED_LOSSES) == coupled]
 

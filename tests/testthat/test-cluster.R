@@ -232,9 +232,11 @@ test_in_full("across two network namespaces, a cut link ends both workers with t
     ip("-n", spaces[[i]], "link", "set", "wire", "up")
     ip("-n", spaces[[i]], "link", "set", "lo", "up")
   }
+  # Each gets a host name of its own too, since that is where JAX's Gloo listens.
+  named <- c("unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"')
   workers <- start_cluster(
     hosts = hosts,
-    prefixes = lapply(spaces, \(space) c("ip", "netns", "exec", space)),
+    prefixes = lapply(1:2, \(i) c("ip", "netns", "exec", spaces[[i]], named, hosts[[i]])),
     {
       control <- fleet_control(worker_timeout = 3)
       result <- outcome_of(small_model(), noisy_source(200), epochs = 1e6, control = control)

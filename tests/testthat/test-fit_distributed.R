@@ -306,7 +306,7 @@ test_that("a bad model or device is refused before a batch is drawn", {
 test_that("a log gets a line for each epoch, and a console gets a bar", {
   use_keras()
   expect_output(
-    fit_here(small_model(), cycling(), steps_per_epoch = 2, epochs = 2, verbose = 2),
+    fit_here(small_model(), replaying(some_batches(c(8, 8))), epochs = 2, verbose = 2),
     "^Epoch 1/2 - 2 steps - [0-9.]+s - [0-9.e-]+ ms/step - loss: [0-9.]+\nEpoch 2/2[^\n]*$"
   )
   withr::local_options(cli.dynamic = TRUE, cli.progress_show_after = 0)

@@ -51,8 +51,9 @@ race <- function(build, ..., steps, our_steps = steps, grouping = 1, devices = 1
     do.call(steady, c(list(fitter, model), data, steps = steps, ...))
   }
   on_devices <- function(devices) {
-    # Under MirroredStrategy, fit() fails with `steps_per_execution`.
-    rivals <- lapply(if (devices > 1 && !on_jax) 1 else grouping, function(group) {
+    # On TensorFlow, `steps_per_execution` fails on two devices, and hangs on an R generator.
+    can_group <- on_jax || (devices == 1 && !is.function(data[[1]]))
+    rivals <- lapply(if (can_group) grouping else 1, function(group) {
       model <- under_keras_on(devices, compiled(build, steps_per_execution = group))
       function() under_keras_on(devices, timed(fit, model, steps))
     })

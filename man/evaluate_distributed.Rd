@@ -91,10 +91,8 @@ so.
 
 Each call of \code{fit_distributed()}, \code{evaluate_distributed()} or
 \code{predict_distributed()} starts its own trainer, a process that imports
-TensorFlow. That takes about 3 seconds, which adds up over many short calls.
-\code{control = fleet_control(isolation = "session")} avoids it, by running the
-trainer on a thread of this session. Such a trainer has only the session's
-devices, and cannot be replaced if it stalls or crashes.
+the backend. That takes about 3 seconds on TensorFlow and 1 on JAX, which adds
+up over many short calls. The calls inside \code{\link[=with_fleet]{with_fleet()}} share one trainer.
 }
 
 \section{Errors}{
@@ -114,6 +112,8 @@ error in a callback also has the class \code{kerasfleet_error_callback}.
 the same batch.
 \item \code{kerasfleet_error_temporary_folder}: loaders need \code{\link[=tempdir]{tempdir()}}, and it is
 full or read-only.
+\item \code{kerasfleet_error_process}, \code{kerasfleet_error_unfinished}: the result of an
+item of \code{\link[=fleet_map]{fleet_map()}} that lost three processes, or was interrupted.
 \item \code{kerasfleet_error_internal}: a bug in kerasfleet.
 }
 

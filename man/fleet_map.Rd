@@ -78,7 +78,7 @@ interactive session gets the list. In a script the interrupt is passed on, and
 a handler of \code{interrupt} finds the list in the condition's \code{results}.
 
 No process outlives the call. Each one imports Keras and starts a trainer,
-which together take about 8 seconds on TensorFlow and 4 on JAX.
+which together take about 10 seconds.
 }
 
 \examples{

@@ -6,7 +6,7 @@
 \alias{kerasfleet-package}
 \title{kerasfleet: Dependable Training of 'Keras' Models on Several Devices}
 \description{
-Trains 'Keras' models on several GPUs or machines from R generators, arrays and 'TensorFlow' datasets. The model is traced and trained in a supervised process that never calls back into R, so layers and losses written in R work on every replica, an interrupt or a crash costs no work, and no process is left behind.
+Trains 'Keras' models on several GPUs or machines from R generators, arrays and 'TensorFlow' datasets, on the 'TensorFlow' or 'JAX' backend. The model is traced and trained in a supervised process that never calls back into R, so layers and losses written in R work on every replica, an interrupt or a crash costs no work, and no process is left behind.
 }
 \author{
 \strong{Maintainer}: kerasfleet authors \email{kerasfleet@example.org} [copyright holder]

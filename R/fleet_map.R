@@ -163,7 +163,8 @@ warn_of_failures <- function(results, failed) {
   if (length(failed)) {
     cli::cli_warn(
       c(
-        "{length(failed)} of {length(results)} item{?s} failed: {failed}. Each has its error as its result.",
+        "{length(failed)} of {length(results)} item{?s} failed: {failed}.",
+        i = "Each has its error as its result.",
         x = "Item {failed[[1]]}: {conditionMessage(results[[failed[[1]]]])}"
       ),
       class = c("kerasfleet_warning_items", "kerasfleet_warning"),

@@ -16,7 +16,8 @@ check_temporary_folder <- function(folder, call = NULL, parent = NULL) {
   if (!has_room(if (dir.exists(folder)) folder else dirname(folder))) {
     cli::cli_abort(
       c(
-        "The temporary folder {.file {tempdir()}} is full or read-only, and child processes need it.",
+        "The temporary folder {.file {tempdir()}} is full or read-only, and child
+         processes need it.",
         i = "Free some space there, or start R with {.envvar TMPDIR} set to a folder that has room."
       ),
       class = error_class("temporary_folder"),

@@ -20,10 +20,12 @@ open_map_checkpoint <- function(map, folder, settings) {
     sprintf("item-%d-%s.rds", seq_along(hashes), hashes)
   )
   map$outcomes <- lapply(map$files, read_outcome)
-  found <- sum(lengths(map$outcomes) > 0)
   if (length(dir(folder, "^item-.*[.]rds$"))) {
-    text <- cli::pluralize(
-      "The checkpoint in {folder} has {found} of this call's {length(hashes)} result{?s}."
+    text <- sprintf(
+      "The checkpoint in %s has the results of %d of this call's %d items.",
+      folder,
+      sum(lengths(map$outcomes) > 0),
+      length(hashes)
     )
     signal_notice(list(what = "message", kind = "resume", text = text))
   }

@@ -18,7 +18,7 @@ share_devices <- function(devices, each, gpus = visible_gpus(), call = caller_en
   if (kind == "GPU" && anyNA(cards)) {
     abort_argument(
       c(
-        "{.arg devices} asks for {names[is.na(cards)]}, but the session has {length(gpus)} GPU{?s}.",
+        "{.arg devices} asks for {names[is.na(cards)]}, but R sees {length(gpus)} GPU{?s}.",
         i = "{.fn fleet_doctor} lists the devices."
       ),
       call = call

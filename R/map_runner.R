@@ -35,8 +35,8 @@ send_item <- function(runner, map, item) {
     keras = if (isNamespaceLoaded("keras") && !isNamespaceLoaded("keras3")) "keras" else "keras3",
     python = if (!nzchar(Sys.getenv("RETICULATE_PYTHON"))) reticulate::py_require()$packages
   )
-  arguments <- list(run = run_item, order = order)
-  runner$answer <- mirai::mirai(run(order), .args = arguments, .compute = runner$profile)
+  arguments <- list(run_item = run_item, order = order)
+  runner$answer <- mirai::mirai(run_item(order), .args = arguments, .compute = runner$profile)
   runner$item <- item
 }
 

@@ -34,7 +34,8 @@ under_keras_on <- function(devices, code) {
     return(code)
   }
   if (!on_jax) {
-    the_strategy$made <- the_strategy$made %||% tf$distribute$MirroredStrategy(c("CPU:0", "CPU:1"))
+    mirrored <- reticulate::import("tensorflow")$distribute$MirroredStrategy
+    the_strategy$made <- the_strategy$made %||% mirrored(c("CPU:0", "CPU:1"))
     return(with(the_strategy$made$scope(), code))
   }
   keras$distribution$set_distribution(keras$distribution$DataParallel())

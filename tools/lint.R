@@ -1,7 +1,8 @@
-# Lints all R code, tests and scripts included, with the names that the tests can see.
+# Lints all R code, tests and scripts included, with the names that those can see.
 library(testthat)
 suppressPackageStartupMessages(library(keras3))
-for (helper in Sys.glob("tests/testthat/helper-*.R")) {
+benchmarks <- sprintf("bench/%s.R", c("cases", "work", "timing", "memory"))
+for (helper in c(benchmarks, Sys.glob("tests/testthat/helper-*.R"))) {
   source(helper)
 }
 self <- super <- tape <- NULL # Keras's classes provide these.

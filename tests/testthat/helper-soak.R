@@ -173,7 +173,7 @@ soak_wait <- function(run, ready) {
     }
     unlink(file.path(run$folder, "reached"))
     run$workers <- start_cluster(
-      result <- soak_fit(),
+      assign("result", soak_fit()),
       size = run$size,
       folder = run$folder,
       frame = run$frame

@@ -9,7 +9,7 @@ python_threads_named <- function(name) {
 evaluate_here <- function(...) evaluate_distributed(..., devices = 1, control = on_thread())
 
 # On JAX, evaluate() inside fit() is an error of Keras's, so there is nothing to compare with.
-test_on_tensorflow("a run in a callback disturbs the fit no more than evaluate() does under fit()", {
+test_on_tensorflow("a run in a callback disturbs no more than evaluate() does under fit()", {
   use_keras()
   batches <- some_batches(rep(4, 6))
   held_out <- some_batches(c(3, 3))

@@ -43,7 +43,7 @@ test_that("calls share a trainer, with a cold call's results whatever it has run
   expect_identical(traces_of_fits(), before)
 })
 
-test_that("a call with other devices gets another trainer, and a failed call leaves nothing in it", {
+test_that("other devices get another trainer, and a failed call leaves nothing in one", {
   use_keras()
   batches <- some_batches()
   reference <- train_on_each(small_model(), batches)

@@ -180,6 +180,7 @@ def test_mixed_float16_with_the_default_loss_scale(devices):
     assert int(model.optimizer.iterations) == int(reference.optimizer.iterations) > 0
 
 
+@pytest.mark.tensorflow  # On JAX these batches do not overflow, so the scale never changes.
 def test_a_model_that_is_built_by_the_fit_follows_the_loss_scale():
     def build():
         model = keras.Sequential([layers.Dense(2, dtype="mixed_float16")])

@@ -110,7 +110,9 @@ def test_every_built_in_metric():
         model.compile("sgd", dict.fromkeys(names, lambda y, p: p[:, 0]), metrics=each)
         return model
 
-    assert_same_answer(build, batches_for(names, weighted=False), 2)
+    batches = batches_for(names, weighted=False)
+    # JAX compiles this large step again for each number of rows.
+    assert_same_answer(build, batches[:1] * 2 if ON_JAX else batches, 2)
 
 
 @pytest.mark.tensorflow
@@ -157,7 +159,9 @@ def test_a_function_that_couples_rows_as_loss_and_as_metric(name):
 
 
 @pytest.mark.parametrize(
-    "reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight", None]
+    "reduction",
+    # JAX cannot differentiate a loss that is left unreduced.
+    ["sum_over_batch_size", "sum", "mean_with_sample_weight", *([] if ON_JAX else [None])],
 )
 def test_a_coupled_loss_with_weights(reduction):
     class Pairs(losses.Loss):
@@ -193,7 +197,7 @@ def test_a_metric_that_is_no_sum():
             self.worst.assign(ops.maximum(self.worst, ops.max(y_pred - y_true)))
 
         def result(self):
-            return self.worst
+            return self.worst.value if ON_JAX else self.worst
 
     assert_same_answer(lambda: dense(metrics=[Worst()]), regression(), 3)
 

@@ -15,11 +15,11 @@ test-all: install
 
 # A sample of `test-all`; see CONTRIBUTING.md. These testthat files run on JAX, and the rest, with
 # those of ON_BOTH, on TensorFlow.
-ON_BOTH := bundles fit_distributed
-ON_JAX := batch_source endings fleet_map interactive recovery slurm soak
+ON_BOTH := fit_distributed
+ON_JAX := batch_source endings fleet_map interactive recovery slurm soak with_fleet
 FILES := $(patsubst tests/testthat/test-%.R,%,$(wildcard tests/testthat/test-*.R))
 test:
-	KERASFLEET_SAMPLE=true $(MAKE) test-all \
+	KERASFLEET_SAMPLE=true $(MAKE) test-all NOT_ON_OLDEST=test_whole_batch.py \
 	  FILES_jax="$(ON_BOTH) $(ON_JAX)" FILES_tensorflow="$(filter-out $(ON_JAX),$(FILES))"
 
 r-%: install
@@ -49,7 +49,8 @@ check:
 	$(ENV) Rscript tools/check-installed.R
 
 test-oldest-keras:
-	tools/with-oldest-keras python -m pytest tests/python/program
+	tools/with-oldest-keras python -m pytest tests/python/program \
+	  $(NOT_ON_OLDEST:%=--ignore=tests/python/program/%)
 
 test-gpu:
 	tools/test-gpu

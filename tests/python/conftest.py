@@ -62,9 +62,9 @@ def pytest_collection_modifyitems(items):
 def sample_of(items):
     """For `make test`: of each test that trains a model, only the last set of parameters.
 
-    The many small models of program/ are left out on JAX, which is slow to compile them.
+    JAX is slow to compile the many small models, so it gets only the tests that are its own.
     """
-    items = [item for item in items if not (ON_JAX and item.path.parent.name == "program")]
+    items = [item for item in items if not ON_JAX or item.path.parent.name == "jax_backend"]
     last = {item.function: item for item in items}
     trains = {"fit", "drive", "assert_same_answer"}
     return [

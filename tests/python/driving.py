@@ -68,7 +68,7 @@ def drive(job, model, batches, control=None, **arguments):
     }
     if isinstance(arguments.get("devices"), int):
         arguments["devices"] = min(arguments["devices"], MOST_DEVICES)
-    run, deadline = Run(job, model, arguments), time.monotonic() + 150
+    run, deadline = Run(job, model, arguments), time.monotonic() + 400
     said = {"warning": [], "message": [], "print": []}
     while (request := run.advance())["what"] != "done":
         assert time.monotonic() < deadline

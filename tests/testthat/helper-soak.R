@@ -173,7 +173,7 @@ soak_wait <- function(run, ready) {
     }
     unlink(file.path(run$folder, "reached"))
     run$workers <- start_cluster(
-      assign("result", soak_fit()),
+      result <- soak_fit(), # nolint: object_usage_linter. The worker saves it.
       size = run$size,
       folder = run$folder,
       frame = run$frame

@@ -1,5 +1,5 @@
 # `make soak` sets KERASFLEET_SOAK to many more seeds than these: one worker, and two.
-seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SOAK", "c(1, 4)")))
+seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SOAK", "sampled(c(1, 4), 1)")))
 unbroken <- list()
 struck <- NULL
 

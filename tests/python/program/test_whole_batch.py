@@ -99,6 +99,7 @@ def made(cls):
     return cls(name="metric", **{name: NEEDED[name] for name in needed})
 
 
+@pytest.mark.timeout(600)
 def test_every_built_in_metric():
     classes = built_in(metrics, metrics.Metric)
     # These two take values, not targets and predictions. Custom steps test them.

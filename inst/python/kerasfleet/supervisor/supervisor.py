@@ -215,15 +215,14 @@ class Supervisor:
                 entry.answer(done.result)
 
     def _account(self, command: Command, done: Done, batches: int) -> None:
-        if self._watchdog.is_startup(command):
-            self.stopwatch.skip()
-        else:
-            self.stopwatch.count(batches, done.seconds)
         if isinstance(command, Start):
             self.effort.starting += done.seconds
         if self._watchdog.warm:
             self.effort.idle += done.idle
-        if not self._watchdog.is_startup(command):
+        if self._watchdog.is_startup(command):
+            self.stopwatch.skip()
+        else:
+            self.stopwatch.count(batches, done.seconds)
             if isinstance(command, RunStep):
                 self.effort.computing += done.seconds
                 self.step_seconds[command.step] = done.seconds / batches

@@ -28,34 +28,56 @@ describe_code <- function(value, depth = 0) {
   }
 }
 
-# The names that `code` reads and never binds or assigns. `a$b` gives `c("a", "b")`, so that a
-# change to another field of `a` does not count.
+# The variables from outside that `code` may read, each as a path. `a$b` gives `c("a", "b")`, so
+# that a change to another field of `a` does not count. One that `code` sets with `<<-` is left
+# out, since a fit changes it.
 outer_names <- function(code) {
   found <- new.env(parent = emptyenv())
-  walk <- function(code) {
-    if (is.symbol(code)) {
-      found$read <- c(found$read, as.character(code))
-    } else if (rlang::is_call(code, "$") && is.symbol(code[[2]]) && is.symbol(code[[3]])) {
-      found$fields <- c(found$fields, list(c(as.character(code[[2]]), as.character(code[[3]]))))
-    } else if (rlang::is_call(code, c("$", "@"))) {
-      walk(code[[2]])
-    } else if (!rlang::is_call(code, c("::", ":::")) && (is.call(code) || is.pairlist(code))) {
-      found$bound <- c(found$bound, bound_by(code))
-      lapply(as.list(code), walk)
+  # Goes through `code` in the order in which it runs. Returns the names that are then `local`.
+  walk <- function(code, local) {
+    if (length(path <- as_path(code))) {
+      found$paths <- c(found$paths, if (!path[[1]] %in% local) list(path))
+      return(local)
     }
+    if (!is.call(code)) {
+      return(local)
+    }
+    parts <- as.list(code)
+    switch(
+      if (is.symbol(code[[1]])) as.character(code[[1]]) else "",
+      `::` = ,
+      `:::` = local,
+      `$` = ,
+      `@` = walk(code[[2]], local),
+      `function` = {
+        lapply(c(as.list(code[[2]]), parts[3]), walk, c(local, names(code[[2]])))
+        local
+      },
+      `if` = {
+        local <- walk(code[[2]], local)
+        intersect(walk(code[[3]], local), walk(parts[4][[1]], local))
+      },
+      `for` = walk(code[[4]], c(walk(code[[3]], local), all.vars(code[[2]]))),
+      `%<-%` = c(walk(code[[3]], local), all.vars(code[[2]])),
+      `<-` = ,
+      `=` = ,
+      `<<-` = {
+        name <- utils::head(all.vars(code[[2]]), 1)
+        found$set <- c(found$set, if (rlang::is_call(code, "<<-")) name)
+        c(walk(if (is.call(code[[2]])) code[[2]], walk(code[[3]], local)), name)
+      },
+      Reduce(function(local, i) walk(code[[i]], local), seq_along(code), local)
+    )
   }
-  walk(code)
-  Filter(function(path) !path[[1]] %in% c("", found$bound), unique(c(found$read, found$fields)))
+  walk(code, "")
+  Filter(function(path) !path[[1]] %in% found$set, unique(found$paths))
 }
 
-bound_by <- function(code) {
-  if (rlang::is_call(code, "function")) {
-    return(names(code[[2]]))
-  }
-  if (rlang::is_call(code, c("<-", "=", "<<-", "for"))) {
-    utils::head(all.vars(code[[2]]), 1)
-  } else if (rlang::is_call(code, "%<-%")) {
-    all.vars(code[[2]])
+as_path <- function(code) {
+  if (is.symbol(code)) {
+    as.character(code)
+  } else if (rlang::is_call(code, "$") && is.symbol(code[[2]]) && is.symbol(code[[3]])) {
+    c(as.character(code[[2]]), as.character(code[[3]]))
   }
 }
 

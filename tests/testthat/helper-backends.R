@@ -1,13 +1,6 @@
 # The same files test both backends: `make test-r BACKEND=jax`.
 on_jax <- function() Sys.getenv("KERAS_BACKEND") == "jax"
 
-# For what only TensorFlow has. Not a skip, since CI takes a skip for a failure.
-test_on_tensorflow <- function(description, code) {
-  if (!on_jax()) {
-    rlang::inject(testthat::test_that(!!description, !!substitute(code)), parent.frame())
-  }
-}
-
 # Makes a `train_step` or `test_step` from `body(model, data)`, which changes variables in place.
 # Model() gives each method another environment, so `body` is put into the code.
 as_step <- function(body) {

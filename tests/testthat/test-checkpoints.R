@@ -162,6 +162,23 @@ test_that("a function's description ignores its layout, its locals and what it c
   expect_false(identical(described(code, helper = \(x) x, flags = list(k = 2)), first))
 })
 
+test_that("a function's description has an outer variable whose name is also used inside", {
+  uses_outer <- function(text) {
+    described <- lapply(1:2, \(k) describe_code(eval(str2lang(text), list(k = k), baseenv())))
+    !identical(described[[1]], described[[2]])
+  }
+  expect_true(uses_outer("function(y) k * sapply(y, function(k) k)"))
+  expect_true(uses_outer("function(y) { twice <- function() k <- 2; y * k }"))
+  expect_true(uses_outer("function(y) { k <- k / 2; y * k }"))
+  expect_true(uses_outer("function(y) { k[2] <- 1; y[, 1] * k }"))
+  expect_true(uses_outer("function(y) { if (anyNA(y)) k <- 0; y * k }"))
+  expect_true(uses_outer("function(y, by = k) y * by"))
+  expect_false(uses_outer("function(y) { if (anyNA(y)) k <- 0 else k <- 1; y * k }"))
+  expect_false(uses_outer("function(y) { k <- 3; sapply(y, function(i) i * k) }"))
+  expect_false(uses_outer("function(y) { for (k in 1:2) y <- y * k; y$k }"))
+  expect_false(uses_outer("function(y) { c(k, m) %<-% y; k }"))
+})
+
 # A script with the fit of resumable(), which calls the quoted function `before` for each batch.
 start_resumable <- function(folder, before, frame = parent.frame()) {
   start_script(folder = folder, frame = frame, {

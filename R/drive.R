@@ -121,6 +121,9 @@ interruptibly <- function(state, code, request = NULL) {
     }),
     interrupt = function(condition) state$run$stop("interrupted"),
     error = function(condition) {
+      if (state$run$stop_if_interrupted()) {
+        return(NULL)
+      }
       if (!is.null(request)) {
         condition <- generator_error(request$name, request$number, condition, call = state$call)
       }
@@ -135,6 +138,9 @@ draw_several <- function(state, request) {
   drawn <- new.env(parent = emptyenv())
   drawn$batches <- list()
   interruptibly(state, state$suppliers[[request$source]]$draw_several(request, drawn), request)
+  if (!is.null(drawn$error)) {
+    state$run$stop_if_interrupted()
+  }
   drawn$batches
 }
 

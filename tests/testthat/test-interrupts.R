@@ -120,6 +120,56 @@ frozen_fit <- function(frame = parent.frame()) {
   script
 }
 
+test_that("a Ctrl-C that the user's code turns into an error is still a Ctrl-C", {
+  script <- start_script({
+    # As reticulate does, if the interrupt lands while it looks up an object's classes.
+    garbling <- function() {
+      tryCatch(
+        {
+          tools::pskill(Sys.getpid(), tools::SIGINT)
+          wait_until(\() FALSE, 30)
+        },
+        interrupt = identity
+      )
+    }
+    failing <- function() {
+      garbling()
+      stop("Could not build the class attribute.")
+    }
+    # `at` says what the generator does before some of its batches.
+    ending <- function(at = list(), ...) {
+      batches <- cycling()
+      drawn <- 0
+      generator <- function() {
+        (at[[as.character(drawn <<- drawn + 1)]] %||% list)()
+        batches()
+      }
+      model <- small_model()
+      control <- on_thread(on_interrupt = "return")
+      ended <- outcome_of(model, generator, steps_per_epoch = 300, ..., control = control)
+      stopifnot(steps_taken(model) == ended$report$steps)
+      c(ended$report$status, ended$class)
+    }
+    endings <- list(
+      first = ending(list(`1` = failing)),
+      in_bundle = ending(list(`299` = failing)),
+      callback = ending(callbacks = callback_lambda(on_epoch_end = \(...) failing())),
+      later = ending(list(`1` = garbling, `200` = \() stop("An error of its own.")))
+    )
+    saveRDS(endings, "result.rds")
+  })
+  expect_script_succeeds(script)
+  expect_identical(
+    script$read("result.rds"),
+    list(
+      first = "interrupted",
+      in_bundle = "interrupted",
+      callback = "interrupted",
+      later = c("failed", "kerasfleet_error_generator")
+    )
+  )
+})
+
 test_that("a second Ctrl-C stops at once with the last snapshot, and stops a script", {
   script <- frozen_fit()
   trainer <- trainer_of(script$pid)

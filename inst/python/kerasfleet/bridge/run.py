@@ -87,7 +87,17 @@ class Run:
         try:
             self._answer = self._request.function()
         except Exception as error:
-            self._thrown = error
+            if not self.stop_if_interrupted():
+                self._thrown = error
+
+    def stop_if_interrupted(self) -> bool:
+        """For an error in the user's code. Returns whether it is taken for an interrupt instead.
+
+        reticulate and other libraries can turn an interrupt that lands inside them into an error.
+        """
+        if interrupted := self._watcher.user_code_was_interrupted():
+            self.stop(Status.INTERRUPTED.value)
+        return interrupted
 
     def stop(self, status: str, reason: str = "") -> None:
         if Status(status) is Status.FAILED:

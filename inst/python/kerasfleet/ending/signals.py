@@ -1,4 +1,4 @@
-"""Hears of a scheduler's signal at once, while a Python handler would wait for R to call Python.
+"""Hears of a signal at once, while a Python handler would wait for R to call Python.
 
 Python writes the number of each signal to a socket. So does a fork of the session, such as
 mclapply() makes, since it inherits the handler. Only Linux says who wrote, so only there is the
@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import selectors
 import signal
 import socket
 import struct
 import sys
 from collections.abc import Iterator
 
-from kerasfleet import posix
-from kerasfleet.channel import hang_up
+from kerasfleet.channel import hang_up, wait_for
 
 _CREDENTIALS = struct.Struct("iII")  # process, user and group
 
@@ -24,6 +24,7 @@ _CREDENTIALS = struct.Struct("iII")  # process, user and group
 class SignalSocket:
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
         self._writer.setblocking(False)
 
     @contextlib.contextmanager
@@ -35,23 +36,28 @@ class SignalSocket:
                 stack.callback(signal.set_wakeup_fd, before)
             yield
 
-    def receive(self, timeout: float) -> set[int] | None:
-        """The scheduler's signals that the session has got, or None after `hang_up`."""
-        self._reader.settimeout(timeout)
-        try:
-            if not self._reader.recv(1, socket.MSG_PEEK):
-                return None
-        except TimeoutError:
-            return set()
-        numbers, extras, *_ = self._reader.recvmsg(4096, socket.CMSG_SPACE(_CREDENTIALS.size))
-        writer, *_ = _CREDENTIALS.unpack(extras[0][2])
-        if writer == os.getpid():
-            return set(numbers) & set(posix.SCHEDULER_SIGNALS)
-        if signal.SIGTERM in numbers and writer > 0:
-            # The fork should have ended, and would have, but for the handler that it got from us.
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(writer, signal.SIGKILL)
-        return set()
+    def wait(self, timeout: float) -> bool:
+        """Waits for a signal. Returns False after `hang_up`."""
+        wait_for({self._reader: selectors.EVENT_READ}, timeout)
+        with contextlib.suppress(BlockingIOError):
+            return bool(self._reader.recv(1, socket.MSG_PEEK))
+        return True
+
+    def take(self) -> set[int]:
+        """The signals that the session has got since the last call."""
+        own: set[int] = set()
+        with contextlib.suppress(BlockingIOError):
+            while self._reader.recv(1, socket.MSG_PEEK):
+                room = socket.CMSG_SPACE(_CREDENTIALS.size)
+                numbers, extras, *_ = self._reader.recvmsg(4096, room)
+                writer, *_ = _CREDENTIALS.unpack(extras[0][2])
+                if writer == os.getpid():
+                    own.update(numbers)
+                elif signal.SIGTERM in numbers and writer > 0:
+                    # The fork would have ended, but for the handler that it got from us.
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(writer, signal.SIGKILL)
+        return own
 
     def hang_up(self) -> None:
         hang_up(self._writer)

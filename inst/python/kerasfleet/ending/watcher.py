@@ -41,6 +41,9 @@ class Watcher:
         self._switching = threading.Lock()  # between the user's code and the core
         self._has_interrupted = self._owes_interrupt = False
         self._named: set[str] = set()
+        self._signals: SignalSocket | None = None
+        self._hearing = threading.Lock()
+        self._interrupted_at = -math.inf
 
     @property
     def is_nested(self) -> bool:
@@ -57,7 +60,7 @@ class Watcher:
         handler = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
         self._outer = handler if isinstance(handler, Watcher) else None
         with contextlib.ExitStack() as stack:
-            signals = stack.enter_context(contextlib.closing(SignalSocket()))
+            signals = self._signals = stack.enter_context(contextlib.closing(SignalSocket()))
             thread = threading.Thread(target=self._watch, args=(signals,), daemon=True)
             thread.start()
             stack.callback(thread.join, 2)
@@ -81,6 +84,13 @@ class Watcher:
             left, self._user_code = self._user_code, None
         return left
 
+    def user_code_was_interrupted(self) -> bool:
+        """Whether an interrupt has come since R began to run it."""
+        if self._user_code is None or self._signals is None:
+            return False
+        self._hear(self._signals)
+        return self._interrupted_at >= self._user_code[1]
+
     def claims_interrupt(self) -> bool:
         """Whether the interrupt that R has just taken was this thread's, and not the user's."""
         owed, self._owes_interrupt = self._owes_interrupt, False
@@ -95,9 +105,8 @@ class Watcher:
 
     def _watch(self, signals: SignalSocket) -> None:
         written_at = -math.inf
-        while (numbers := signals.receive(_TICK)) is not None:
-            for number in numbers:
-                self.take(number)
+        while signals.wait(_TICK):
+            self._hear(signals)
             self._break_into_user_code()
             self._report_slow_user_code()
             if not self.writing.acquire(blocking=False):
@@ -109,6 +118,14 @@ class Watcher:
                     self._rescue()
                 os._exit(128 + self.signal)
             self.writing.release()
+
+    def _hear(self, signals: SignalSocket) -> None:
+        with self._hearing:
+            for number in signals.take():
+                if number == signal.SIGINT:
+                    self._interrupted_at = time.monotonic()
+                elif number in posix.SCHEDULER_SIGNALS:
+                    self.take(number)
 
     def _break_into_user_code(self) -> None:
         with self._switching:

@@ -21,7 +21,7 @@ session_supplier <- function(draw) {
   list(open = do_nothing, draw = draw, close = do_nothing)
 }
 
-seconds_per_bundle <- 0.05
+seconds_per_bundle <- 0.2 # as often as the progress bar moves
 
 # A generator's supplier also has `draw_several(request, drawn)`, which saves crossings between
 # R and Python by adding up to `request$count` batches to the list `drawn$batches`. An error

@@ -17,7 +17,8 @@
 #' * `incidents`: a data frame of each failure's `step`, `kind`, `evidence` and
 #'   `remedy`.
 #' * `timing`: the seconds that went to `startup` (tracing and restarts too),
-#'   waiting for `input`, `computing`, `snapshots` and `callbacks`.
+#'   waiting for `input`, `computing`, `snapshots` (checkpoints too) and
+#'   `callbacks`.
 #' * `devices`: the devices in use at the end.
 #' * `history`: the epochs that were finished.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")

@@ -14,6 +14,7 @@ ANY_BACKEND = {
     "test_bit_for_bit.py",
     "test_resuming.py",
     "test_same_answer.py",
+    "test_snapshots.py",
     "test_whole_batch.py",
 }
 

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol
 
-import numpy as np
+from kerasfleet.values import aligned_empty
 
 _COUNT = struct.Struct("<QQ")  # bytes in the first frame, number of further frames
 _LARGE = 1 << 16
@@ -68,6 +68,7 @@ class Channel:
         self.closed = False
         self.bytes_read = 0
         self.bytes_sent = 0
+        self.receiving_seconds = 0.0  # from the first to the last byte of each message, summed
         self._codec = codec
         self._outbox: deque[memoryview] = deque()
         self._inbox: list[Any] = []
@@ -157,14 +158,15 @@ class Channel:
         header = memoryview(bytearray(_COUNT.size))
         while True:
             yield header
-            self._in_message = True
+            self._in_message, began = True, time.monotonic()
             size, more = _COUNT.unpack(header)
             body = memoryview(bytearray(8 * more + size))
             yield body
             frames = [body[8 * more :]]
             for length in struct.unpack_from(f"<{more}Q", body):
-                frames.append(np.empty(length, np.uint8).data)
+                frames.append(aligned_empty((length,), "uint8").data)
                 yield frames[-1]
+            self.receiving_seconds += time.monotonic() - began
             self._inbox.append(self._codec.decode(frames))
             self._in_message = False
             del body, frames

@@ -1,8 +1,9 @@
-"""How the replicas' copies of a variable relate to the session's one value."""
+"""Arrays, and how the replicas' copies of a variable relate to the session's one value."""
 
 from __future__ import annotations
 
 import enum
+import math
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,20 @@ Array = npt.NDArray[Any]
 Copies = tuple[Array, ...]
 """A variable's value: one array for each replica, or a single merged one."""
 
+ALIGNMENT = 64  # bytes; TensorFlow and JAX copy an array that is not aligned.
+
 
 class Role(enum.Enum):
     SHARED = "shared"  # weights, optimizer slots, seeds: the same on every replica
     SUMMED = "summed"  # metric state: each replica holds its part
     AVERAGED = "averaged"  # batch statistics: each replica holds its own
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
 
 
 def same(left: Array, right: Array) -> bool:

@@ -33,7 +33,7 @@ class FakeTrainer:
     """A host and its channel in one. It carries out a command only when told to `work`."""
 
     busy = False
-    bytes_read = bytes_sent = 0
+    bytes_read = bytes_sent = receiving_seconds = 0
 
     def __init__(self, feed):
         self.channel, self.closed, self.stalled = self, False, False

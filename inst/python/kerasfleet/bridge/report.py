@@ -38,7 +38,7 @@ def _timing(job: Job, began: float) -> dict[str, float]:
     effort, total = job.engine.effort, time.monotonic() - began
     parts = {
         "computing": effort.computing,
-        "snapshots": effort.snapshots,
+        "snapshots": effort.snapshots + job.engine.keeping_seconds,
         "callbacks": job.callbacks.seconds,
     }
     left = max(0.0, total - sum(parts.values()))

@@ -28,6 +28,9 @@ from kerasfleet.supervisor.supervisor import Effort, Incident, Supervisor
 from kerasfleet.values import Copies, Role
 
 _DATASET_SLICE = 0.001  # A dataset's call of R is only served when a wait ends.
+# A smaller snapshot is held beside the model until the pass ends. A generator that calls the
+# model then gets the same weights, whenever snapshots happen to be taken.
+_LARGE_SNAPSHOT_BYTES = 1 << 28
 
 
 class Engine:
@@ -55,6 +58,8 @@ class Engine:
         self._loaded: set[str] = set()  # the keys of the variables that the trainer has
         self._last_runs: dict[Kind, RunStep] = {}
         self._yielded_at = time.monotonic()
+        self._snapshots_in_model = 0
+        self.keeping_seconds = 0.0  # of the session's, on writing snapshots anywhere
 
     # What has happened so far
 
@@ -209,6 +214,10 @@ class Engine:
             self._snapshots.retake()
             yield from self._restarts.recover(diagnosis)
         self._snapshots.collect()
+        is_new = self._snapshots.count > self._snapshots_in_model
+        if is_new and self._snapshots.latest_bytes >= _LARGE_SNAPSHOT_BYTES:
+            self.update_model()
+            self.announce_snapshot()  # Those who keep it can now share the model's memory.
         for function in self._at_polls:
             function()
         if time.monotonic() > self._yielded_at + SLICE:
@@ -259,12 +268,14 @@ class Engine:
 
     def update_model(self) -> None:
         """Writes the snapshot into the session's model."""
-        state = self._program.state
+        state, began = self._program.state, time.monotonic()
         for key, copies in self.snapshot().items():
             if len(copies) > 1 or copies[0] is not state.known[key]:
                 state.write({key: copies})
                 if len(copies) == 1:
                     self._supervisor.log.share(copies, (state.known[key],), key)
+        self._snapshots_in_model = self._snapshots.count
+        self.keeping_seconds += time.monotonic() - began
 
     def push_changes(self, rebuilt: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. They may have `rebuilt` its steps."""

@@ -23,6 +23,8 @@ class Snapshots:
     ) -> None:
         self.pending: list[Entry] = []
         self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
+        self.count = 0
+        self.latest_bytes = 0  # that the trainer sent for it
         self._deadline = float("inf")
         self._subscribers: list[Callable[[], None]] = []
         self._supervisor = supervisor
@@ -30,7 +32,6 @@ class Snapshots:
         self._team = team
         self._roles = roles
         self._offered = False
-        self._count = 0
         self._committed_at = time.monotonic()
 
     def subscribe(self, function: Callable[[], None]) -> None:
@@ -66,7 +67,7 @@ class Snapshots:
             assert isinstance(reading, Reading)
             own = {k: v for k, v in reading.values.items() if self._roles[k] is not Role.SHARED}
             self._offered = True
-            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self._count}")
+            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self.count}")
 
     def retake(self) -> None:
         """Asks a new trainer again, since its results may differ from the old one's."""
@@ -88,6 +89,7 @@ class Snapshots:
         if read.result.step is not None:
             sums = (np.asarray(np.sum(output, axis=0)) for output in zip(*outputs, strict=True))
             self.latest = Reading({}, read.result.step, tuple(sums))
-        self._count += 1
+        self.count += 1
+        self.latest_bytes = sum(copies[0].nbytes for copies in read.result.values.values())
         self._committed_at = time.monotonic()
         self.announce()

@@ -10,16 +10,14 @@ import functools
 import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
-from kerasfleet.values import Array
+from kerasfleet.values import Array, aligned_empty
 
 _TILE_BYTES = 1 << 17
 _NARROWEST_TILE = 16
 _BYTES_PER_THREAD = 1 << 23
-_ALIGNMENT = 64  # TensorFlow and JAX copy an array that is not aligned.
 
 
 def in_column_order(array: Array) -> bool:
@@ -54,10 +52,3 @@ def in_row_order(array: Array) -> Array:
 def _places(shape: tuple[int, ...]) -> Array:
     """For each value of one row, in row order, its place in column order."""
     return np.arange(math.prod(shape)).reshape(shape, order="F").ravel()
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + size].view(dtype).reshape(shape)

@@ -15,11 +15,10 @@ from kerasfleet import posix
 from kerasfleet.errors import TrainerError
 from kerasfleet.feed.reorder import in_column_order
 from kerasfleet.protocol import Block, Cell, Ticket
-from kerasfleet.values import Array
+from kerasfleet.values import ALIGNMENT, Array
 
 _SMALLEST_BLOCK = 1 << 22
 _BLOCK_UNIT = 1 << 16  # a multiple of every platform's mapping granularity
-_ALIGNMENT = 64
 
 # Reordering a large array is slow, so the session leaves that to the trainer's prefetch.
 _REORDER_BELOW = 1 << 17
@@ -77,7 +76,7 @@ class Feed:
             len(texts[i]) if i in texts else array.size * np.dtype(dtypes[i]).itemsize
             for i, array in enumerate(arrays)
         ]
-        total = sum(_round_up(size, _ALIGNMENT) for size in sizes)
+        total = sum(_round_up(size, ALIGNMENT) for size in sizes)
         block, offset = self._allocate(total)
         cells = []
         for i, array in enumerate(arrays):
@@ -90,7 +89,7 @@ class Feed:
                 with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
                     np.copyto(self._blocks.view(block, cell), array, casting="unsafe")
             cells.append(cell)
-            offset += _round_up(cell.size, _ALIGNMENT)
+            offset += _round_up(cell.size, ALIGNMENT)
         return Ticket(block, tuple(cells), total)
 
     def view(self, ticket: Ticket, index: int) -> Array:

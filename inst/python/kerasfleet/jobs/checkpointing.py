@@ -129,6 +129,7 @@ class Checkpointer:
         """A failure is only a warning while the fit can go on and try again."""
         if self._folder is None or self._unwritten is None:
             return
+        began = time.monotonic()
         try:
             with self._context.writing:
                 self._folder.write(self._unwritten)
@@ -141,6 +142,7 @@ class Checkpointer:
                 ) from None
             self._notices.warn("checkpoint", f"{problem} The fit goes on, and will try again.")
         finally:
+            self._engine.keeping_seconds += time.monotonic() - began
             self._schedule()
 
     def close(self) -> None:

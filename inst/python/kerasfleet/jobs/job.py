@@ -115,8 +115,8 @@ class Job:
         return {"verbose": verbose, "epochs": epochs, "steps": self.streams[0].steps}
 
     def input_seconds(self) -> float:
-        """The trainer's idle time, less what the session spent on callbacks and tracing."""
-        idle = self.engine.effort.idle
+        """The trainer's idle time, less the session's time for callbacks, tracing and snapshots."""
+        idle = self.engine.effort.idle - self.engine.keeping_seconds
         return max(0.0, idle - self.callbacks.seconds - self.passes.tracing_seconds)
 
     def advise_on_input(self) -> None:

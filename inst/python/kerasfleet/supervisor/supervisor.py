@@ -45,7 +45,7 @@ class Effort:
     starting: float = 0.0  # importing its backend, and claiming its devices
     idle: float = 0.0  # after its first step
     computing: float = 0.0
-    snapshots: float = 0.0
+    snapshots: float = 0.0  # reading and sending them
 
 
 class Supervisor:
@@ -142,11 +142,14 @@ class Supervisor:
         assert self._host is not None
         channel = self._host.channel
         began, moved = time.monotonic(), channel.bytes_read + channel.bytes_sent
-        for event in channel.exchange(timeout, wakeup):
+        received = channel.receiving_seconds
+        events = channel.exchange(timeout, wakeup)
+        receiving = channel.receiving_seconds - received
+        for event in events:
             if isinstance(event, protocol.Failed):
                 self._printed += event.printed
                 return Failure("raised an error", self._host.log(False), error=event.text)
-            self._answered(event)
+            self._answered(event, receiving)
         if channel.closed:
             return Failure(self._host.ending(), self._host.log(False))
         if channel.bytes_read + channel.bytes_sent != moved or not self._unanswered:
@@ -192,8 +195,10 @@ class Supervisor:
             self.backlog += entry.batches
             self._host.channel.send(entry.command)
 
-    def _answered(self, done: Done) -> None:
+    def _answered(self, done: Done, receiving: float) -> None:
         command = self._unanswered[0].command
+        if isinstance(command, Read):  # The trainer does nothing else until its answer is out.
+            done = replace(done, seconds=done.seconds + receiving)
         if not self._unanswered[done.count - 1].done:
             self._printed += done.printed
         batches = sum(self._unanswered[i].batches for i in range(done.count))

@@ -51,7 +51,8 @@ class Commands:
                 self._steps, self._roles, self._latest, self._changed = {}, {}, None, set()
                 self._replicas.clear()
             case protocol.Assign(values, steps):
-                self._replicas.assign(values)
+                for key in list(values):  # Each is freed once the devices have it.
+                    self._replicas.assign({key: values.pop(key)})
                 self._steps_held = self._steps_held if steps is None else steps
             case protocol.Read(snapshot, resume):
                 result = self._read(snapshot)

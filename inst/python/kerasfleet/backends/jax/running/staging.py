@@ -17,9 +17,9 @@ from jax.sharding import Mesh
 
 from kerasfleet.backends.jax.running.state import along
 from kerasfleet.feed.chunks import ChunkQueue
-from kerasfleet.feed.reorder import aligned_empty, in_column_order, in_row_order
+from kerasfleet.feed.reorder import in_column_order, in_row_order
 from kerasfleet.protocol import RunStep
-from kerasfleet.values import Array
+from kerasfleet.values import Array, aligned_empty
 
 
 @dataclass(frozen=True)

@@ -73,8 +73,15 @@ class DeviceState:
         placement = self._placements[key]
         padded = placement.pad(value)
         self._arrays.pop(key, None)  # Its memory is then free for the new one.
-        self._arrays[key] = jax.make_array_from_callback(
-            placement.padded, placement.sharding, lambda index: padded[index]
+        # A CPU device would borrow the array, and the first step would then hold both that and a
+        # copy, for all variables at once. Only a second `device_put` makes the copy now.
+        parts = placement.sharding.addressable_devices_indices_map(placement.padded).items()
+        owned = [
+            jax.device_put(jax.device_put(padded[index], device), device, may_alias=False)
+            for device, index in parts
+        ]
+        self._arrays[key] = jax.make_array_from_single_device_arrays(
+            placement.padded, placement.sharding, jax.block_until_ready(owned)
         )
 
     def read(self, key: str) -> Array:

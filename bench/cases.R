@@ -1,5 +1,5 @@
 # A case's `run` returns two figures in `unit`: `ours`, and the baseline's as `theirs`. It may
-# return several of each, with their own `devices`, `work` or `within`.
+# return several of each, with their own `devices`, `work`, `baseline` or `within`.
 #
 # A `faster` target is the least theirs / ours, and a `within` one the most ours / theirs. It is
 # `against` the baseline on the same backend, or that on the "fastest" backend. A `race` is
@@ -143,24 +143,22 @@ cases$map <- case(
       XLA_FLAGS = "--xla_cpu_multi_thread_eigen=false --xla_cpu_parallel_codegen_split_count=1"
     )
     data <- random_batch(1600, 100)
-    mapped <- function(devices) {
-      seconds_of(stopifnot(
-        !anyNA(as.double(
-          fleet_map(1:8, \(i) short_fit(data)$loss, devices = devices)
-        ))
-      ))
-    }
-    list(theirs = mapped(1), ours = mapped(2))
+    list(
+      work = c("fleet_map() of eight such fits, two at once", "The same, for each later item"),
+      theirs = mapped(\() short_fit(data), items = 8, devices = 1),
+      ours = mapped(\() short_fit(data), items = 8, devices = 2)
+    )
   }
 )
 
 cases$startup <- case("A whole one-step fit", "importing the backend", "s", \() {
   batch <- random_batch(16, 100)
   python <- c("-c", shQuote(paste("import", Sys.getenv("KERAS_BACKEND"))))
-  alternating(
+  times <- alternating(
     theirs = \() seconds_of(system2(reticulate::py_exe(), python, stderr = FALSE, timeout = 120)),
     ours = \() first_step(fit_distributed, two_layers, batch)
   )
+  c(times, within = if (on_jax) NA else 1.6)
 })
 
 # Sources and clusters ------------------------------------------------------------------------
@@ -173,15 +171,27 @@ cases$generator <- case(
   \() {
     batch <- random_batch(16, 100)
     work <- computation(0.01)
+    taken <- NULL
     generator <- function() {
-      work()
+      taken <<- c(taken, seconds_of(work()))
       batch
     }
-    with_fleet(alternating(
-      theirs = \() seconds_of(replicate(100, generator(), simplify = FALSE)) / 100 * 1000,
-      ours = \() steady(fit_distributed, compiled(two_layers), generator, steps = 100),
-      runs = 5
-    ))
+    own_time <- \() 1000 * mean(utils::tail(taken, 100))
+    runs <- with_fleet(replicate(5, {
+      replicate(100, generator(), simplify = FALSE)
+      c(
+        alone = own_time(),
+        fit = steady(fit_distributed, compiled(two_layers), generator, steps = 100),
+        in_fit = own_time()
+      )
+    }))
+    # A shared core changes its speed from second to second, which only the second ratio is free of.
+    typical <- runs[, order(runs["fit", ] / runs["in_fit", ])[[3]]]
+    list(
+      baseline = c("it alone", "its own time in that epoch"),
+      theirs = c(stats::median(runs["alone", ]), typical[["in_fit"]]),
+      ours = c(stats::median(runs["fit", ]), typical[["fit"]])
+    )
   }
 )
 
@@ -205,7 +215,12 @@ cases$cluster <- case(
   "ms/step",
   within = 2,
   \() {
-    list(theirs = with_fleet(small_steps(rows = 16, devices = 2)), ours = two_workers())
+    list(
+      baseline = c("two replicas", "one bare all-reduce"),
+      within = c(2, NA),
+      theirs = c(with_fleet(small_steps(rows = 16, devices = 2)), bare_all_reduce()),
+      ours = two_workers()
+    )
   }
 )
 

@@ -39,7 +39,7 @@ after_fits <- function(measure) {
 }
 
 # The peak megabytes of a new session that trains 100 million weights, with its trainer, and
-# those that it still holds after the fit.
+# those that it still holds after the fit. Checkpoints fall within the epoch, as in a long one.
 large_fit <- function(distributed) {
   session <- callr::r_bg(args = list(distributed), function(distributed) {
     source("bench/session.R")
@@ -50,12 +50,12 @@ large_fit <- function(distributed) {
         model,
         data[[1]],
         data[[2]],
-        batch_size = 16,
-        epochs = 3,
-        checkpoint = tempfile()
+        batch_size = 8,
+        checkpoint = tempfile(),
+        control = fleet_control(checkpoint_every = 0.001, prefetch = 1)
       )
     } else {
-      fit(model, data[[1]], data[[2]], batch_size = 16, epochs = 3)
+      fit(model, data[[1]], data[[2]], batch_size = 8, epochs = 1)
     }
     gc()
     sum(footprint())

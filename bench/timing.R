@@ -104,3 +104,26 @@ two_workers <- function() {
   lapply(workers, function(worker) worker$wait(300000))
   workers[[1]]$get_result()
 }
+
+bare_all_reduce <- function() {
+  processes <- lapply(0:1, function(rank) {
+    arguments <- c("bench/all_reduce.py", Sys.getenv("KERAS_BACKEND"), rank)
+    processx::process$new(reticulate::py_exe(), arguments, stdout = tempfile())
+  })
+  on.exit(lapply(processes, function(process) process$kill()))
+  processes[[1]]$wait(120000)
+  as.double(utils::tail(readLines(processes[[1]]$get_output_file()), 1))
+}
+
+# The seconds of a whole fleet_map() of `fn`, and those for each item once the processes are warm.
+mapped <- function(fn, items, devices) {
+  whole <- seconds_of(
+    ends <- fleet_map(seq_len(items), devices = devices, function(i) {
+      fn()
+      data.frame(process = Sys.getpid(), time = now())
+    })
+  )
+  ends <- do.call(rbind, ends)
+  warm <- mean(unlist(tapply(ends$time, ends$process, diff, simplify = FALSE)))
+  c(whole, warm / devices)
+}

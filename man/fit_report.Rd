@@ -23,7 +23,8 @@ others.
 \item \code{incidents}: a data frame of each failure's \code{step}, \code{kind}, \code{evidence} and
 \code{remedy}.
 \item \code{timing}: the seconds that went to \code{startup} (tracing and restarts too),
-waiting for \code{input}, \code{computing}, \code{snapshots} and \code{callbacks}.
+waiting for \code{input}, \code{computing}, \code{snapshots} (checkpoints too) and
+\code{callbacks}.
 \item \code{devices}: the devices in use at the end.
 \item \code{history}: the epochs that were finished.
 }

@@ -10,8 +10,8 @@ from driving import assert_same_weights, dense, fit, kill_trainer, one_device, r
 from kerasfleet.engine import engine
 
 
-@pytest.mark.parametrize("is_large", [False, True])
-def test_only_a_large_snapshot_enters_the_model_within_an_epoch(is_large, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("is_large", "seed"), [(False, None), (True, 1), (True, None)])
+def test_what_a_generator_sees_of_the_model_within_an_epoch(is_large, seed, monkeypatch, tmp_path):
     if is_large:
         monkeypatch.setattr(engine, "_LARGE_SNAPSHOT_BYTES", 0)
     model, reference = twins(dense)
@@ -25,9 +25,9 @@ def test_only_a_large_snapshot_enters_the_model_within_an_epoch(is_large, monkey
             yield batch
 
     control = {"isolation": "process", "checkpoint_every": 1e-3, "prefetch": 2}
-    outcome = fit(model, watching(), 1, control=control, checkpoint=str(tmp_path))
+    outcome = fit(model, watching(), 1, seed=seed, control=control, checkpoint=str(tmp_path))
     assert len(outcome["incidents"]) == 1
-    assert (len(steps_seen) > 1) == is_large
+    assert (len(steps_seen) > 1) == (is_large and seed is None)
     assert outcome["logs"] == [pytest.approx(one_device(reference, batches), rel=1e-5)]
     assert_same_weights(model, reference)
 

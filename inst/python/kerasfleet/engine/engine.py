@@ -28,9 +28,7 @@ from kerasfleet.supervisor.supervisor import Effort, Incident, Supervisor
 from kerasfleet.values import Copies, Role
 
 _DATASET_SLICE = 0.001  # A dataset's call of R is only served when a wait ends.
-# A smaller snapshot is held beside the model until the pass ends. A generator that calls the
-# model then gets the same weights, whenever snapshots happen to be taken.
-_LARGE_SNAPSHOT_BYTES = 1 << 28
+_LARGE_SNAPSHOT_BYTES = 1 << 28  # too many to hold beside the model until the pass ends
 
 
 class Engine:
@@ -59,6 +57,8 @@ class Engine:
         self._last_runs: dict[Kind, RunStep] = {}
         self._yielded_at = time.monotonic()
         self._snapshots_in_model = 0
+        # A generator may call the model. With a seed, what it gets must not depend on timing.
+        self._may_update_in_pass = settings.seed is None or settings.data.kind == "arrays"
         self.keeping_seconds = 0.0  # of the session's, on writing snapshots anywhere
 
     # What has happened so far
@@ -215,7 +215,8 @@ class Engine:
             yield from self._restarts.recover(diagnosis)
         self._snapshots.collect()
         is_new = self._snapshots.count > self._snapshots_in_model
-        if is_new and self._snapshots.latest_bytes >= _LARGE_SNAPSHOT_BYTES:
+        is_large = self._snapshots.latest_bytes >= _LARGE_SNAPSHOT_BYTES
+        if is_new and is_large and self._may_update_in_pass:
             self.update_model()
             self.announce_snapshot()  # Those who keep it can now share the model's memory.
         for function in self._at_polls:

@@ -25,14 +25,22 @@ def sums_on_tensorflow(rank: int) -> Callable[[], object]:
     )
     strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
 
-    def loop() -> object:
+    @tf.function
+    def run() -> object:
         total = tf.constant(GRADIENTS)
         for _ in tf.range(SUMS):
-            total = tf.distribute.get_replica_context().all_reduce("sum", total)
+            total = tf.raw_ops.CollectiveReduceV2(
+                input=total,
+                group_size=strategy.num_replicas_in_sync,
+                group_key=1000,
+                instance_key=1000,
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+            )
         return total
 
-    run = tf.function(lambda: strategy.run(loop))
-    return lambda: run().numpy()
+    return run
 
 
 def sums_on_jax(rank: int) -> Callable[[], object]:

@@ -112,7 +112,8 @@ bare_all_reduce <- function() {
   })
   on.exit(lapply(processes, function(process) process$kill()))
   processes[[1]]$wait(120000)
-  as.double(utils::tail(readLines(processes[[1]]$get_output_file()), 1))
+  printed <- readLines(processes[[1]]$get_output_file())
+  as.double(printed[[length(printed)]])
 }
 
 # The seconds of a whole fleet_map() of `fn`, and those for each item once the processes are warm.

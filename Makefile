@@ -8,7 +8,7 @@ RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
 # Two at a time, the longest first.
 PARTS := r-tensorflow r-jax python-tensorflow python-jax check test-oldest-keras
-.PHONY: test test-all lint test-python test-r check test-oldest-keras test-gpu soak demo bench install format document vignettes
+.PHONY: test test-all lint test-python test-r check test-oldest-keras test-gpu test-large soak demo bench install format document vignettes
 
 test-all: install
 	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=install $(PARTS) lint
@@ -51,6 +51,9 @@ check:
 test-oldest-keras:
 	tools/with-oldest-keras python -m pytest tests/python/program \
 	  $(NOT_ON_OLDEST:%=--ignore=tests/python/program/%)
+
+test-large:
+	$(ENV) python -m pytest -m large
 
 test-gpu:
 	tools/test-gpu

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from driving import assert_same_weights, dense, fit, kill_trainer, one_device, regression, twins
-from kerasfleet.engine import engine
+from kerasfleet.engine import snapshots
 
 
 @pytest.mark.parametrize(("is_large", "seed"), [(False, None), (True, 1), (True, None)])
 def test_what_a_generator_sees_of_the_model_within_an_epoch(is_large, seed, monkeypatch, tmp_path):
     if is_large:
-        monkeypatch.setattr(engine, "_LARGE_SNAPSHOT_BYTES", 0)
+        monkeypatch.setattr(snapshots, "_LARGE_BYTES", 0)
     model, reference = twins(dense)
     batches, steps_seen = regression([6] * 30), set()
 

@@ -1,4 +1,4 @@
-"""What was worked out for one batch of R's arrays, kept for later ones of the same shapes."""
+"""What was worked out for one batch of arrays, kept for later ones of the same shapes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from kerasfleet.batches.batch import Batch
-from kerasfleet.batches.leaves import check_values
+from kerasfleet.batches.leaves import check_values, kind_of
 from kerasfleet.batches.matching import Leaf, Parts
+from kerasfleet.batches.origins import origin_of
 from kerasfleet.errors import BatchError
 from kerasfleet.values import Array
 
@@ -62,4 +63,6 @@ def _outline(value: Any, found: list[Array]) -> object:
         return [_outline(item, found) for item in value]
     if type(value) is dict and ".kind" not in value:
         return tuple((name, _outline(item, found)) for name, item in value.items())
+    if kind_of(value) == "python" and type(value["value"]) is np.ndarray:
+        return origin_of(value), _outline(value["value"], found)
     return None if value is None else object()

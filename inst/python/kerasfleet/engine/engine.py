@@ -28,7 +28,6 @@ from kerasfleet.supervisor.supervisor import Effort, Incident, Supervisor
 from kerasfleet.values import Copies, Role
 
 _DATASET_SLICE = 0.001  # A dataset's call of R is only served when a wait ends.
-_LARGE_SNAPSHOT_BYTES = 1 << 28  # too many to hold beside the model until the pass ends
 
 
 class Engine:
@@ -56,7 +55,6 @@ class Engine:
         self._loaded: set[str] = set()  # the keys of the variables that the trainer has
         self._last_runs: dict[Kind, RunStep] = {}
         self._yielded_at = time.monotonic()
-        self._snapshots_in_model = 0
         # A generator may call the model. With a seed, what it gets must not depend on timing.
         self._may_update_in_pass = settings.seed is None or settings.data.kind == "arrays"
         self.keeping_seconds = 0.0  # of the session's, on writing snapshots anywhere
@@ -137,6 +135,9 @@ class Engine:
         """Calls those functions again, since the session has added to the snapshot."""
         self._snapshots.announce()
 
+    def count_keeping(self, seconds: float) -> None:
+        self.keeping_seconds += seconds
+
     # Running batches
 
     def start(self) -> None:
@@ -214,9 +215,7 @@ class Engine:
             self._snapshots.retake()
             yield from self._restarts.recover(diagnosis)
         self._snapshots.collect()
-        is_new = self._snapshots.count > self._snapshots_in_model
-        is_large = self._snapshots.latest_bytes >= _LARGE_SNAPSHOT_BYTES
-        if is_new and is_large and self._may_update_in_pass:
+        if self._snapshots.holds_large_copy and self._may_update_in_pass:
             self.update_model()
             self.announce_snapshot()  # Those who keep it can now share the model's memory.
         for function in self._at_polls:
@@ -275,8 +274,8 @@ class Engine:
                 state.write({key: copies})
                 if len(copies) == 1:
                     self._supervisor.log.share(copies, (state.known[key],), key)
-        self._snapshots_in_model = self._snapshots.count
-        self.keeping_seconds += time.monotonic() - began
+        self._snapshots.holds_large_copy = False
+        self.count_keeping(time.monotonic() - began)
 
     def push_changes(self, rebuilt: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. They may have `rebuilt` its steps."""

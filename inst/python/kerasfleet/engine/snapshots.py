@@ -16,6 +16,8 @@ from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Role
 
+_LARGE_BYTES = 1 << 28  # too many to hold beside the model until the pass ends
+
 
 class Snapshots:
     def __init__(
@@ -23,8 +25,8 @@ class Snapshots:
     ) -> None:
         self.pending: list[Entry] = []
         self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
-        self.count = 0
-        self.latest_bytes = 0  # that the trainer sent for it
+        self.holds_large_copy = False  # of variables that the session's model has yet to get
+        self._count = 0
         self._deadline = float("inf")
         self._subscribers: list[Callable[[], None]] = []
         self._supervisor = supervisor
@@ -67,7 +69,7 @@ class Snapshots:
             assert isinstance(reading, Reading)
             own = {k: v for k, v in reading.values.items() if self._roles[k] is not Role.SHARED}
             self._offered = True
-            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self.count}")
+            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self._count}")
 
     def retake(self) -> None:
         """Asks a new trainer again, since its results may differ from the old one's."""
@@ -89,7 +91,8 @@ class Snapshots:
         if read.result.step is not None:
             sums = (np.asarray(np.sum(output, axis=0)) for output in zip(*outputs, strict=True))
             self.latest = Reading({}, read.result.step, tuple(sums))
-        self.count += 1
-        self.latest_bytes = sum(copies[0].nbytes for copies in read.result.values.values())
+        self._count += 1
+        sent = sum(copies[0].nbytes for copies in read.result.values.values())
+        self.holds_large_copy = sent >= _LARGE_BYTES
         self._committed_at = time.monotonic()
         self.announce()

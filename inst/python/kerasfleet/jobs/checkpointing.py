@@ -142,7 +142,7 @@ class Checkpointer:
                 ) from None
             self._notices.warn("checkpoint", f"{problem} The fit goes on, and will try again.")
         finally:
-            self._engine.keeping_seconds += time.monotonic() - began
+            self._engine.count_keeping(time.monotonic() - began)
             self._schedule()
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from kerasfleet.batches.batch import Batch, most_in_a_bundle
+from kerasfleet.batches.batch import Batch
 from kerasfleet.requests import Call, Draw, DrawSeveral
 from kerasfleet.routines import Routine
 from kerasfleet.sources.reader import Reader
@@ -36,14 +36,7 @@ class RGenerator(Source):
         if most > 1 and not waiting and self._ahead is None and not reader.preprocesses:
             yield DrawSeveral(self._source, reader.name, number, most, waiting)
         first = yield from self.draw(epoch, step, number)
-        if first is None or not waiting:
-            return first
-        others: list[Batch] = []
-        most = min(most, most_in_a_bundle(sum(array.size for array in first.arrays)))
-        while waiting and 1 + len(others) < most and (batch := reader.like_the_last(waiting[0])):
-            waiting.popleft()
-            others.append(batch)
-        return first.joined(others)
+        return reader.bundle_from_r(first, waiting, most) if first and waiting else first
 
     def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
         if drawn := self._ahead or self._waiting:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kerasfleet.batches.batch import Batch
+from kerasfleet.batches.batch import Batch, most_in_a_bundle
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.leaves import is_nested, kind_of
 from kerasfleet.batches.matching import Parts, split_parts
@@ -53,14 +55,30 @@ class Reader:
     def from_r(self, raw: Any, number: int) -> Routine[Batch]:
         return (yield from self._from_parts(self._r_parts(mark_within_r(raw)), number))
 
-    def like_the_last(self, raw: Any) -> Batch | None:
-        """As `from_r`, for a good batch that can go into one bundle with the last. Else None."""
-        if raw is None or self.preprocesses:
-            return None
-        try:
-            return self._conformer.like_the_last(self._for_the_step(self._r_parts(raw)))
-        except BatchError:
-            return None
+    def bundle_from_r(self, first: Batch, waiting: deque[Any], most: int) -> Batch:
+        """Joins the batch that was just read with those at the front of `waiting` that are like it.
+
+        They are taken out of it. A bad batch is left there, so that reading it names the fault.
+        """
+        return self._bundle(first, waiting, most, self._r_parts)
+
+    def bundle_from_python(self, first: Batch, waiting: deque[Any], most: int) -> Batch:
+        """As `bundle_from_r`, for batches whose arrays are marked; see `batches/origins.py`."""
+        return self._bundle(first, waiting, most, self._python_parts)
+
+    def _bundle(
+        self, first: Batch, waiting: deque[Any], most: int, split: Callable[[Any], Parts]
+    ) -> Batch:
+        others: list[Batch] = []
+        most = min(most, most_in_a_bundle(sum(array.size for array in first.arrays)))
+        with contextlib.suppress(BatchError):
+            while waiting and waiting[0] is not None and 1 + len(others) < most:
+                batch = self._conformer.like_the_last(self._for_the_step(split(waiting[0])))
+                if batch is None:
+                    break
+                waiting.popleft()
+                others.append(batch)
+        return first.joined(others)
 
     def _r_parts(self, raw: Any) -> Parts:
         is_array = not is_nested(raw) and kind_of(raw) != "list"

@@ -24,10 +24,11 @@ from kerasfleet.trainer.loop import serve
 
 _SCRIPTS = Path(__file__).parents[2]
 _LOG_TAIL = 1 << 16
-# Otherwise glibc hands each large batch's memory back, and the next one faults it in again.
+# Otherwise glibc hands each step's memory back, and the next one faults it in again.
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 26),
+    "MALLOC_TOP_PAD_": str(1 << 26),  # The same for other threads, whose heaps are of this size.
 }
 
 

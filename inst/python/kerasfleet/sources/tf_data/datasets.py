@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import queue
 import threading
 import time
+from collections import deque
 from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.batches.batch import Batch
+from kerasfleet.batches.batch import Batch, most_in_a_bundle
 from kerasfleet.batches.origins import map_leaves, mark_tensor
 from kerasfleet.errors import ArgumentError
 from kerasfleet.requests import Wait
@@ -23,6 +25,14 @@ from kerasfleet.sources.tf_data.generator_dataset import Supply
 
 _POLL = 0.001  # The main thread serves one call of R each time that it wakes.
 _CLOSE_SECONDS = 5
+_BUNDLE_SECONDS = 0.2  # as often as the progress bar moves
+
+
+class _Order(enum.Enum):
+    """For the helper thread. Any other order is a number of batches to read."""
+
+    START_OVER = enum.auto()
+    CLOSE = enum.auto()
 
 
 def _check_dense(dataset: Any, name: str) -> None:
@@ -51,10 +61,16 @@ class TfDataset(Source):
         self._reader = reader
         self._supply = Supply(dataset, data.feeders)
         self._resources = contextlib.ExitStack()
-        self._orders: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[_Order | int] = queue.SimpleQueue()
+        self._has_read = threading.Event()
+        self._waiting: deque[Any] = deque()  # read, and not yet returned; None is the end
+        self._error: Exception | None = None  # that came after those batches
         self._thread: threading.Thread | None = None
         self._used = 0  # batches from the present iterator
+
+    @property
+    def waiting(self) -> int:
+        return sum(raw is not None for raw in list(self._waiting))
 
     def begin(self, epoch: int) -> Routine[None]:
         if self._thread is None:
@@ -65,6 +81,17 @@ class TfDataset(Source):
         if not self.stride:
             self._start_over()
         yield from ()
+
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+        # An R generator's error ends the run at once, and would drop the batches before it.
+        if self._reader.preprocesses or self._supply.has_feeders:
+            return (yield from self.draw(epoch, step, number))
+        yield from self._have_some(most)
+        if (first := (yield from self.draw(epoch, step, number))) is None:
+            return None
+        bundle = self._reader.bundle_from_python(first, self._waiting, most)
+        self._used += bundle.count - 1
+        return bundle
 
     def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
         raw = yield from self._next()
@@ -87,43 +114,62 @@ class TfDataset(Source):
         self._resources.close()
 
     def _end_thread(self, thread: threading.Thread) -> None:
-        self._orders.put("close")
+        self._orders.put(_Order.CLOSE)
         deadline = time.monotonic() + _CLOSE_SECONDS
         while thread.is_alive() and time.monotonic() < deadline:
             thread.join(_POLL)  # Its prefetching may have to finish a call of R.
 
     def _start_over(self) -> None:
-        self._orders.put("start over")
-        self._used = 0
+        self._orders.put(_Order.START_OVER)
+        self._waiting.clear()
+        self._used, self._error = 0, None
 
     def _next(self) -> Routine[Any]:
-        self._supply.claim()
-        self._orders.put("next")
+        yield from self._have_some(1)
+        return self._waiting.popleft()
+
+    def _have_some(self, most: int) -> Routine[None]:
+        """Unless something is waiting, has the helper thread read up to `most` batches."""
+        if not self._waiting and self._error is None:
+            self._supply.claim()
+            self._has_read.clear()
+            self._orders.put(most)
+            yield from self._serve_r_meanwhile()
+        if not self._waiting and self._error is not None:
+            raise self._error
+
+    def _serve_r_meanwhile(self) -> Routine[None]:
         began = yielded_at = time.monotonic()
         while True:
             yield from self._supply.serve(self._reader.name)
-            with contextlib.suppress(queue.Empty):
-                answer = self._answers.get(timeout=_POLL)
-                break
+            if self._has_read.wait(_POLL):
+                return
             if time.monotonic() > yielded_at + 0.05:
                 yield Wait(f"the {self._reader.name} dataset", began)
                 yielded_at = time.monotonic()
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
 
     def _serve(self) -> None:
         """The iterator lives and dies here, since freeing it waits for its threads."""
         iterator = None
-        while (order := self._orders.get()) != "close":
-            if order == "start over":
+        while (order := self._orders.get()) is not _Order.CLOSE:
+            if order is _Order.START_OVER:
                 iterator = None
                 continue
             try:
                 if iterator is None:
                     iterator = iter(self._dataset)
-                raw = next(iterator, None)
-                as_is = self._reader.preprocesses
-                self._answers.put(raw if as_is else map_leaves(mark_tensor, raw))
+                self._read(iterator, order)
             except Exception as error:
-                self._answers.put(RuntimeError(getattr(error, "message", str(error))))
+                self._error = RuntimeError(getattr(error, "message", str(error)))
+            self._has_read.set()
+
+    def _read(self, iterator: Any, most: int) -> None:
+        deadline = time.monotonic() + _BUNDLE_SECONDS
+        for count in range(1, most + 1):
+            raw = next(iterator, None)
+            self._waiting.append(raw if self._reader.preprocesses else map_leaves(mark_tensor, raw))
+            if raw is None or count == most or time.monotonic() > deadline:
+                return
+            values = sum(t.shape.num_elements() for t in tf.nest.flatten(raw) if t is not None)
+            if count >= most_in_a_bundle(values):
+                return

@@ -150,6 +150,10 @@ class Supply:
         self._inspecting = Depth()
 
     @property
+    def has_feeders(self) -> bool:
+        return bool(self._feeders)
+
+    @property
     def is_inspected(self) -> bool:
         """Whether R's thread is waiting for some iterator, and so cannot feed it."""
         return bool(self._inspecting)

@@ -11,7 +11,7 @@ import tensorflow as tf
 from kerasfleet.feed.chunks import ChunkQueue, split_rows
 from kerasfleet.feed.reorder import in_row_order
 from kerasfleet.protocol import TensorType
-from kerasfleet.values import Array
+from kerasfleet.values import Array, aligned_empty
 
 
 def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int) -> Any:
@@ -33,7 +33,7 @@ def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int
             offset += run.rows * run.batches
         # TensorFlow may write into what it is given. Reordering and joining both make a copy.
         arrays = [
-            in_row_order(views[0]) if cell.transposed else np.concatenate(views)
+            in_row_order(views[0]) if cell.transposed else _joined(views)
             for cell, *views in zip(runs[0].ticket.cells, *map(chunks.arrays, runs), strict=True)
         ]
         return [np.concatenate(schedule, dtype=np.int32), *arrays]
@@ -53,3 +53,10 @@ def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int
     options.experimental_optimization.apply_default_optimizations = False
     fetched = tf.data.Dataset.range(2**62).map(tf.autograph.experimental.do_not_convert(fetch))
     return fetched.prefetch(1).with_options(options)
+
+
+def _joined(arrays: Sequence[Array]) -> Array:
+    if arrays[0].dtype == object:
+        return np.concatenate(arrays)
+    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
+    return np.concatenate(arrays, out=aligned_empty(shape, arrays[0].dtype))

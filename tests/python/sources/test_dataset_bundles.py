@@ -1,0 +1,64 @@
+"""A dataset's small batches travel in bundles, and are still trained one by one."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from driving import as_dataset, assert_same_weights, dense, drive, one_device, regression, twins
+from kerasfleet.engine.engine import Engine
+
+ROWS = [3 if number in (70, 71, 130) else 4 for number in range(200)]
+
+
+@pytest.fixture(autouse=True)
+def bundles(monkeypatch):
+    """Has bundles of up to 16 asked for however slow the machine is, and lists their sizes."""
+    sizes, make_room, submit = [], Engine.make_room, Engine.submit
+
+    def room_for_sixteen(engine, kind):
+        yield from make_room(engine, kind)
+        return 16
+
+    def noting(engine, traced, batch, *others):
+        sizes.append(batch.count)
+        return submit(engine, traced, batch, *others)
+
+    monkeypatch.setattr(Engine, "make_room", room_for_sixteen)
+    monkeypatch.setattr(Engine, "submit", noting)
+    return sizes
+
+
+def train(model, dataset, steps=None, **arguments):
+    data = {"kind": "dataset", "value": dataset, "steps": steps}
+    return drive("fit", model, [], data=data, devices=2, **arguments)
+
+
+def test_epochs_end_and_start_over_where_those_of_fit_do(bundles):
+    known = as_dataset(regression(ROWS))
+    unknown = known.filter(lambda *_: True)
+    for dataset, steps in ((known, None), (unknown, None), (known.repeat(), 75), (known, 100)):
+        bundles.clear()
+        model, reference = twins(dense)
+        outcome = train(model, dataset, steps, epochs=3)
+        reference.fit(
+            known.repeat(), steps_per_epoch=steps or 200, epochs=3, shuffle=False, verbose=0
+        )
+        assert outcome["steps"] == outcome["drawn"][0] == 3 * (steps or 200)
+        assert max(bundles) == 16
+        assert_same_weights(model, reference, 1e-4)
+
+
+def test_a_fault_within_a_bundle_names_its_batch_and_keeps_those_before_it(bundles):
+    batches = regression([4] * 40)
+    _, reference = twins(dense)
+    one_device(reference, batches[:25])
+    batches[25][0][2, 1] = np.nan
+    with_nan = as_dataset(batches)
+    failing = with_nan.map(lambda x, y: (tf.debugging.check_numerics(x, "Broken"), y))
+    for dataset, text in ((with_nan, "Batch 26 of the"), (failing, "failed at batch 26")):
+        bundles.clear()
+        model, _ = twins(dense)
+        outcome = train(model, dataset)
+        assert text in outcome["error"]["message"]
+        assert bundles == [16, 9]
+        assert_same_weights(model, reference)

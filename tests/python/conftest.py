@@ -15,6 +15,7 @@ ANY_BACKEND = {
     "test_large_state.py",
     "test_resuming.py",
     "test_same_answer.py",
+    "test_shuffling.py",
     "test_snapshots.py",
     "test_whole_batch.py",
 }

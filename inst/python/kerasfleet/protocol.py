@@ -108,13 +108,17 @@ class Block:
 
 @dataclass(frozen=True)
 class Cell:
-    """Where one array lies in a block. A `transposed` one is in R's column order."""
+    """Where one array lies in a block. A `transposed` one is in R's column order.
+
+    With `rows_of`, the block has only the numbers of some rows of that ticket's one array.
+    """
 
     offset: int
     size: int
     dtype: str
     shape: tuple[int, ...]
     transposed: bool
+    rows_of: Ticket | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,33 @@ class Role(enum.Enum):
     SHARED = "shared"  # weights, optimizer slots, seeds: the same on every replica
     SUMMED = "summed"  # metric state: each replica holds its part
     AVERAGED = "averaged"  # batch statistics: each replica holds its own
+
+
+@dataclass(frozen=True)
+class PickedRows:
+    """Stands for `whole[rows]`, which is only made where NumPy asks for it.
+
+    `whole` lies in the feed, so just the numbers of the rows travel, and the trainer picks them.
+    """
+
+    whole: Array
+    rows: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.whole.shape[1:]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, some: slice | Array) -> PickedRows:
+        return PickedRows(self.whole, self.rows[some])
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        result = aligned_empty(self.shape, self.whole.dtype)
+        self.whole.take(self.rows, 0, result, mode="clip")  # The default mode copies twice.
+        with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
+            return np.asarray(result, dtype)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:

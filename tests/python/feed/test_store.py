@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -9,6 +10,7 @@ from hypothesis.extra import numpy as arrays
 from kerasfleet import posix
 from kerasfleet.feed.chunks import split_rows
 from kerasfleet.feed.store import Blocks, Feed
+from kerasfleet.values import PickedRows
 
 
 def read(feed, ticket):
@@ -44,3 +46,33 @@ def test_every_row_goes_to_one_replica(rows, replicas):
     parts = split_rows(rows, replicas)
     assert [i for start, stop, own in parts if own for i in range(start, stop)] == list(range(rows))
     assert all(stop > start for start, stop, _ in parts)
+
+
+def lasting(feed, whole):
+    routine = feed.lasting_array(whole.shape, whole.dtype.name)
+    with pytest.raises(StopIteration) as end:
+        [next(routine) for _ in range(1000)]
+    if (array := end.value.value) is not None:
+        array[...] = whole
+    return array
+
+
+@given(arrays.arrays("i4", arrays.array_shapes()), st.lists(st.integers(0, 99), min_size=1))
+def test_picked_rows_come_back_cast_while_other_batches_come_and_go(whole, numbers):
+    rows = np.array(numbers) % len(whole)
+    with contextlib.closing(Feed()) as feed:
+        picked = PickedRows(lasting(feed, whole), rows)
+        ticket = feed.put([picked, rows], ["float64", "int32"])
+        for _ in range(3):
+            feed.release(feed.put([np.ones(1 << 20)], ["float32"]))
+        assert read(feed, ticket)[0].dtype == "float64"
+        np.testing.assert_equal(read(feed, ticket), [whole[rows], rows])
+
+
+@pytest.mark.parametrize("free", [[10 << 20], [1 << 30, 1 << 30, 0]], ids=["at once", "midway"])
+def test_a_lasting_array_that_finds_no_room_keeps_none(free, monkeypatch):
+    answers = iter(free)
+    monkeypatch.setattr(posix, "free_bytes", lambda _: next(answers))
+    with contextlib.closing(Feed()) as feed:
+        assert lasting(feed, np.zeros((40, 1 << 20), "u1")) is None
+        assert [os.fstat(fd).st_size for fd in feed.fds] == [0, 0]

@@ -34,10 +34,14 @@ def result_of(routine):
         return end.value
 
 
+def no_room(shape, dtype):
+    yield from ()
+
+
 def arrays(array, size=None, steps=None, dtype="float32"):
     whole = Batch([0], (array,), (TensorType(dtype, (None,)),))
     data = Data("arrays", steps=steps, batch_size=size, shuffle=True)
-    return Arrays(whole, range(len(array)), data, steps, AsTheyAre())
+    return Arrays(whole, range(len(array)), data, steps, AsTheyAre(), no_room)
 
 
 def run(position, size, steps, workers, budget, seen):

@@ -11,7 +11,7 @@ import numpy as np
 
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.protocol import TensorType
-from kerasfleet.values import Array
+from kerasfleet.values import Array, PickedRows
 
 Structure = int | list["Structure"] | dict[str, "Structure"] | None
 """How a step takes a batch: nested lists and names, with each array's index for it."""
@@ -47,6 +47,8 @@ class Batch:
 
     With a `count` above 1 this is a bundle: so many batches of one shape, joined by rows. Each
     is still a step of its own, but they are checked, copied and sent together.
+
+    Shuffled rows of a large array come as `PickedRows`, which have a shape but no values yet.
     """
 
     structure: Structure
@@ -67,6 +69,10 @@ class Batch:
 
     def take(self, rows: slice | Array, count: int = 1) -> Batch:
         return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays), count=count)
+
+    def made(self) -> Batch:
+        """This with plain arrays in place of any `PickedRows`, for code that reads its values."""
+        return replace(self, arrays=tuple(map(np.asarray, self.arrays)))
 
     def first(self, count: int = 1) -> Batch:
         """The first batches of a bundle."""
@@ -90,10 +96,10 @@ def most_in_a_bundle(values: int) -> int:
     return _BUNDLE_VALUES // values if 0 < values <= _BUNDLE_VALUES // 16 else 1
 
 
-def _take(array: Array | SparseRows, rows: slice | Array) -> Array:
+def _take(array: Array | SparseRows | PickedRows, rows: slice | Array) -> Any:
     if isinstance(array, SparseRows):
         return array.dense(rows)
-    if isinstance(rows, slice):
+    if isinstance(rows, slice) or isinstance(array, PickedRows):
         return array[rows]
     if array.flags.fnc:
         return np.take(array.T, rows, axis=-1).T  # Follows R's column order in memory.

@@ -62,7 +62,7 @@ class ClusterBatches:
         """A worker may have no batch at all, so it takes its spare row from another."""
         offer = None
         if batch is not None:
-            row = batch.take(np.arange(1))
+            row = batch.take(np.arange(1)).made()
             offer = Signature(row.structure, row.types).to_json(), row.arrays, row.fallback
         offers = yield from self._gather(offer)
         if offer := offer or next(filter(None, offers), None):

@@ -25,7 +25,7 @@ from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.supervisor.pacing import batches_ahead, batches_at_once
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Effort, Incident, Supervisor
-from kerasfleet.values import Copies, Role
+from kerasfleet.values import Array, Copies, Role
 
 _DATASET_SLICE = 0.001  # A dataset's call of R is only served when a wait ends.
 
@@ -143,6 +143,9 @@ class Engine:
     def start(self) -> None:
         self._restarts.start()
         self._notices.post(OpenSources())
+
+    def lasting_array(self, shape: tuple[int, ...], dtype: str) -> Routine[Array | None]:
+        return self._feed.lasting_array(shape, dtype)
 
     def begin_pass(self) -> None:
         self._supervisor.begin_pass()

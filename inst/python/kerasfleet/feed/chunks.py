@@ -92,7 +92,7 @@ def _can_follow(first: RunStep, other: RunStep) -> bool:
         and first.batches == other.batches == 1
         and first.rows == other.rows
         and all(
-            a.shape[1:] == b.shape[1:] and not (a.transposed or b.transposed)
+            a.shape[1:] == b.shape[1:] and not (a.transposed or b.transposed or a.rows_of)
             for a, b in zip(first.ticket.cells, other.ticket.cells, strict=True)
         )
     )

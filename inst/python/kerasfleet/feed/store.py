@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import pickle
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
@@ -15,10 +17,13 @@ from kerasfleet import posix
 from kerasfleet.errors import TrainerError
 from kerasfleet.feed.reorder import in_column_order
 from kerasfleet.protocol import Block, Cell, Ticket
-from kerasfleet.values import ALIGNMENT, Array
+from kerasfleet.requests import Wait
+from kerasfleet.routines import Routine
+from kerasfleet.values import ALIGNMENT, Array, PickedRows
 
 _SMALLEST_BLOCK = 1 << 22
 _BLOCK_UNIT = 1 << 16  # a multiple of every platform's mapping granularity
+_RESERVED_AT_ONCE = 1 << 24  # bytes between two chances to notice Ctrl-C
 
 # Reordering a large array is slow, so the session leaves that to the trainer's prefetch.
 _REORDER_BELOW = 1 << 17
@@ -41,8 +46,11 @@ class Blocks:
         return self._maps[block]
 
     def view(self, block: Block, cell: Cell) -> Array:
-        """A cell's array, in place unless it is text."""
+        """A cell's array, in place unless it is text or has to be picked from another."""
         memory = self.memory(block)
+        if (whole := cell.rows_of) is not None:
+            rows: Array = np.ndarray(cell.shape[:1], np.int64, memory, cell.offset)
+            return np.asarray(PickedRows(self.view(whole.block, whole.cells[0]), rows), cell.dtype)
         if cell.dtype == "string":
             text: Array = pickle.loads(memory[cell.offset : cell.offset + cell.size])
             return text
@@ -66,29 +74,44 @@ class Feed:
         self._blocks = Blocks(self.fds)
         self._tickets: Counter[Block] = Counter()
         self._current: Block | None = None
+        self._lasting: list[tuple[Array, Ticket]] = []
         self._used = 0
         self.held_bytes = 0
 
-    def put(self, arrays: Sequence[Array], dtypes: Sequence[str], batches: int = 1) -> Ticket:
+    def lasting_array(self, shape: tuple[int, ...], dtype: str) -> Routine[Array | None]:
+        """An empty array that stays until the run ends, for `PickedRows` to be taken from.
+
+        None if shared memory has no room for it.
+        """
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        block = Block(0, self._sizes[0], _round_up(size, _BLOCK_UNIT))
+        if not self._is_memory(0) or not self._has_room(0, block.size):
+            return None
+        for done in range(0, block.size, _RESERVED_AT_ONCE):
+            if not self._extend(0, min(_RESERVED_AT_ONCE, block.size - done)):
+                self._sizes[0] = self._files[0].truncate(block.offset)
+                return None
+            yield Wait()
+        ticket = Ticket(block, (Cell(0, size, dtype, shape, transposed=False),), size)
+        self._lasting.append((self.view(ticket, 0), ticket))
+        return self._lasting[-1][0]
+
+    def put(
+        self, arrays: Sequence[Array | PickedRows], dtypes: Sequence[str], batches: int = 1
+    ) -> Ticket:
         """An array's order in the feed does not depend on how many `batches` it holds."""
-        texts = {i: pickle.dumps(a) for i, a in enumerate(arrays) if dtypes[i] == "string"}
-        sizes = [
-            len(texts[i]) if i in texts else array.size * np.dtype(dtypes[i]).itemsize
-            for i, array in enumerate(arrays)
-        ]
-        total = sum(_round_up(size, ALIGNMENT) for size in sizes)
+        pairs = zip(arrays, dtypes, strict=True)
+        parts = [self._plan(array, dtype, batches) for array, dtype in pairs]
+        total = sum(_round_up(cell.size, ALIGNMENT) for cell, _ in parts)
         block, offset = self._allocate(total)
         cells = []
-        for i, array in enumerate(arrays):
-            is_large = i not in texts and sizes[i] >= _REORDER_BELOW * batches
-            transposed = is_large and in_column_order(array)
-            cell = Cell(offset, sizes[i], dtypes[i], array.shape, transposed)
-            if i in texts:
-                self._blocks.memory(block)[offset : offset + cell.size] = texts[i]
+        for cell, content in parts:
+            cells.append(replace(cell, offset=offset))
+            if isinstance(content, bytes):
+                self._blocks.memory(block)[offset : offset + cell.size] = content
             else:
                 with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
-                    np.copyto(self._blocks.view(block, cell), array, casting="unsafe")
-            cells.append(cell)
+                    np.copyto(self._blocks.view(block, cells[-1]), content, casting="unsafe")
             offset += _round_up(cell.size, ALIGNMENT)
         return Ticket(block, tuple(cells), total)
 
@@ -103,14 +126,31 @@ class Feed:
         """Gives all memory back, and keeps the files, which a trainer may have open."""
         self._blocks.close()
         self._tickets.clear()
+        self._lasting.clear()
         self._sizes, self._current, self.held_bytes = [0] * len(self._files), None, 0
         for file in self._files:
             file.truncate(0)
 
     def close(self) -> None:
         self._blocks.close()
+        self._lasting.clear()
         for file in self._files:
             file.close()
+
+    def _plan(
+        self, array: Array | PickedRows, dtype: str, batches: int
+    ) -> tuple[Cell, Array | bytes]:
+        """An array's cell, but for its offset, and what is to go into it."""
+        if isinstance(array, PickedRows):
+            whole = next(ticket for view, ticket in self._lasting if view is array.whole)
+            rows = array.rows.astype(np.int64).tobytes()
+            return Cell(0, len(rows), dtype, array.shape, False, whole), rows
+        if dtype == "string":
+            text = pickle.dumps(array)
+            return Cell(0, len(text), dtype, array.shape, False), text
+        size = array.size * np.dtype(dtype).itemsize
+        transposed = size >= _REORDER_BELOW * batches and in_column_order(array)
+        return Cell(0, size, dtype, array.shape, transposed), array
 
     def _allocate(self, size: int) -> tuple[Block, int]:
         if self._current is None or self._used + size > self._current.size:
@@ -124,21 +164,32 @@ class Feed:
 
     def _grow(self, needed: int) -> Block:
         # Blocks grow with the feed, since each mapping costs a file descriptor.
-        size = max(needed, _SMALLEST_BLOCK, sum(self._sizes) // 8)
+        size = max(needed, _SMALLEST_BLOCK, sum(block.size for block in self._tickets) // 8)
         size = _round_up(_round_up(size, max(needed, 1)), _BLOCK_UNIT)
-        for number, file in enumerate(self._files):
-            in_memory = number < len(self._files) - 1
-            # NCCL needs shared memory too, so at least half of it is left free.
-            if in_memory and self._sizes[number] + 2 * size > posix.free_bytes(file):
-                continue
-            try:
-                posix.reserve(file, self._sizes[number], size)
-            except OSError:
-                continue
-            self._sizes[number] += size
-            return Block(number, self._sizes[number] - size, size)
+        for number in range(len(self._files)):
+            if block := self._extend(number, size):
+                return block
         raise TrainerError(
             f"No room for {size / 2**20:.0f} MB of batches in shared memory "
             f"or in {tempfile.gettempdir()}.",
             "Free some space, or point the environment variable TMPDIR at a larger disk.",
         )
+
+    def _is_memory(self, number: int) -> bool:
+        return number < len(self._files) - 1
+
+    def _has_room(self, number: int, size: int) -> bool:
+        """NCCL needs shared memory too, so at least half of it is left free."""
+        wanted = self._sizes[number] + 2 * size
+        return not self._is_memory(number) or wanted <= posix.free_bytes(self._files[number])
+
+    def _extend(self, number: int, size: int) -> Block | None:
+        """A new block at the end of one of the files, if that has room."""
+        if not self._has_room(number, size):
+            return None
+        try:
+            posix.reserve(self._files[number], self._sizes[number], size)
+        except OSError:
+            return None
+        self._sizes[number] += size
+        return Block(number, self._sizes[number] - size, size)

@@ -77,7 +77,9 @@ class Job:
         return Reader(name, conformer, kind is Kind.PREDICT, preprocessing)
 
     def open_stream(self, name: str, kind: Kind, data: Data) -> Stream:
-        self.streams.append(choose.open_stream(kind, data, self.reader(name, kind)))
+        self.streams.append(
+            choose.open_stream(kind, data, self.reader(name, kind), self.engine.lasting_array)
+        )
         return self.streams[-1]
 
     def agree_with_workers(self) -> Routine[None]:

@@ -87,7 +87,7 @@ class Program:
 
     def check(self, traced: Traced, batch: Batch) -> None:
         """Warns if the replicas' step does not agree with an unsplit one on these rows."""
-        self._tracer.check(traced, batch)
+        self._tracer.check(traced, batch.made())
 
     def logs(self, reading: Reading, at_end: bool = False) -> dict[str, Any]:
         """A step's logs, from the metrics' state in the session and the step's outputs."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +18,15 @@ from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
 from kerasfleet.sources.indexed import Indexed
 from kerasfleet.sources.reader import Reader
-from kerasfleet.values import Array
+from kerasfleet.values import Array, PickedRows
 
 _BATCH_SIZE = 32
 _REORDERED_FROM = 1 << 20  # values; a smaller array stays in the processor's cache
 _PIECE_VALUES, _PIECE_ROWS = 1 << 20, 32
+_PICKED_BUNDLE_VALUES = 1 << 22  # The trainer holds a whole bundle's rows at once.
+
+Allocate = Callable[[tuple[int, ...], str], Routine[Array | None]]
+"""Makes an empty array of a shape and type that the trainer can read too, if there is room."""
 
 
 class Arrays(Indexed):
@@ -32,7 +38,13 @@ class Arrays(Indexed):
     unit = "rows"
 
     def __init__(
-        self, whole: Batch, rows: range, data: Data, stride: int | None, reader: Reader
+        self,
+        whole: Batch,
+        rows: range,
+        data: Data,
+        stride: int | None,
+        reader: Reader,
+        allocate: Allocate,
     ) -> None:
         super().__init__(data.shuffle, stride)
         self.whole = whole
@@ -40,6 +52,7 @@ class Arrays(Indexed):
         self._size_given = data.batch_size
         self._steps = data.steps
         self._reader = reader
+        self.allocate = allocate
         self.keep_rows(rows)
 
     @property
@@ -54,8 +67,6 @@ class Arrays(Indexed):
         from_steps = self._steps and -(-len(rows) // (self._steps * self.workers))
         self.width = self._size_given or from_steps or _BATCH_SIZE
         self.length = -(-len(rows) // self.width)
-        values = self.width * sum(math.prod(array.shape[1:]) for array in self.whole.arrays)
-        self._most_in_a_bundle = 1 if self._reader.preprocesses else most_in_a_bundle(values)
 
     def divide(self, rank: int, workers: int) -> None:
         super().divide(rank, workers)
@@ -64,7 +75,7 @@ class Arrays(Indexed):
     def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
         place, per_step = self.locate(epoch, step), self.width * self.workers
         full_batches = (self.size - place.offset - self.width) // per_step + 1
-        count = min(most, full_batches, self._most_in_a_bundle)
+        count = min(most, full_batches, self._most_in_a_bundle(place))
         if count < 2:
             return (yield from self.draw(epoch, step, number))
         if self.workers == 1:
@@ -81,6 +92,15 @@ class Arrays(Indexed):
     def close(self) -> None:
         del self.whole, self._for_shuffling  # R's memory is let go here, on R's thread.
 
+    def _most_in_a_bundle(self, place: Cursor) -> int:
+        if self._reader.preprocesses:
+            return 1
+        values = self.width * sum(math.prod(array.shape[1:]) for array in self.whole.arrays)
+        arrays = self._for_shuffling.arrays if place.shuffled and self._for_shuffling else ()
+        if any(isinstance(array, PickedRows) for array in arrays):
+            return _PICKED_BUNDLE_VALUES // values
+        return most_in_a_bundle(values)
+
     def _take(self, place: Cursor, places: slice | Array, count: int = 1) -> Routine[Batch]:
         """The rows at these `places` of the pass that `place` is in."""
         first = self._rows.start
@@ -89,31 +109,35 @@ class Arrays(Indexed):
                 return self.whole.take(slice(first + places.start, first + places.stop), count)
             return self.whole.take(first + places, count)
         if self._for_shuffling is None:
-            self._for_shuffling = yield from _for_shuffling(self.whole)
+            self._for_shuffling = yield from _for_shuffling(self.whole, self.allocate)
         return self._for_shuffling.take(first + self.order(self.size, place.epoch)[places], count)
 
 
-def _for_shuffling(whole: Batch) -> Routine[Batch]:
-    """Copies large arrays into row order, as fit() does with all.
+def _for_shuffling(whole: Batch, allocate: Allocate) -> Routine[Batch]:
+    """Copies large arrays into row order, as fit() does with all, and if possible into the feed.
 
     In R's column order, each value of a row that is picked at random misses the cache.
     """
-    arrays = list(whole.arrays)
+    arrays: list[Any] = list(whole.arrays)
     for i, array in enumerate(arrays):
         is_large = isinstance(array, np.ndarray) and array.size >= _REORDERED_FROM
         if is_large and array.dtype != object and in_column_order(array):
             is_cast = array.dtype == np.float64 and whole.types[i].dtype == "float32"
+            dtype = "float32" if is_cast else array.dtype.name
+            if (shared := (yield from allocate(array.shape, dtype))) is not None:
+                yield from _copy_by_rows(array, shared)
+                arrays[i] = PickedRows(shared, np.arange(len(array)))
+                continue
             with contextlib.suppress(MemoryError):  # The array itself serves too, more slowly.
-                arrays[i] = yield from _by_rows(array, np.dtype("f4") if is_cast else array.dtype)
+                arrays[i] = yield from _copy_by_rows(array, np.empty(array.shape, dtype))
     return replace(whole, arrays=tuple(arrays))
 
 
-def _by_rows(array: Array, dtype: np.dtype[np.generic]) -> Routine[Array]:
-    copy = np.empty(array.shape, dtype)
+def _copy_by_rows(array: Array, copy: Array) -> Routine[Array]:
     rows = max(_PIECE_ROWS, _PIECE_VALUES * len(array) // array.size)
     for start in range(0, len(array), rows):
         with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
-            piece = np.array(array[start : start + rows], dtype, order="F")
+            piece = np.array(array[start : start + rows], copy.dtype, order="F")
         copy[start : start + rows] = in_row_order(piece)
         yield Wait()
     return copy

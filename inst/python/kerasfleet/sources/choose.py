@@ -11,7 +11,7 @@ from kerasfleet.errors import ArgumentError, BatchError
 from kerasfleet.importing import import_late
 from kerasfleet.protocol import Kind
 from kerasfleet.settings import Data
-from kerasfleet.sources.arrays import Arrays
+from kerasfleet.sources.arrays import Allocate, Arrays
 from kerasfleet.sources.generators import PythonIterator, RGenerator
 from kerasfleet.sources.indexed import KerasDataset, RIndexed
 from kerasfleet.sources.reader import Reader
@@ -41,13 +41,16 @@ def make_generator_dataset(*arguments: Any) -> Any:
     return import_late("sources.tf_data.generator_dataset").make_dataset(*arguments)
 
 
-def open_stream(kind: Kind, data: Data, reader: Reader) -> Stream:
-    source = _source(data, data.take_value(), data.steps if kind is Kind.TRAIN else None, reader)
+def open_stream(kind: Kind, data: Data, reader: Reader, allocate: Allocate) -> Stream:
+    stride = data.steps if kind is Kind.TRAIN else None
+    source = _source(data, data.take_value(), stride, reader, allocate)
     weights = {int(label): weight for label, weight in (data.class_weight or {}).items()}
     return Stream(reader.name, source, data.steps, weights or None, data.capped)
 
 
-def _source(data: Data, value: Any, stride: int | None, reader: Reader) -> Source:
+def _source(
+    data: Data, value: Any, stride: int | None, reader: Reader, allocate: Allocate
+) -> Source:
     match data.kind:
         case "generator":
             return RGenerator(value, reader)
@@ -70,7 +73,7 @@ def _source(data: Data, value: Any, stride: int | None, reader: Reader) -> Sourc
     except BatchError as error:
         message = f"The {reader.name} data cannot be used. {error.message}"
         raise BatchError(message, *error.hints) from None
-    return Arrays(whole, range(whole.rows), data, stride, reader)
+    return Arrays(whole, range(whole.rows), data, stride, reader, allocate)
 
 
 def split_off(training: Stream, validation: Data, fraction: float, reader: Reader) -> Stream:
@@ -85,5 +88,5 @@ def split_off(training: Stream, validation: Data, fraction: float, reader: Reade
         )
     arrays.keep_rows(range(cut))
     rows = range(cut, whole.rows)
-    rest = Arrays(whole, rows, validation, None, reader)
+    rest = Arrays(whole, rows, validation, None, reader, arrays.allocate)
     return Stream(reader.name, rest, validation.steps, None, validation.capped)

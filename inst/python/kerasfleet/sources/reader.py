@@ -50,7 +50,7 @@ class Reader:
     def from_rows(self, rows: Batch, number: int) -> Routine[Batch]:
         if self._preprocessor is None:
             return rows
-        return (yield from self.from_tensors(self._preprocessor.arguments(rows), number))
+        return (yield from self.from_tensors(self._preprocessor.arguments(rows.made()), number))
 
     def from_r(self, raw: Any, number: int) -> Routine[Batch]:
         return (yield from self._from_parts(self._r_parts(mark_within_r(raw)), number))

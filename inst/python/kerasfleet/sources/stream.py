@@ -160,7 +160,7 @@ def _weighted_by_class(batch: Batch, class_weight: Mapping[int, float]) -> Batch
     parts = batch.structure
     if not isinstance(parts, list) or len(parts) != 2 or not isinstance(parts[1], int):
         raise BatchError("`class_weight` needs a single array `y`, and no `sample_weight`.")
-    y = batch.arrays[parts[1]]
+    y = np.asarray(batch.arrays[parts[1]])
     if y.ndim > 1:
         y = y[..., 0] if y.shape[-1] == 1 else y.argmax(-1)
     labels = np.round(y)

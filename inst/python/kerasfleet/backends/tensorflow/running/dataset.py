@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from kerasfleet.feed.chunks import ChunkQueue, split_rows
 from kerasfleet.feed.reorder import in_row_order
-from kerasfleet.protocol import TensorType
+from kerasfleet.protocol import Cell, TensorType
 from kerasfleet.values import Array, aligned_empty
 
 
@@ -31,9 +31,9 @@ def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int
             first = [(start, stop, own, total) for start, stop, own in parts]
             schedule.append(first + np.multiply.outer(offsets, [[1, 1, 0, 0]]))
             offset += run.rows * run.batches
-        # TensorFlow may write into what it is given. Reordering and joining both make a copy.
+        # TensorFlow may write into what it is given. So it is given copies.
         arrays = [
-            in_row_order(views[0]) if cell.transposed else _joined(views)
+            _private_copy(cell, views)
             for cell, *views in zip(runs[0].ticket.cells, *map(chunks.arrays, runs), strict=True)
         ]
         return [np.concatenate(schedule, dtype=np.int32), *arrays]
@@ -55,7 +55,12 @@ def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int
     return fetched.prefetch(1).with_options(options)
 
 
-def _joined(arrays: Sequence[Array]) -> Array:
+def _private_copy(cell: Cell, arrays: Sequence[Array]) -> Array:
+    """The arrays joined by rows, in row order, and outside the feed. `cell` is the first's."""
+    if cell.rows_of is not None:
+        return arrays[0]  # Picking its rows has made the copy.
+    if cell.transposed:
+        return in_row_order(arrays[0])
     if arrays[0].dtype == object:
         return np.concatenate(arrays)
     shape = sum(map(len, arrays)), *arrays[0].shape[1:]

@@ -48,6 +48,7 @@ class Engine:
         self._in_cluster = team.size > 1
         self._rounds = Rounds(team, self._until, notices)
         self._snapshots = Snapshots(supervisor, feed, team, program.state.roles)
+        self._snapshots.subscribe(self._drop_large_copy)  # First, so that no other keeps it alive.
         self._restarts = Restarts(supervisor, team, settings.env, notices)
         kinds = [data.kind for data in (settings.data, settings.validation) if data]
         self._slice = _DATASET_SLICE if "dataset" in kinds else SLICE
@@ -218,9 +219,6 @@ class Engine:
             self._snapshots.retake()
             yield from self._restarts.recover(diagnosis)
         self._snapshots.collect()
-        if self._snapshots.holds_large_copy and self._may_update_in_pass:
-            self.update_model()
-            self.announce_snapshot()  # Those who keep it can now share the model's memory.
         for function in self._at_polls:
             function()
         if time.monotonic() > self._yielded_at + SLICE:
@@ -272,7 +270,9 @@ class Engine:
     def update_model(self) -> None:
         """Writes the snapshot into the session's model."""
         state, began = self._program.state, time.monotonic()
-        for key, copies in self.snapshot().items():
+        snapshot = self.snapshot()
+        for key in list(snapshot):
+            copies = snapshot.pop(key)  # Each is freed once the model has it.
             if len(copies) > 1 or copies[0] is not state.known[key]:
                 state.write({key: copies})
                 if len(copies) == 1:
@@ -295,6 +295,10 @@ class Engine:
         state = self._program.state
         self._program.model.reset_metrics()
         self._assign(state.read(state.with_role(Role.SUMMED)))
+
+    def _drop_large_copy(self) -> None:
+        if self._snapshots.holds_large_copy and self._may_update_in_pass:
+            self.update_model()
 
     def _write_and_assign(self, values: Mapping[str, Copies]) -> None:
         self._program.state.write(values)

@@ -94,5 +94,6 @@ class Snapshots:
         self._count += 1
         sent = sum(copies[0].nbytes for copies in read.result.values.values())
         self.holds_large_copy = sent >= _LARGE_BYTES
+        read.result.values.clear()  # The log alone now decides how long they live.
         self._committed_at = time.monotonic()
         self.announce()

@@ -51,13 +51,22 @@ cases$images <- race_case(
 
 cases$convolutions <- race_case("Convolutions, arrays", faster = 1, \() {
   data <- random_batch(32 * 20, 32, 32, 3)
-  race(convolutions, data[[1]], data[[2]], steps = 20)
+  race(convolutions, data[[1]], data[[2]], steps = 20, runs = 7)
 })
 
 cases$shuffled <- race_case("A shuffled array of 1 GB", faster = 1, \() {
   data <- random_batch(2^17, 1024)
   build <- \() two_layers(keras_model_sequential(1024))
-  race(build, data[[1]], data[[2]], batch_size = 512, steps = 256, grouping = c(1, 8), devices = 1)
+  race(
+    build,
+    data[[1]],
+    data[[2]],
+    batch_size = 512,
+    steps = 256,
+    grouping = c(1, 8),
+    devices = 1,
+    runs = 5
+  )
 })
 
 cases$dataset <- race_case("A native tfdatasets pipeline", faster = 1, \() {
@@ -271,7 +280,7 @@ cases$snapshots <- tensorflow_case(
         layer_dense(3)
     }
     batch <- random_batch(32, 128, 128, 3)
-    timing <- fit_report(fit_distributed(compiled(build), \() batch, steps_per_epoch = 100))$timing
+    timing <- fit_report(fit_distributed(compiled(build), \() batch, steps_per_epoch = 250))$timing
     list(theirs = sum(timing) - timing[["startup"]], ours = timing[["snapshots"]])
   }
 )

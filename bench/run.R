@@ -6,7 +6,7 @@ options(width = 160)
 
 on_backend <- function(backend, name) {
   env <- c(callr::rcmd_safe_env(), KERAS_BACKEND = backend)
-  figures <- callr::r(timeout = 300, env = env, args = list(name), function(name) {
+  figures <- callr::r(timeout = 600, env = env, args = list(name), function(name) {
     source("bench/session.R")
     source("bench/cases.R")
     cases[[name]]$run()

@@ -46,7 +46,7 @@ the_strategy <- new.env()
 
 # Our time per step and fit()'s, for each number of `devices`. fit() is tried with each
 # `steps_per_execution` in `grouping`, and its best time counts.
-race <- function(build, ..., steps, our_steps = steps, grouping = 1, devices = 1:2) {
+race <- function(build, ..., steps, our_steps = steps, grouping = 1, devices = 1:2, runs = 3) {
   data <- list(...)
   timed <- function(fitter, model, steps, ...) {
     do.call(steady, c(list(fitter, model), data, steps = steps, ...))
@@ -59,7 +59,7 @@ race <- function(build, ..., steps, our_steps = steps, grouping = 1, devices = 1
       function() under_keras_on(devices, timed(fit, model, steps))
     })
     ours <- function() timed(fit_distributed, compiled(build), our_steps, devices = devices)
-    times <- unlist(with_fleet(do.call(alternating, c(ours, rivals))))
+    times <- unlist(with_fleet(do.call(alternating, c(ours, rivals, runs = runs))))
     data.frame(devices, ours = times[[1]], theirs = min(times[-1]))
   }
   do.call(rbind, lapply(devices, on_devices))
@@ -120,7 +120,7 @@ bare_all_reduce <- function() {
 mapped <- function(fn, items, devices) {
   whole <- seconds_of(
     ends <- fleet_map(seq_len(items), devices = devices, function(i) {
-      fn()
+      stopifnot(is.finite(fn()$loss))
       data.frame(process = Sys.getpid(), time = now())
     })
   )

@@ -40,3 +40,20 @@ def test_a_slow_disk_counts_as_snapshots_and_not_as_input(monkeypatch, tmp_path)
     outcome = fit(dense(), [], 1, data=data, epochs=5, checkpoint=str(tmp_path))
     assert outcome["timing"]["snapshots"] >= 0.3 * len(syncs) > 0
     assert outcome["messages"] == []
+
+
+@pytest.mark.parametrize(("guess", "is_early"), [(0, True), (100, False)])
+def test_the_first_snapshot_waits_if_it_is_likely_to_cost_much(guess, is_early, monkeypatch):
+    sizes = set()
+    monkeypatch.setattr(snapshots, "_LARGE_BYTES", 0)  # So the model shows each snapshot.
+    monkeypatch.setattr(snapshots, "guess_snapshot_seconds", lambda size: sizes.add(size) or guess)
+    model, steps_seen = dense(), set()
+
+    def watching():
+        for batch in regression([1 << 18]) * 12:  # 6 MB each
+            steps_seen.add(int(np.asarray(model.optimizer.iterations)))
+            yield batch
+
+    fit(model, watching(), 1, control={"prefetch": 1})
+    assert (len(steps_seen) > 1) == is_early
+    assert min(sizes) >= 2 * 4 * model.count_params()  # The weights and their momentum.

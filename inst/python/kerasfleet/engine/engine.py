@@ -246,6 +246,7 @@ class Engine:
             values = yield from self._rounds.values_of_first_worker(values)
             state.write(values)
         self._loaded |= new
+        self._snapshots.expect(sum(state.known[key].nbytes for key in traced.step.writes))
         self._supervisor.stopwatch.skip()  # The time since the last answer went to tracing.
         self._supervisor.submit(Load(traced.step))
         self._assign({key: values[key] for key in new})

@@ -11,7 +11,7 @@ import numpy as np
 from kerasfleet.cluster.team import Team
 from kerasfleet.feed.store import Feed
 from kerasfleet.protocol import Read, Reading
-from kerasfleet.supervisor.pacing import Backlog, snapshot_due
+from kerasfleet.supervisor.pacing import Backlog, guess_snapshot_seconds, snapshot_due
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Role
@@ -27,6 +27,7 @@ class Snapshots:
         self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
         self.holds_large_copy = False  # of variables that the session's model has yet to get
         self._count = 0
+        self._expected_bytes = 0
         self._deadline = float("inf")
         self._subscribers: list[Callable[[], None]] = []
         self._supervisor = supervisor
@@ -44,6 +45,10 @@ class Snapshots:
         for function in self._subscribers:
             function()
 
+    def expect(self, variable_bytes: int) -> None:
+        """Notes the size of the variables that a step changes."""
+        self._expected_bytes = max(self._expected_bytes, variable_bytes)
+
     def take_by(self, moment: float) -> None:
         self._deadline = moment
 
@@ -55,7 +60,7 @@ class Snapshots:
         if self.pending:
             return False
         now, entries = time.monotonic(), len(self._supervisor.log.entries)
-        cost = self._supervisor.snapshot_seconds
+        cost = self._supervisor.snapshot_seconds or guess_snapshot_seconds(self._expected_bytes)
         backlog = Backlog(self._feed.held_bytes, entries, now - self._committed_at, cost)
         return now >= self._deadline or (backlog.bytes > 0 and snapshot_due(backlog))
 

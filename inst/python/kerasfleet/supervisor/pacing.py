@@ -32,6 +32,12 @@ class Backlog:
 
 
 _FEED_BUDGET = 1 << 31
+_SNAPSHOT_BYTES_PER_SECOND = 1 << 28  # about what bench/ finds, into memory that is new
+
+
+def guess_snapshot_seconds(variable_bytes: int) -> float:
+    """Stands for the cost of a snapshot until one has been taken."""
+    return variable_bytes / _SNAPSHOT_BYTES_PER_SECOND
 
 
 def snapshot_due(backlog: Backlog) -> bool:

@@ -1,8 +1,9 @@
-"""Reads variables without copying them."""
+"""Reads and writes large variables in the host's memory, with as few copies as can be."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,16 @@ import tensorflow as tf
 from kerasfleet.values import Array
 
 _SMALLEST_VIEW = 1 << 12  # values
+
+
+@dataclass(frozen=True)
+class _Lender:
+    """TensorFlow copies a NumPy array twice, but borrows one that another object hands it."""
+
+    array: Array
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Array:
+        return self.array
 
 
 def can_be_viewed(variable: Any) -> bool:
@@ -28,3 +39,12 @@ def value_of(variable: Any) -> Array:
         return np.asarray(variable.numpy())
     with tf.device(variable.device):
         return np.asarray(memoryview(variable.value()).toreadonly())
+
+
+def assign(variable: Any, value: Array) -> None:
+    if not can_be_viewed(variable):
+        variable.assign(value, read_value=False)
+        return
+    with tf.device(variable.device):
+        borrowed = tf.convert_to_tensor(_Lender(value), variable.dtype)
+        variable.assign(tf.raw_ops.DeepCopy(x=borrowed), read_value=False)

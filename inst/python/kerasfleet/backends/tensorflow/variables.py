@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from kerasfleet.backends.tensorflow import private
-from kerasfleet.backends.tensorflow.host_views import can_be_viewed, value_of
+from kerasfleet.backends.tensorflow.host_views import assign, can_be_viewed, value_of
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.values import Array
 
@@ -61,4 +61,4 @@ class SessionVariables:
         on_read = storage.synchronization == tf.VariableSynchronization.ON_READ
         for i, copy in enumerate(storage.values if mirrored else [storage]):
             rest = i > 0 and on_read and is_summed(storage)
-            copy.assign(np.zeros_like(value) if rest else value, read_value=False)
+            assign(copy, np.zeros_like(value) if rest else value)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.backends.tensorflow.host_views import value_of
+from kerasfleet.backends.tensorflow.host_views import assign, value_of
 from kerasfleet.backends.tensorflow.running.devices import local_names
 from kerasfleet.protocol import Constant, Start, Table, Variable
 from kerasfleet.values import Copies, Role, spread
@@ -86,7 +86,7 @@ class Strategy:
     def write(self, key: str, arrays: Copies) -> None:
         for copy, array in zip(self._copies[key], arrays, strict=True):
             with tf.device(copy.device):
-                copy.assign(array, read_value=False)
+                assign(copy, array)
 
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
         values = {}

@@ -84,6 +84,19 @@ as_dataset <- function() {
     tfdatasets::dataset_batch(8)
 }
 
+test_that("a dataset that shuffles gives each epoch the order of its next pass", {
+  use_keras()
+  shuffling <- \(...) tfdatasets::dataset_shuffle(as_dataset(), 100, seed = 1, ...)
+  dataset <- shuffling()
+  passes <- replicate(3, reticulate::iterate(dataset$as_numpy_iterator(), simplify = FALSE))
+  expect_false(identical(passes[, 1], passes[, 2]))
+  model <- small_model()
+  fit_here(model, shuffling(), epochs = 3)
+  expect_same_weights(model, train_on_each(small_model(), passes))
+
+  expect_like_fit(\() list(shuffling(reshuffle_each_iteration = FALSE), epochs = 3))
+})
+
 test_that("datasets and Python sources train as under fit(), in any mix", {
   use_keras()
   expect_like_fit(\() list(as_dataset(), epochs = 2, shuffle = FALSE, validation_data = list(x, y)))

@@ -10,8 +10,16 @@ RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 PARTS := r-tensorflow r-jax python-tensorflow python-jax check test-oldest-keras
 .PHONY: test test-all lint test-python test-r check test-oldest-keras test-gpu test-large soak demo bench install format document vignettes
 
+# The output ends with the last lines of each part that failed.
 test-all: install
-	$(MAKE) --jobs=2 --keep-going --output-sync --assume-old=install $(PARTS) lint
+	@rm -rf build/logs && mkdir build/logs
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory $(PARTS:%=logged-%) logged-lint \
+	  || { tail -v -n 45 build/logs/*; false; }
+
+# Runs a part, and keeps its log only if it fails.
+logged-%:
+	@$(MAKE) --output-sync=none --assume-old=install $* >build/logs/$* 2>&1; status=$$?; \
+	  cat build/logs/$*; test $$status = 0 && rm build/logs/$*
 
 # A sample of `test-all`; see CONTRIBUTING.md. These testthat files run on JAX, and the rest, with
 # those of ON_BOTH, on TensorFlow.

@@ -10,8 +10,9 @@ results <- as.data.frame(testthat::test_dir(
   stop_on_failure = FALSE
 ))
 bad <- results$failed > 0 | results$error
-cat("\nSeconds by file:\n")
-print(round(sort(tapply(results$real, results$file, sum), decreasing = TRUE)))
+seconds <- round(sort(tapply(results$real, results$file, sum), decreasing = TRUE))
+cat("Seconds:", paste(gsub("^test-|[.]R$", "", names(seconds)), seconds), fill = 100)
+cat(sprintf("Failed in %s: %s\n", results$file[bad], results$test[bad]), sep = "")
 cat(sprintf(
   "testthat on %s: %d passed, %d failed, %d skipped\n",
   Sys.getenv("KERAS_BACKEND", "tensorflow"),

@@ -1,8 +1,9 @@
-wait_until <- function(condition, seconds = 90) {
+# `log` is evaluated only for the error.
+wait_until <- function(condition, seconds = 90, log = "") {
   deadline <- Sys.time() + seconds
   while (!isTRUE(condition())) {
     if (Sys.time() > deadline) {
-      stop("Timed out waiting for ", deparse1(body(condition)))
+      stop("Timed out waiting for ", deparse1(body(condition)), "\n", log)
     }
     Sys.sleep(0.02)
   }
@@ -84,11 +85,11 @@ start_script <- function(
     folder = folder,
     output = output,
     await = function(text) {
-      wait_until(function() grepl(text, output(), fixed = TRUE) || !process$is_alive())
+      wait_until(\() grepl(text, output(), fixed = TRUE) || !process$is_alive(), log = output())
       if (!grepl(text, output(), fixed = TRUE)) stop("No `", text, "` in:\n", output())
     },
     finish = function(seconds = 120) {
-      wait_until(function() !process$is_alive(), seconds)
+      wait_until(function() !process$is_alive(), seconds, output())
       process$get_exit_status()
     },
     read = function(file) readRDS(file.path(folder, file))

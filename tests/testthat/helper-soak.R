@@ -153,10 +153,7 @@ soak_wait <- function(run, ready) {
   alive <- function() vapply(run$workers, \(worker) worker$process$is_alive(), TRUE)
   logs <- function() paste(vapply(run$workers, \(worker) worker$output(), ""), collapse = "\n")
   repeat {
-    withCallingHandlers(
-      wait_until(\() !any(alive()) || ready(), 240),
-      error = function(error) message(logs())
-    )
+    wait_until(\() !any(alive()) || ready(), 240, logs())
     if (any(alive())) {
       return(TRUE)
     }

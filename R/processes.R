@@ -26,9 +26,24 @@ start_r <- function(code, arguments, folder, env = character(), ...) {
   )
 }
 
+# Ends a process and all that it has started.
+#
+# kill_tree() first looks for them by a mark in their environment, and then signals them. It
+# cannot see one that is just starting a program, misses one that is born in between, and fails if
+# one ends in between. So the process itself is killed by its id, and the search is repeated until
+# it finds none. kill() would wait without a deadline.
 end_r <- function(process) {
-  process$kill_tree()
+  if (process$is_alive()) {
+    tools::pskill(process$get_pid(), 9L) # tools::SIGKILL is NA on Windows.
+  }
+  deadline <- elapsed() + 5
   process$wait(5000)
+  repeat {
+    found <- tryCatch(process$kill_tree(), ps_error = function(condition) condition$pid)
+    if (!length(found) || elapsed() > deadline) {
+      return(invisible())
+    }
+  }
 }
 
 describe_exit <- function(process) {

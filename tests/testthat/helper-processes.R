@@ -77,7 +77,7 @@ start_script <- function(
     stderr = "2>&1",
     cleanup_tree = TRUE
   )
-  withr::defer(process$kill_tree(), frame)
+  withr::defer(end_r(process), frame)
   output <- function() paste(readLines(log, warn = FALSE), collapse = "\n")
   list(
     process = process,

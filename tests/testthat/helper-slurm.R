@@ -21,7 +21,7 @@ local_slurm <- function(frame = parent.frame()) {
       stdout = at(program),
       stderr = "2>&1"
     )
-    withr::defer(process$kill_tree(), frame)
+    withr::defer(end_r(process), frame)
   }
   files <- c(socket = "munge", `key-file` = "key", `pid-file` = "pid", `seed-file` = "seed")
   daemon("munged", "--foreground", "--force", paste0("--", names(files), "=", at(files)))
@@ -50,7 +50,7 @@ local_slurm <- function(frame = parent.frame()) {
 
 type_in_terminal <- function(lines, ...) {
   process <- processx::process$new(..., pty = TRUE)
-  withr::defer(process$kill_tree())
+  withr::defer(end_r(process))
   process$write_input(paste0(lines, "\n", collapse = ""))
   shown <- NULL
   wait_until(function() {

@@ -19,7 +19,7 @@ test_that("in a terminal, Ctrl-C gives back the prompt and the history", {
     pty = TRUE,
     cleanup_tree = TRUE
   )
-  withr::defer(terminal$kill_tree())
+  withr::defer(end_r(terminal))
   screen <- ""
   await <- function(pattern) {
     wait_until(function() grepl(pattern, screen <<- paste0(screen, terminal$read_output())))

@@ -9,7 +9,7 @@ start_cluster <- function(
   frame = parent.frame()
 ) {
   code <- rlang::enexpr(code)
-  addresses <- toString(sprintf('"%s:%d"', hosts, free_ports(size)))
+  addresses <- toString(sprintf('"%s:%d"', hosts, local_ports(size, frame)))
   lapply(ranks, function(rank) {
     task <- sprintf('"task": {"type": "worker", "index": %d}', rank - 1)
     config <- sprintf('{"cluster": {"worker": [%s]}, %s}', addresses, task)

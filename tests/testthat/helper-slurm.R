@@ -10,7 +10,7 @@ local_slurm <- function(frame = parent.frame()) {
   at <- function(name) file.path(folder, name)
   writeBin(charToRaw(strrep(basename(folder), 8)), at("key"))
   Sys.chmod(at("key"), "600")
-  writeLines(slurm_settings(folder), at("slurm.conf"))
+  writeLines(slurm_settings(folder, local_ports(2, frame)), at("slurm.conf"))
   env <- child_env(SLURM_CONF = at("slurm.conf"), R_USER_CONFIG_DIR = folder)
 
   daemon <- function(program, ...) {
@@ -61,14 +61,14 @@ type_in_terminal <- function(lines, ...) {
   paste(shown, collapse = "")
 }
 
-slurm_settings <- function(folder) {
+slurm_settings <- function(folder, ports) {
   user <- Sys.info()[["effective_user"]]
-  ports <- free_ports(2)
   settings <- c(
     ClusterName = "test",
     SlurmctldHost = paste0(sub("[.].*", "", Sys.info()[["nodename"]]), "(127.0.0.1)"),
     SlurmctldPort = ports[[1]],
     SlurmdPort = ports[[2]],
+    FirstJobId = 100L * ports[[1]], # Workers choose their port by the job's id.
     SlurmUser = user,
     SlurmdUser = user,
     AuthInfo = paste0("socket=", folder, "/munge"),
@@ -89,12 +89,4 @@ slurm_settings <- function(folder) {
     PartitionName = "main Nodes=localhost Default=YES State=UP"
   )
   paste0(names(settings), "=", settings)
-}
-
-# Below the range from which the system picks ports for outgoing connections.
-free_ports <- function(count) {
-  is_free <- function(port) {
-    !inherits(try(close(suppressWarnings(serverSocket(port))), silent = TRUE), "try-error")
-  }
-  utils::head(Filter(is_free, 15000 + Sys.getpid() %% 4000 + 1:50), count)
 }

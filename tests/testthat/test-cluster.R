@@ -5,6 +5,17 @@ test_that("outside a cluster there is one worker, and a bad TF_CONFIG is named",
   expect_error(fleet_rank(), "TF_CONFIG does not describe", class = "kerasfleet_error_argument")
 })
 
+test_that("a test's ports are free for its workers, and another suite gets others", {
+  skip_on_cran()
+  ours <- local_ports(2)
+  other <- start_script(packages = "kerasfleet", {
+    saveRDS(local(local_ports(2)), "ports")
+  })
+  expect_script_succeeds(other)
+  expect_length(unique(c(ours, other$read("ports"))), 4)
+  expect_true(all(vapply(ours, is_free_port, TRUE)))
+})
+
 test_that("two workers match one device, however their data is divided", {
   use_keras()
   shares <- list(some_batches(c(7, 1, 5, 4)), rev(some_batches(c(2, 8))))
@@ -60,7 +71,7 @@ test_that("two workers match one device, however their data is divided", {
 })
 
 test_in_full("a proxy is not used, and a run inside a callback stays on its worker", {
-  proxy <- paste0("http://127.0.0.1:", free_ports(3)[[3]])
+  proxy <- paste0("http://127.0.0.1:", local_ports(1))
   results <- results_of(start_cluster({
     Sys.setenv(grpc_proxy = !!proxy, https_proxy = !!proxy, http_proxy = !!proxy)
     Sys.unsetenv(c("no_proxy", "no_grpc_proxy"))

@@ -193,5 +193,6 @@ test_that("the trainer dies with an R that is killed, even in mid-step", {
   script$process$signal(ps::signals()$SIGKILL)
 
   expect_no_error(wait_until(function() has_ended(trainer), 5))
-  expect_equal(dir("/dev/shm"), shared)
+  # Another suite may have a file there for a moment.
+  expect_no_error(wait_until(function() all(dir("/dev/shm") %in% shared), 5))
 })

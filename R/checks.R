@@ -227,14 +227,15 @@ common_arguments <- function(
   call = caller_env()
 ) {
   check_no_dots(dots, call = call)
+  check_not_forked(call = call) # First, since even making the model would hang in such a fork.
   arguments <- list(
     control = as_control(control, call = call),
     devices = as_devices(devices, call = call),
     callbacks = as_callbacks(callbacks),
     verbose = as_verbose(verbose, call = call),
-    env = as.list(Sys.getenv()),
+    env = environment_for_core(),
     config_folder = tools::R_user_dir("kerasfleet", "config"),
-    temporary_folder = tempdir()
+    temporary_folder = tempdir(check = TRUE)
   )
   check_model(object, call = call)
   arguments

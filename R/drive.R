@@ -42,7 +42,7 @@ drive <- function(job, object, arguments, sources, display, call = caller_env())
     rlang::cnd_signal(state$error)
   }
   if (outcome$status == "interrupted") {
-    pass_on_interrupt(outcome, on_interrupt, arguments$verbose)
+    pass_on_interrupt(job, outcome, on_interrupt, arguments$verbose)
   }
   if (is.null(arguments$fleet)) {
     note_cold_start(began, outcome$starting %||% 0)
@@ -115,13 +115,18 @@ answer_requests <- function(state, display) {
 # `code` draws a batch, so that an error can name the batch.
 interruptibly <- function(state, code, request = NULL) {
   tryCatch(
-    allowInterrupts({
-      Sys.sleep(0) # Makes R act on an interrupt that came while they were suspended.
-      code
-    }),
-    interrupt = function(condition) state$run$stop("interrupted"),
+    withCallingHandlers(
+      allowInterrupts({
+        Sys.sleep(0) # Makes R act on an interrupt that came while they were suspended.
+        code
+      }),
+      # The core is told before the code's on.exit() handlers run. Otherwise it would take the
+      # interrupt for one that was swallowed, and send another, which would break them off.
+      interrupt = function(condition) suspendInterrupts(state$run$stop("interrupted"))
+    ),
+    interrupt = do_nothing,
     error = function(condition) {
-      if (state$run$stop_if_interrupted()) {
+      if (state$run$is_interrupted()) {
         return(NULL)
       }
       if (!is.null(request)) {
@@ -138,9 +143,6 @@ draw_several <- function(state, request) {
   drawn <- new.env(parent = emptyenv())
   drawn$batches <- list()
   interruptibly(state, state$suppliers[[request$source]]$draw_several(request, drawn), request)
-  if (!is.null(drawn$error)) {
-    state$run$stop_if_interrupted()
-  }
   drawn$batches
 }
 
@@ -160,10 +162,15 @@ open_suppliers <- function(state) {
   }
 }
 
-pass_on_interrupt <- function(outcome, on_interrupt, verbose) {
-  if (verbose > 0) {
+pass_on_interrupt <- function(job, outcome, on_interrupt, verbose) {
+  if (verbose > 0 || on_interrupt == "signal") {
+    kept <- if (job == "fit") {
+      "The model keeps its training, and the history is in {.code fit_report()$history}."
+    } else {
+      "See {.fn fit_report}."
+    }
     cli::cli_inform(
-      "Interrupted after {outcome$steps %||% 0} step{?s}; see {.fn fit_report}.",
+      paste("Interrupted after {outcome$steps %||% 0} step{?s}.", kept),
       class = c("kerasfleet_message_interrupted", "kerasfleet_message")
     )
   }

@@ -7,9 +7,10 @@
 #'   it starts at once, but has only the session's devices, and a stall is
 #'   reported, not recovered from. `"auto"` takes a process unless a child
 #'   could not use the GPUs, or the system is Windows.
-#' @param on_interrupt What follows Ctrl-C, once the work is safe. `"return"`
-#'   returns the history so far; `"signal"` passes the interrupt on, so that a
-#'   script stops. `NULL` is `"return"` in an interactive session or a notebook.
+#' @param on_interrupt What follows Ctrl-C, once the work is safe. `"signal"`
+#'   (or `NULL`) passes the interrupt on, as `fit()` does, so that a loop or a
+#'   script stops; the history is then in `fit_report()$history`. `"return"`
+#'   returns the history so far, and your code goes on.
 #' @param allow_na Whether missing numbers reach the model, as NaN. Otherwise
 #'   they are an error that gives their position.
 #' @param prefetch How many batches R may draw ahead of the trainer. `NULL`
@@ -55,7 +56,7 @@
 #' @export
 fleet_control <- function(
   isolation = "auto",
-  on_interrupt = NULL,
+  on_interrupt = "signal",
   allow_na = FALSE,
   prefetch = NULL,
   step_timeout = NULL,
@@ -71,11 +72,9 @@ fleet_control <- function(
   time_limit = NULL,
   sync_batch_norm = FALSE
 ) {
-  has_user <- interactive() || isTRUE(getOption("jupyter.in_kernel"))
-  on_interrupt <- on_interrupt %||% if (has_user) "return" else "signal"
   control <- list(
     isolation = as_choice(isolation, c("auto", "process", "session")),
-    on_interrupt = as_choice(on_interrupt, c("return", "signal")),
+    on_interrupt = as_choice(on_interrupt %||% "signal", c("signal", "return"), arg = "on_interrupt"),
     allow_na = as_flag(allow_na),
     prefetch = as_count(prefetch),
     step_timeout = as_seconds(step_timeout, null_ok = TRUE),

@@ -104,7 +104,7 @@ check_session_memory <- function() {
 
 # Runs probes in one process until one fails. Returns those that are still worth running.
 run_probes <- function(probes, devices, timeout, note) {
-  folder <- tempfile("doctor")
+  folder <- tempfile("doctor", tempdir(check = TRUE))
   dir.create(folder)
   saveRDS(list(names = names(probes), devices = devices), file.path(folder, "plan.rds"))
   child <- start_r(

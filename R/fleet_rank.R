@@ -28,7 +28,7 @@ place_in_cluster <- function(call = caller_env()) {
   if (!isNamespaceLoaded("keras")) {
     loadNamespace("keras3") # It tells reticulate which Python to provide.
   }
-  place <- core()$place_in_cluster(as.list(Sys.getenv()))
+  place <- core()$place_in_cluster(environment_for_core())
   if (!is.null(place$error)) {
     rlang::cnd_signal(core_error(place$error, call = call))
   }

@@ -20,7 +20,7 @@ start_loader <- function(folder, slot_count, call) {
 }
 
 # What a loader takes from the session only when it starts.
-loader_setting <- function() list(Sys.getenv(), .libPaths())
+loader_setting <- function() list(environment_variables(), .libPaths())
 
 launch_loader <- function(loader, folder, slot_count) {
   if (.Platform$OS.type == "unix") {

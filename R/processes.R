@@ -12,14 +12,18 @@ start_r <- function(code, arguments, folder, env = character(), ...) {
     "invisible(setwd(Sys.getenv('KERASFLEET_WD')))"
   )
   env <- c(R_LIBS = libraries, R_TESTS = "", TMPDIR = folder, env)
+  inherited <- environment_variables()
+  env <- c(KERASFLEET_WD = getwd() %||% folder, env)
   processx::process$new(
     file.path(R.home("bin"), "Rscript"),
     c("--vanilla", "-e", paste(c(prelude, code), collapse = "; "), arguments),
-    env = c("current", KERASFLEET_WD = getwd() %||% folder, env),
+    env = c(inherited[!names(inherited) %in% names(env)], env),
     wd = folder,
     stdout = tempfile("log", folder),
     stderr = "2>&1",
     poll_connection = FALSE,
+    # end_r() ends the process. After a failed start, processx's own clean-up can kill R.
+    cleanup = FALSE,
     linux_pdeathsig = if (on_linux) tools::SIGKILL else FALSE,
     supervise = !on_linux,
     ...

@@ -25,7 +25,7 @@ seconds_per_bundle <- 0.2 # as often as the progress bar moves
 
 # A generator's supplier also has `draw_several(request, drawn)`, which saves crossings between
 # R and Python by adding up to `request$count` batches to the list `drawn$batches`. An error
-# after the first batch is left in `drawn$error`.
+# after the first batch is raised by the next draw.
 generator_supplier <- function(generator) {
   held_error <- NULL # It waits for the next draw, so that the batches before it are trained.
   draw <- function(request) {
@@ -48,7 +48,7 @@ generator_supplier <- function(generator) {
         batch <- draw(request)
         drawn$batches[count + 1] <- list(batch)
       },
-      error = function(condition) held_error <<- drawn$error <- condition
+      error = function(condition) held_error <<- condition
     )
   }
   c(session_supplier(draw), draw_several = draw_several)

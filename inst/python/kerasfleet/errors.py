@@ -50,3 +50,7 @@ class TrainerError(FleetError):
 
 class CheckpointError(FleetError):
     kind = "checkpoint"
+
+
+class TemporaryFolderError(FleetError):
+    kind = "temporary_folder"

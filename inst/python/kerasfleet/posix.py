@@ -10,6 +10,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -17,21 +19,60 @@ from typing import IO
 AVAILABLE = os.name == "posix"
 
 SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if AVAILABLE else ()
+JOB_CONTROL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT) if AVAILABLE else ()
 _SESSION_SIGNALS = (signal.SIGINT, *SCHEDULER_SIGNALS)
 _PR_SET_PDEATHSIG = 1
+_children: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 def spawn(
     command: Sequence[str], env: Mapping[str, str], log: IO[bytes], fds: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
-    """Starts a child in which the signals meant for the session are blocked from the start."""
+    """Starts a child in which the signals meant for the session are blocked from the start.
+
+    The child is outside R's process group. When processx fails to start a program, it later kills
+    R's whole group, if R has a child in that group at the time.
+    """
     before = signal.pthread_sigmask(signal.SIG_BLOCK, _SESSION_SIGNALS)
     try:
-        return subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, pass_fds=fds
+        child = subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=fds,
+            start_new_session=True,
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    _children.add(child)
+    return child
+
+
+@contextlib.contextmanager
+def deferring_ctrl_z() -> Iterator[None]:
+    """Has Ctrl-Z only announced, as Python announces any signal, for `suspend_with_children`."""
+    with contextlib.ExitStack() as stack:
+        if all(signal.getsignal(number) is signal.SIG_DFL for number in JOB_CONTROL_SIGNALS):
+            for number in JOB_CONTROL_SIGNALS:
+                stack.enter_context(handling(number, lambda *_: None))
+                signal.siginterrupt(number, False)  # By default, neither breaks off a system call.
+        yield
+
+
+def suspend_with_children() -> None:
+    """Does what Ctrl-Z would if the children were in R's process group. Returns after `fg`."""
+    signal_children(signal.SIGSTOP)
+    with _keeping_handler(signal.SIGTSTP) as libc:
+        libc.signal(signal.SIGTSTP, None)  # the default action
+        signal.pthread_kill(threading.get_ident(), signal.SIGTSTP)
+    signal_children(signal.SIGCONT)
+
+
+def signal_children(number: int) -> None:
+    for child in list(_children):
+        child.send_signal(number)
 
 
 def reap(child: subprocess.Popen[bytes], timeout: float = 30) -> None:
@@ -78,6 +119,13 @@ def shared_memory_file() -> IO[bytes] | None:
         return None
 
 
+def temporary_file() -> IO[bytes]:
+    """A file on disk that has no name. If Python's temporary folder is gone, it picks another."""
+    if not os.path.isdir(tempfile.gettempdir()):
+        tempfile.tempdir = None
+    return tempfile.TemporaryFile(buffering=0)
+
+
 def reserve(file: IO[bytes], offset: int, size: int) -> None:
     """Extends a file. A full disk is an OSError here, not a SIGBUS on a later write."""
     if hasattr(os, "posix_fallocate"):
@@ -94,14 +142,22 @@ def free_bytes(file: IO[bytes]) -> int:
 @contextlib.contextmanager
 def handling(number: int, handler: Callable[[int, object], None]) -> Iterator[None]:
     """Handles a signal in Python, then puts back R's handler, which Python cannot see."""
+    with _keeping_handler(number):
+        before = signal.signal(number, handler)
+        try:
+            yield
+        finally:
+            signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+@contextlib.contextmanager
+def _keeping_handler(number: int) -> Iterator[ctypes.CDLL]:
     libc = ctypes.CDLL(None)
     native = ctypes.create_string_buffer(512)  # larger than any struct sigaction
     libc.sigaction(number, None, native)
-    before = signal.signal(number, handler)
     try:
-        yield
+        yield libc
     finally:
-        signal.signal(number, signal.SIG_DFL if before is None else before)
         libc.sigaction(number, native, None)
 
 

@@ -6,6 +6,7 @@ an argument that some job lacks, as an evaluation lacks `epochs`.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -52,6 +53,14 @@ class Data:
         return value
 
 
+def decoded_environment(env: Mapping[str, str | bytearray]) -> dict[str, str]:
+    """R sends a value that is not valid text as its bytes."""
+    return {
+        name: value if isinstance(value, str) else os.fsdecode(bytes(value))
+        for name, value in env.items()
+    }
+
+
 @dataclass(frozen=True)
 class Settings:
     data: Data
@@ -76,6 +85,7 @@ class Settings:
     def from_r(cls, arguments: Mapping[str, Any]) -> Settings:
         validation = arguments.get("validation")
         parts = {
+            "env": decoded_environment(arguments["env"]),
             "control": Control(**arguments["control"]),
             "data": Data(**arguments["data"]),
             "validation": validation and Data(**validation),

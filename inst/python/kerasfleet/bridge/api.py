@@ -2,6 +2,7 @@
 
 from kerasfleet.bridge.questions import limits, properties, tensorboard
 from kerasfleet.bridge.run import Run
+from kerasfleet.bridge.session import is_fork_without_jax_threads
 from kerasfleet.cluster.membership import place_in_cluster
 from kerasfleet.program.describing import r_functions_in_loss, r_losses_by_name
 from kerasfleet.sources.choose import kind_of_object, make_generator_dataset
@@ -12,6 +13,7 @@ __all__ = [
     "Fleet",
     "Run",
     "call_r_from_a_thread",
+    "is_fork_without_jax_threads",
     "kind_of_object",
     "limits",
     "make_generator_dataset",

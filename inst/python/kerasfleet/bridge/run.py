@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from kerasfleet import collector
 from kerasfleet.backends.choose import backend_of
 from kerasfleet.bridge import report
 from kerasfleet.cluster.gate import job_key
@@ -63,6 +64,9 @@ class Run:
             self._note_duration(*user_code)
         if isinstance(self._request, DrawSeveral) and batch is not None:
             self._request.into.extend(batch)
+        if self._routine is not None and self._watcher.count_unreported_interrupt():
+            self._take_interrupt()
+        collector.catch_up()
         for event in self._watcher.events():
             self._take(event)
         if self._in_job and self._ending.phase is not Phase.RUNNING:
@@ -87,23 +91,21 @@ class Run:
         try:
             self._answer = self._request.function()
         except Exception as error:
-            if not self.stop_if_interrupted():
+            if not self.is_interrupted():
                 self._thrown = error
 
-    def stop_if_interrupted(self) -> bool:
-        """For an error in the user's code. Returns whether it is taken for an interrupt instead.
+    def is_interrupted(self) -> bool:
+        """Whether the next `advance` will end the run, so that an error is to be passed over.
 
         reticulate and other libraries can turn an interrupt that lands inside them into an error.
         """
-        if interrupted := self._watcher.user_code_was_interrupted():
-            self.stop(Status.INTERRUPTED.value)
-        return interrupted
+        return self._watcher.has_unreported_interrupt()
 
     def stop(self, status: str, reason: str = "") -> None:
         if Status(status) is Status.FAILED:
             self._ending.fail_in_r(reason)
-        elif not self._watcher.claims_interrupt() and self._watcher.signal is None:
-            self._take(Event.INTERRUPT)
+        elif self._watcher.report_interrupt():
+            self._take_interrupt()
 
     def outcome(self) -> dict[str, Any]:
         ending = self._ending
@@ -133,6 +135,10 @@ class Run:
             self._notices.inform("time_limit", f"The time limit of {seconds:g} s has passed.")
         self._ending.take(event)
 
+    def _take_interrupt(self) -> None:
+        if self._watcher.signal is None:
+            self._take(Event.INTERRUPT)
+
     def _rescue(self) -> None:
         if self._job is not None:
             self._job.save()
@@ -145,6 +151,7 @@ class Run:
     def _main(self, job_class: type[Job], model: Any) -> Routine[None]:
         with contextlib.ExitStack() as stack:
             try:
+                stack.enter_context(collector.guarding())
                 stack.enter_context(self._watcher.watching())
                 yield Wait()
                 cluster = find_cluster(self._settings.env)
@@ -157,7 +164,7 @@ class Run:
             except Stop:
                 self._take(Event.ALARM)  # Any other cause has been taken already.
             except KeyboardInterrupt:
-                self._take(Event.INTERRUPT)
+                self.stop(Status.INTERRUPTED.value)
             except Exception as error:
                 self._ending.fail(error)
             self._in_job = False

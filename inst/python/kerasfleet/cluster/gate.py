@@ -18,7 +18,7 @@ _NONCE, _RANK, _PROOF = 16, 4, 32
 
 def job_key(env: Mapping[str, str], folder: str, job: str) -> bytes:
     """From KERASFLEET_SECRET, or else from a file in `folder` that only this user can read."""
-    secret = env.get("KERASFLEET_SECRET", "").encode() or _users_secret(Path(folder))
+    secret = os.fsencode(env.get("KERASFLEET_SECRET", "")) or _users_secret(Path(folder))
     return hmac.digest(secret, job.encode(), "sha256")
 
 

@@ -12,6 +12,7 @@ from kerasfleet.cluster.slurm_gpus import gpu_binding, may_share_a_card
 from kerasfleet.cluster.slurm_lists import expand_counts, expand_nodes
 from kerasfleet.cluster.slurm_task import runs_alone
 from kerasfleet.errors import ArgumentError
+from kerasfleet.settings import decoded_environment
 
 _SLURM_PORTS = range(20000, 32000)  # below those that Linux gives to outgoing connections
 
@@ -97,10 +98,10 @@ def _from_slurm(env: Mapping[str, str]) -> Cluster:
     return replace(cluster, neighbours=neighbours, crowd=crowd)
 
 
-def place_in_cluster(env: Mapping[str, str]) -> dict[str, object]:
+def place_in_cluster(env: Mapping[str, str | bytearray]) -> dict[str, object]:
     """For fleet_rank() and fleet_size(), or the error for R to raise."""
     try:
-        cluster = find_cluster(env)
+        cluster = find_cluster(decoded_environment(env))
     except ArgumentError as error:
         return {"error": error.describe()}
     return {"rank": cluster.rank + 1, "size": cluster.size} if cluster else {"rank": 1, "size": 1}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from kerasfleet.ending.states import Event, Phase, State
 from kerasfleet.errors import FleetError, TrainerError
 from kerasfleet.routines import Status
+from kerasfleet.shortages import shortage_behind
 
 
 class Ending:
@@ -42,6 +43,7 @@ class Ending:
         self._state = self._state.after(event)
 
     def fail(self, cause: Exception) -> None:
+        cause = shortage_behind(cause) or cause
         if not isinstance(cause, FleetError):
             unforeseen = TrainerError(
                 "kerasfleet met an error that it did not foresee.",

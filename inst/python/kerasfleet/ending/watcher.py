@@ -11,7 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from kerasfleet import posix
-from kerasfleet.ending.signals import SignalSocket
+from kerasfleet.ending.interrupts import Interrupts
+from kerasfleet.ending.signals import NAMES_WRITERS, SignalSocket
 from kerasfleet.ending.states import Event, Moments
 
 _TICK = 0.25
@@ -38,12 +39,12 @@ class Watcher:
         self._rescue = rescue
         self._outer: Watcher | None = None
         self._user_code: tuple[str, float] | None = None  # what R is running, and since when
-        self._switching = threading.Lock()  # between the user's code and the core
-        self._has_interrupted = self._owes_interrupt = False
+        self._is_unwinding = False  # whether an interrupt is taking R out of that code
+        self._interrupts = Interrupts()
+        self._wants_suspending = False  # whether Ctrl-Z has come, and no SIGCONT after it
         self._named: set[str] = set()
         self._signals: SignalSocket | None = None
-        self._hearing = threading.Lock()
-        self._interrupted_at = -math.inf
+        self._lock = threading.Lock()  # over the user's code, the interrupts and the socket
 
     @property
     def is_nested(self) -> bool:
@@ -52,8 +53,8 @@ class Watcher:
 
     @property
     def owes_interrupt(self) -> bool:
-        """Whether R has yet to take an interrupt that this thread has sent."""
-        return self._owes_interrupt
+        """Whether R has yet to take an interrupt that the run has acted on already."""
+        return self._interrupts.owed
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -61,14 +62,17 @@ class Watcher:
         self._outer = handler if isinstance(handler, Watcher) else None
         with contextlib.ExitStack() as stack:
             signals = self._signals = stack.enter_context(contextlib.closing(SignalSocket()))
-            thread = threading.Thread(target=self._watch, args=(signals,), daemon=True)
-            thread.start()
-            stack.callback(thread.join, 2)
-            stack.callback(signals.hang_up)
+            stack.callback(setattr, self, "_signals", None)
             if threading.current_thread() is threading.main_thread():
                 stack.enter_context(signals.listening())
                 for number in posix.SCHEDULER_SIGNALS:
                     stack.enter_context(posix.handling(number, self.take))
+                if NAMES_WRITERS:
+                    stack.enter_context(posix.deferring_ctrl_z())
+            thread = threading.Thread(target=self._watch, args=(signals,), daemon=True)
+            thread.start()
+            stack.callback(thread.join, 2)
+            stack.callback(signals.hang_up)
             yield
 
     def events(self, in_user_code: bool = False) -> list[Event]:
@@ -76,25 +80,38 @@ class Watcher:
         return moments.events(time.monotonic(), in_user_code)
 
     def enter_user_code(self, name: str) -> None:
+        self._is_unwinding = False
         self._user_code = name, time.monotonic()
 
     def leave_user_code(self) -> tuple[str, float] | None:
         """What R has been running, if anything, and since when."""
-        with self._switching:
+        with self._lock:
             left, self._user_code = self._user_code, None
         return left
 
-    def user_code_was_interrupted(self) -> bool:
-        """Whether an interrupt has come since R began to run it."""
-        if self._user_code is None or self._signals is None:
-            return False
-        self._hear(self._signals)
-        return self._interrupted_at >= self._user_code[1]
+    def has_unreported_interrupt(self) -> bool:
+        with self._lock:
+            self._hear()
+            return self._interrupts.unreported
 
-    def claims_interrupt(self) -> bool:
-        """Whether the interrupt that R has just taken was this thread's, and not the user's."""
-        owed, self._owes_interrupt = self._owes_interrupt, False
-        return owed
+    def report_interrupt(self) -> bool:
+        """R has caught an interrupt. Returns whether it is a new one, from the user."""
+        with self._lock:
+            self._hear()
+            self._is_unwinding = True
+            return self._interrupts.report()
+
+    def count_unreported_interrupt(self) -> bool:
+        """Whether the user has sent an interrupt that R has not caught, and may never catch.
+
+        R is then made to catch one, which will not count again.
+        """
+        with self._lock:
+            self._hear()
+            counts = self._interrupts.count_unreported()
+            if self._interrupts.owed:
+                posix.interrupt_self()
+            return counts
 
     def take(self, number: int, _frame: object = None) -> None:
         if self.signal is None:
@@ -106,8 +123,12 @@ class Watcher:
     def _watch(self, signals: SignalSocket) -> None:
         written_at = -math.inf
         while signals.wait(_TICK):
-            self._hear(signals)
-            self._break_into_user_code()
+            with self._lock:
+                self._hear()
+                self._break_into_user_code()
+                if self._wants_suspending:
+                    self._wants_suspending = False
+                    posix.suspend_with_children()
             self._report_slow_user_code()
             if not self.writing.acquire(blocking=False):
                 written_at = time.monotonic()
@@ -119,18 +140,21 @@ class Watcher:
                 os._exit(128 + self.signal)
             self.writing.release()
 
-    def _hear(self, signals: SignalSocket) -> None:
-        with self._hearing:
-            for number in signals.take():
-                if number == signal.SIGINT:
-                    self._interrupted_at = time.monotonic()
-                elif number in posix.SCHEDULER_SIGNALS:
-                    self.take(number)
+    def _hear(self) -> None:
+        for number in self._signals.take() if self._signals else ():
+            if number == signal.SIGINT:
+                self._interrupts.hear(time.monotonic())
+            elif number in posix.SCHEDULER_SIGNALS:
+                self.take(number)
+            elif number in posix.JOB_CONTROL_SIGNALS:
+                self._wants_suspending = number == signal.SIGTSTP
+                if number == signal.SIGCONT:
+                    posix.signal_children(number)
 
     def _break_into_user_code(self) -> None:
-        with self._switching:
-            if self._user_code and not self._has_interrupted and self.events(in_user_code=True):
-                self._has_interrupted = self._owes_interrupt = True
+        if self._user_code and not self._is_unwinding:
+            must_end = bool(self.events(in_user_code=True))
+            if self._interrupts.should_break_in(time.monotonic(), must_end):
                 posix.interrupt_self()
 
     def _report_slow_user_code(self) -> None:

@@ -68,7 +68,7 @@ class Feed:
     def __init__(self) -> None:
         shared = posix.shared_memory_file()
         self._files: list[IO[bytes]] = [shared] if shared else []
-        self._files.append(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        self._files.append(posix.temporary_file())
         self._sizes = [0] * len(self._files)
         self.fds = [file.fileno() for file in self._files]
         self._blocks = Blocks(self.fds)

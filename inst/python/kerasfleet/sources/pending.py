@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from kerasfleet import collector
+
 T = TypeVar("T")
 
 _PendingCall = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
@@ -67,7 +69,8 @@ def call_r_from_a_thread(r_function: Callable[[], None]) -> None:
     reticulate sets this path up on first use, and deadlocks if two threads get there together.
     """
     thread = threading.Thread(target=r_function, daemon=True)
-    thread.start()
     deadline = time.monotonic() + 5
-    while thread.is_alive() and time.monotonic() < deadline:
-        thread.join(0.001)
+    with collector.guarding():
+        thread.start()
+        while thread.is_alive() and time.monotonic() < deadline:
+            thread.join(0.001)

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -20,6 +19,7 @@ from typing import Protocol
 from kerasfleet import posix
 from kerasfleet.channel import Channel, Pickled
 from kerasfleet.errors import TrainerError
+from kerasfleet.shortages import shortage_behind
 from kerasfleet.trainer.loop import serve
 
 _SCRIPTS = Path(__file__).parents[2]
@@ -55,12 +55,14 @@ class Child:
     def __init__(
         self, command: Sequence[str], env: Mapping[str, str], fds: Sequence[int] = ()
     ) -> None:
-        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._log = posix.temporary_file()
         try:
             self.process = posix.spawn(command, env, self._log, fds)
         except OSError as error:
             self._log.close()
-            raise TrainerError(f"Could not start a process: {error}") from None
+            raise shortage_behind(error) or TrainerError(
+                f"Could not start a process: {error}"
+            ) from None
 
     def ending(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

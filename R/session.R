@@ -1,0 +1,27 @@
+# Facts about the R process itself.
+
+# A named character vector. In a UTF-8 locale, Sys.getenv() fails if any value is not UTF-8.
+environment_variables <- function() {
+  withr::with_locale(c(LC_CTYPE = "C", LC_COLLATE = "C"), unclass(Sys.getenv()))
+}
+
+# reticulate cannot convert a string that is not valid text, so such a value is sent as bytes.
+environment_for_core <- function() {
+  env <- environment_variables()
+  env <- env[validUTF8(names(env))]
+  as_bytes <- !validUTF8(env) | (!l10n_info()[["UTF-8"]] & .Platform$OS.type == "unix")
+  replace(as.list(env), as_bytes, lapply(env[as_bytes], charToRaw))
+}
+
+check_not_forked <- function(call = caller_env()) {
+  if (reticulate::py_available() && core()$is_fork_without_jax_threads()) {
+    cli::cli_abort(
+      c(
+        "This R process is a fork of a session in which JAX has started, and JAX hangs in a fork.",
+        i = "Use {.fn fleet_map} in place of {.fn mclapply} or a forking {.pkg future} plan."
+      ),
+      class = error_class("fork"),
+      call = call
+    )
+  }
+}

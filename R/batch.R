@@ -15,15 +15,32 @@ as_core <- function(x) {
     return(unusable(x))
   }
   if (is.null(dim(x))) {
+    # The names of a short vector may be those of the columns of a matrix that it was a row of.
+    names <- if (length(x) <= 1e4) names(x)
     dim(x) <- length(x)
+  } else {
+    names <- dimnames(x)[[length(dim(x))]]
   }
   if (is.character(x)) {
-    return(text_as_core(x))
-  }
-  if (!is.double(x) && anyNA(x)) {
+    x <- text_as_core(x)
+  } else if (!is.double(x) && anyNA(x)) {
     storage.mode(x) <- "double"
   }
-  x
+  with_column_names(x, names)
+}
+
+# The core matches columns by their names; see its batches/names.py.
+with_column_names <- function(value, names) {
+  if (is.null(names)) {
+    return(value)
+  }
+  list(.kind = "named", what = "an array", value = value, names = names_as_core(names))
+}
+
+# reticulate makes a list of a character vector, unless that has one element.
+names_as_core <- function(names) {
+  names <- enc2utf8(as.vector(names))
+  if (length(names) == 1) list(names) else names
 }
 
 classed_as_core <- function(x) {
@@ -33,13 +50,14 @@ classed_as_core <- function(x) {
     columns <- rlang::set_names(as.list(x), make.unique(rlang::names2(x)))
     list(.kind = "frame", columns = lapply(columns, as_core))
   } else if (is.factor(x)) {
-    list(.kind = "factor", labels = as_core(as.character(x)))
+    codes <- array(as.integer(x) - 1L, dim(x) %||% length(x))
+    list(.kind = "factor", codes = as_core(codes), levels = names_as_core(levels(x)))
   } else if (isS4(x)) {
     s4_as_core(x)
   } else if (inherits(x, "simple_triplet_matrix")) {
     cells <- order(x$i)
     starts <- c(0L, cumsum(tabulate(x$i, x$nrow)))
-    sparse_as_core(starts, x$j[cells] - 1L, x$v[cells], c(x$nrow, x$ncol))
+    sparse_as_core(starts, x$j[cells] - 1L, x$v[cells], c(x$nrow, x$ncol), x$dimnames[[2]])
   } else if (inherits(x, "integer64")) {
     as_core(array(as.double(x), dim(x) %||% length(x)))
   } else if (is.atomic(x) || is.list(x)) {
@@ -60,7 +78,7 @@ s4_as_core <- function(x) {
     for (class in c("CsparseMatrix", "dMatrix", "generalMatrix", "RsparseMatrix")) {
       x <- methods::as(x, class)
     }
-    sparse_as_core(x@p, x@j, x@x, x@Dim)
+    sparse_as_core(x@p, x@j, x@x, x@Dim, x@Dimnames[[2]])
   } else if (inherits(x, "Matrix")) {
     as_core(as.matrix(x))
   } else {
@@ -69,8 +87,8 @@ s4_as_core <- function(x) {
 }
 
 # A matrix compressed by rows, counted from 0; see the core's batches/sparse.py.
-sparse_as_core <- function(starts, columns, values, shape) {
-  list(
+sparse_as_core <- function(starts, columns, values, shape, names) {
+  sparse <- list(
     .kind = "sparse",
     what = "a sparse matrix",
     starts = as_core(as.integer(starts)),
@@ -78,6 +96,7 @@ sparse_as_core <- function(starts, columns, values, shape) {
     values = as_core(as.double(values)),
     shape = as.list(as.integer(shape))
   )
+  with_column_names(sparse, names)
 }
 
 list_as_core <- function(x) {

@@ -19,7 +19,7 @@ describe_data <- function(
   if (kind == "arrays") {
     parts <- list(x, y, sample_weight)
     parts <- parts[seq_len(max(which(!vapply(parts, is.null, TRUE))))]
-    core$value <- lapply(parts, arrays_as_core)
+    core$value <- lapply(parts, as_core)
     return(list(core = core))
   }
   if (!is.null(y) || !is.null(sample_weight)) {
@@ -83,17 +83,6 @@ check_generator <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
       call = call
     )
   }
-}
-
-# A factor that is given whole, and not batch by batch, has all its levels. So it can be sent
-# as class numbers from 0, as under fit().
-arrays_as_core <- function(x) {
-  if (is.factor(x)) {
-    x <- array(as.integer(x) - 1L, dim(x) %||% length(x))
-  } else if (rlang::is_bare_list(x)) {
-    x[] <- lapply(x, function(part) if (is.factor(part)) as.integer(part) - 1L else part)
-  }
-  as_core(x)
 }
 
 describe_validation <- function(data, batch_size, steps, call = caller_env()) {

@@ -134,6 +134,15 @@ def reserve(file: IO[bytes], offset: int, size: int) -> None:
         file.truncate(offset + size)
 
 
+def free_mappings() -> int:
+    """How many more stretches of memory this process may map. Only Linux has such a limit."""
+    try:
+        limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+        return limit - Path("/proc/self/maps").read_bytes().count(b"\n")
+    except OSError:
+        return sys.maxsize
+
+
 def free_bytes(file: IO[bytes]) -> int:
     stats = os.fstatvfs(file.fileno())
     return stats.f_bavail * stats.f_frsize

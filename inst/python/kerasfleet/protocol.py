@@ -229,7 +229,10 @@ class Reading:
 
 @dataclass(frozen=True)
 class Done:
-    """`count` commands took `seconds`. Before them, the trainer had waited for `idle` seconds."""
+    """`count` commands took `seconds`. Before them, the trainer had waited for `idle` seconds.
+
+    With `emptied`, the trainer has dropped the compiled code for all but these batches.
+    """
 
     count: int
     seconds: float
@@ -237,6 +240,7 @@ class Done:
     skipped: bool = False
     guard_tripped: bool = False
     idle: float = 0.0
+    emptied: bool = False
     printed: Printed = ()
 
 

@@ -41,6 +41,10 @@ class LoadedStep(Protocol):
 class Replicas(Protocol):
     """Made from the command `Start`, whose devices it claims."""
 
+    @property
+    def times_emptied(self) -> int:
+        """How often all compiled code has been dropped, to make room for more."""
+
     def load(self, step: Step, chunks: ChunkQueue) -> LoadedStep:
         """Adds a step. Its new variables are assigned before it runs."""
 

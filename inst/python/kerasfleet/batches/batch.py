@@ -38,6 +38,19 @@ def _indices(structure: Structure) -> list[int]:
 
 
 @dataclass(frozen=True)
+class Adaptation:
+    """How to fit a batch to what the model declares, should it reject what fit() would show it.
+
+    `shapes` has that of one row of each array, which differs at most in axes of length one.
+    `frames` has the indices of the columns of each data frame that is to become one matrix.
+    """
+
+    shapes: tuple[tuple[int, ...], ...]
+    types: tuple[TensorType, ...]
+    frames: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
 class Batch:
     """`types` has the dtype that each array is to get, and None for axes that may vary.
 
@@ -57,6 +70,7 @@ class Batch:
     doubt: str = ""
     fallback: tuple[str, ...] = ()
     count: int = 1
+    adaptation: Adaptation | None = None
 
     @property
     def rows(self) -> int:
@@ -74,6 +88,20 @@ class Batch:
         """This with plain arrays in place of any `PickedRows`, for code that reads its values."""
         return replace(self, arrays=tuple(map(np.asarray, self.arrays)))
 
+    def adapted(self) -> Batch:
+        """This with its `adaptation` carried out."""
+        if (plan := self.adaptation) is None:
+            return self
+        arrays, types = list(self.arrays), list(self.types)
+        for i, (shape, type_) in enumerate(zip(plan.shapes, plan.types, strict=True)):
+            array = arrays[i]
+            if array.shape[1:] != shape:
+                array = np.asarray(array) if isinstance(array, PickedRows) else array
+                arrays[i] = array.reshape((len(array), *shape))
+            types[i] = type_
+        batch = replace(self, arrays=tuple(arrays), types=tuple(types), adaptation=None)
+        return _with_matrices(batch, plan.frames) if plan.frames else batch
+
     def first(self, count: int = 1) -> Batch:
         """The first batches of a bundle."""
         return self if count >= self.count else self.take(slice(count * self.rows), count)
@@ -89,6 +117,34 @@ class Batch:
             return self
         columns = zip(self.arrays, *(other.arrays for other in others), strict=True)
         return replace(self, arrays=tuple(map(np.concatenate, columns)), count=1 + len(others))
+
+
+def _with_matrices(batch: Batch, frames: Sequence[Sequence[int]]) -> Batch:
+    """Joins the columns of each of `frames` into a matrix, which takes its first column's place."""
+    arrays, types, fallback = list(batch.arrays), list(batch.types), list(batch.fallback)
+    for columns in frames:
+        matrix = arrays[columns[0]] = np.column_stack([arrays[i] for i in columns])
+        floats = [types[i].dtype for i in columns if "float" in types[i].dtype]
+        dtype = fallback[columns[0]] = matrix.dtype.name if matrix.dtype.kind == "i" else floats[0]
+        types[columns[0]] = TensorType(dtype, (None, matrix.shape[1]))
+    kept = sorted(set(range(len(arrays))).difference(*(columns[1:] for columns in frames)))
+
+    def renumbered(structure: Structure) -> Structure:
+        if isinstance(structure, list):
+            return list(map(renumbered, structure))
+        if not isinstance(structure, dict):
+            return None if structure is None else kept.index(structure)
+        if (columns := tuple(structure.values())) in frames:
+            return renumbered(columns[0])
+        return {name: renumbered(part) for name, part in structure.items()}
+
+    return replace(
+        batch,
+        structure=renumbered(batch.structure),
+        arrays=tuple(arrays[i] for i in kept),
+        types=tuple(types[i] for i in kept),
+        fallback=tuple(fallback[i] for i in kept),
+    )
 
 
 def most_in_a_bundle(values: int) -> int:
@@ -136,13 +192,17 @@ class Signature:
     def accepts(self, batch: Batch) -> bool:
         return self.resembles(batch) and all(
             size is None or size == actual
-            for type_, array in zip(self.types, batch.arrays, strict=True)
-            for size, actual in zip(type_.shape, array.shape, strict=True)
+            for type_, shape in zip(self.types, batch.shapes, strict=True)
+            for size, actual in zip(type_.shape, shape, strict=True)
         )
 
-    def with_any_rows(self) -> Signature:
+    @property
+    def rows(self) -> int | None:
+        return self.types[0].shape[0]
+
+    def with_rows(self, rows: int | None) -> Signature:
         return replace(
-            self, types=tuple(replace(t, shape=(None, *t.shape[1:])) for t in self.types)
+            self, types=tuple(replace(t, shape=(rows, *t.shape[1:])) for t in self.types)
         )
 
     def widened(self, batch: Batch) -> Signature:
@@ -190,7 +250,8 @@ class Port:
 class Ports:
     """A model's inputs or its outputs, in the order in which an unnamed list has them.
 
-    It takes `named` ones as a dictionary. `optional` names the outputs that have no loss.
+    It takes `named` ones as a dictionary. The `optional` ones may be left out: outputs that
+    have no loss, and inputs that were made so.
     With `short_lists_skip`, a list that is too short for all ports leaves out just those.
     """
 
@@ -212,7 +273,9 @@ class Ports:
 class Layout:
     """What a model declares about its batches. A step of the user's own may take anything.
 
-    `custom_loss` is whether its own compute_loss() or compute_metrics() sees the batch.
+    `custom_loss` is whether its own compute_loss() or compute_metrics() sees the batch, and
+    `custom_call` whether its own call() does.
+    `narrows` is whether the backend cuts 64-bit whole numbers to 32 bits.
     `floats_by_class` is Keras 2's rule: NumPy's floats become floatx, and a tensor's do not.
     """
 
@@ -221,9 +284,11 @@ class Layout:
     floatx: str = "float32"
     custom_step: bool = False
     custom_loss: bool = False
+    custom_call: bool = False
+    narrows: bool = False
     floats_by_class: bool = False
 
     @property
     def shows_batch(self) -> bool:
         """Whether the user's code gets the batch before Keras has cast and ordered it."""
-        return self.custom_step or self.custom_loss
+        return self.custom_step or self.custom_loss or self.custom_call

@@ -1,4 +1,8 @@
-"""Checks a batch against the model, and gives it the structure, shapes and types it needs."""
+"""Checks a batch against the model, and gives it the structure, shapes and types it needs.
+
+Wherever the user's code can tell, a batch is *shown* as fit() would show it. It also carries an
+`Adaptation` to what the model *declares*, which is used only if the model rejects what is shown.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from kerasfleet.batches import shapes
-from kerasfleet.batches.batch import Batch, Layout, Structure
-from kerasfleet.batches.leaves import check_values, show_shape, target_dtype
+from kerasfleet.batches.batch import Adaptation, Batch, Layout, Structure
+from kerasfleet.batches.checks import ValueCheck, has_large_ids
+from kerasfleet.batches.from_r import ArrayReader
+from kerasfleet.batches.leaves import show_shape, target_dtype
 from kerasfleet.batches.matching import PARTS, Leaf, Matcher, Parts
+from kerasfleet.batches.names import Naming
 from kerasfleet.batches.shapes import Shape
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.batches.template import Template
@@ -25,23 +32,32 @@ class Conformer:
     """
 
     def __init__(
-        self, layout: Layout, allow_na: bool, warn: Callable[[str, str], None] = lambda *_: None
+        self,
+        layout: Layout,
+        allow_na: bool,
+        warn: Callable[[str, str], None] = lambda *_: None,
+        naming: Naming | None = None,
     ) -> None:
         self.layout = layout
+        self.naming = naming or Naming(layout)
         self._allow_na = allow_na
         self._warn = warn
-        self._earlier: dict[str, Shape] = {}
+        self._earlier: dict[str, Shape] = {}  # by label: the last batch's shapes, as declared
+        self._earlier_shown: dict[str, Shape] = {}
         self._template: Template | None = None  # of the last batch
 
     def without_model(self) -> Conformer:
         """One for batches that the model is not to get as they are."""
-        layout = Layout(floatx=self.layout.floatx, floats_by_class=self.layout.floats_by_class)
-        return Conformer(layout, self._allow_na, self._warn)
+        own = self.layout
+        layout = Layout(floatx=own.floatx, narrows=own.narrows, floats_by_class=own.floats_by_class)
+        return Conformer(layout, self._allow_na, self._warn, self.naming)
 
     def names_inputs(self, value: Any) -> bool:
         """Whether `value` is a list with the names of the model's inputs, and so is `x`."""
         names = set(self.layout.inputs.names)
-        if not (isinstance(value, dict) and names and names <= set(value)):
+        if not (isinstance(value, dict) and names & set(value)):
+            return False
+        if not set(self.layout.inputs.needed) <= set(value):
             return False
         return not any(name.lower() in PARTS for name in set(value) - names)
 
@@ -61,10 +77,11 @@ class Conformer:
 
         Returns None for any others, and for values that `conform` would refuse.
         """
-        return self._template.fill(parts, self._allow_na) if self._template else None
+        return self._template.fill(parts) if self._template else None
 
     def _conform(self, parts: Parts, whole: bool, declared: bool) -> Batch:
-        layout, matcher = self.layout, Matcher(self.layout.shows_batch)
+        layout, reader = self.layout, ArrayReader(self.naming, whole)
+        matcher = Matcher(reader, layout.shows_batch)
         structure: list[Structure] = []
         for part, value in enumerate(parts.values):
             if declared and (part == 0 or not layout.custom_step):
@@ -76,22 +93,73 @@ class Conformer:
         leaves = matcher.leaves
         if not leaves:
             raise BatchError("It holds no array.")
-        chosen = self._choose_shapes(leaves)
-        arrays, types, fallback, doubt = [], [], [], ""
-        for leaf, shape in zip(leaves, chosen, strict=True):
-            dtype = self._target_dtype(leaf)
-            check_values(leaf.array, dtype, leaf.label, self._allow_na)
+        top = structure[0] if parts.bare and not isinstance(structure[0], list) else structure
+        checks = [
+            ValueCheck(leaf.label, self._target_dtype(leaf), self._allow_na, layout.narrows)
+            for leaf in leaves
+        ]
+        batch = self._batch(top, matcher, checks, whole)
+        self._warn_of_unused([*matcher.unused, *reader.unused, *parts.unused])
+        goes_by_values = reader.read_a_named_row or any(map(self._may_hold_ids, leaves))
+        is_reusable = not (whole or goes_by_values)
+        self._template = Template.of(parts, leaves, checks, batch) if is_reusable else None
+        return batch
+
+    def _batch(
+        self, structure: Structure, matcher: Matcher, checks: list[ValueCheck], whole: bool
+    ) -> Batch:
+        leaves = matcher.leaves
+        declared = self._choose_shapes(leaves)
+        shown = self._shown_shapes(leaves, declared)
+        arrays, types, declared_types, doubt = [], [], [], ""
+        for leaf, check, shape, declared_shape in zip(leaves, checks, shown, declared, strict=True):
+            check.run(leaf.array)
             array = leaf.array.reshape(shape)
             arrays.append(array.dense() if isinstance(array, SparseRows) and not whole else array)
-            types.append(TensorType(self._dtype(leaf, dtype, whole), self._open_axes(leaf, shape)))
-            fallback.append(dtype)
-            doubt = doubt or self._doubt(leaf, shape)
-        self._earlier.update(zip((leaf.label for leaf in leaves), chosen, strict=True))
-        self._warn_of_unused([*matcher.unused, *parts.unused])
-        top = structure[0] if parts.bare and not isinstance(structure[0], list) else structure
-        batch = Batch(top, tuple(arrays), tuple(types), doubt, tuple(fallback))
-        self._template = None if whole else Template.of(parts, leaves, batch)
-        return batch
+            dtype = self._dtype(leaf, check.dtype, whole)
+            types.append(TensorType(self._shown_dtype(leaf, dtype), _axes(leaf, shape, whole)))
+            declared_types.append(TensorType(dtype, _axes(leaf, declared_shape, whole)))
+            doubt = doubt or self._doubt(leaf, declared_shape)
+        labels = [leaf.label for leaf in leaves]
+        self._earlier.update(zip(labels, declared, strict=True))
+        self._earlier_shown.update(zip(labels, shown, strict=True))
+        adaptation = None
+        if matcher.frames or (shown, types) != (declared, declared_types):
+            rows = tuple(shape[1:] for shape in declared)
+            adaptation = Adaptation(rows, tuple(declared_types), tuple(matcher.frames))
+        fallback = tuple(check.dtype for check in checks)
+        return Batch(structure, tuple(arrays), tuple(types), doubt, fallback, 1, adaptation)
+
+    def _is_visible(self, leaf: Leaf) -> bool:
+        """Whether the user's code can see an array before Keras has fitted it to an input."""
+        return leaf.part > 0 or leaf.port is None or self.layout.shows_batch
+
+    def _shown_shapes(self, leaves: list[Leaf], declared: list[Shape]) -> list[Shape]:
+        """The arrays' own shapes. If R has dropped the axis of rows, those of earlier batches."""
+        has_rows = all(leaf.array.shape[:1] == declared[0][:1] for leaf in leaves)
+        shown = []
+        for leaf, shape in zip(leaves, declared, strict=True):
+            own, earlier = leaf.array.shape, self._earlier_shown.get(leaf.label)
+            options = [own] if has_rows else shapes.readings(own, earlier) if earlier else []
+            options = [option for option in options if option[0] == shape[0]]
+            shown.append(options[0] if options and self._is_visible(leaf) else shape)
+        return shown
+
+    def _shown_dtype(self, leaf: Leaf, declared: str) -> str:
+        """R's integers and logicals stay so, and its doubles become floatx."""
+        own = leaf.array.dtype
+        if leaf.origin != "r" or not self._is_visible(leaf) or own.kind not in "bif":
+            return declared
+        if own.kind != "f":
+            return own.name
+        keeps_ids = self._may_hold_ids(leaf) and has_large_ids(leaf.array)
+        return declared if keeps_ids else self.layout.floatx
+
+    def _may_hold_ids(self, leaf: Leaf) -> bool:
+        """Whether these are R's doubles for an input of whole numbers, on their way as floats."""
+        is_for_integers = leaf.part == 0 and leaf.port is not None and "int" in leaf.port.type.dtype
+        is_double = leaf.origin == "r" and leaf.array.dtype.kind == "f"
+        return is_for_integers and is_double and self.layout.shows_batch
 
     def _warn_of_unused(self, labels: list[str]) -> None:
         if labels:
@@ -151,14 +219,6 @@ class Conformer:
             *([_DROP_HINT] if len(shape) < len(declared) else []),
         )
 
-    @staticmethod
-    def _open_axes(leaf: Leaf, shape: Shape) -> tuple[int | None, ...]:
-        declared = leaf.port.type.shape if leaf.port else ()
-        return tuple(
-            None if axis == 0 or declared[axis : axis + 1] == (None,) else size
-            for axis, size in enumerate(shape)
-        )
-
     def _doubt(self, leaf: Leaf, shape: Shape) -> str:
         """A loss may take targets of any shape, but not of a shape that changes."""
         if leaf.part != 1 or leaf.port is None:
@@ -173,3 +233,12 @@ class Conformer:
         if shapes.fits(self._earlier.get(leaf.label, ()), output):
             raise BatchError(doubt)
         return doubt
+
+
+def _axes(leaf: Leaf, shape: Shape, whole: bool) -> tuple[int | None, ...]:
+    """`shape`, with None for each axis that may vary from batch to batch."""
+    declared = leaf.port.type.shape if leaf.port and not whole else ()
+    return tuple(
+        None if axis == 0 or declared[axis : axis + 1] == (None,) else size
+        for axis, size in enumerate(shape)
+    )

@@ -1,4 +1,4 @@
-"""The single arrays of a batch: reading them from R or Python, and checking their values.
+"""The single arrays of a batch: reading them from R or Python, and choosing their types.
 
 R sends what reticulate would garble as a dictionary with a ".kind"; see R/batch.R.
 """
@@ -28,33 +28,28 @@ def show_shape(shape: Sequence[int | None]) -> str:
     return "(" + ", ".join("any" if size is None else str(size) for size in shape) + ")"
 
 
-def as_array(value: Any, label: str, text_wanted: bool = False) -> Array | SparseRows:
+def as_array(value: Any, label: str) -> Array | SparseRows:
     """A view of one array. Text comes back as UTF-8 bytes."""
     if kind_of(value) == "sparse":
         starts, columns, values = (_dense(value[x], label) for x in ("starts", "columns", "values"))
         return SparseRows(starts, columns, values, value["shape"][1], tuple(value["shape"]))
     if kind_of(value) == "python" and hasattr(value["value"], "tocsr"):
         return SparseRows.from_scipy(value["value"])
-    return _dense(value, label, text_wanted)
+    return _dense(value, label)
 
 
-def _dense(value: Any, label: str, text_wanted: bool = False) -> Array:
+def missing_text(label: str, where: str) -> BatchError:
+    return BatchError(f"`{label}[{where}]` is NA.", 'Replace it, with "" perhaps.')
+
+
+def _dense(value: Any, label: str) -> Array:
     match kind_of(value):
         case "python":
             value = value["value"]
-        case "factor" if text_wanted:
-            value = value["labels"]
-        case "factor":
-            raise BatchError(
-                f"`{label}` is a factor, but the model needs numbers.",
-                f"Encode its levels from 0: `as.integer({label}) - 1L`.",
-            )
-        case "frame":
-            return _frame_as_matrix(value["columns"], label, text_wanted)
         case "slot":
             return _from_slot(value)
         case "missing text":
-            raise BatchError(f"`{label}[{value['where']}]` is NA.", 'Replace it, with "" perhaps.')
+            raise missing_text(label, value["where"])
         case str():
             raise BatchError(f"`{label}` must be an array, not {value['what']}.")
     name = type(value).__name__
@@ -88,24 +83,6 @@ def _as_text(array: Array, label: str) -> Array:
     return text
 
 
-def _frame_as_matrix(columns: dict[str, Any], label: str, text_wanted: bool) -> Array:
-    arrays = []
-    for name, column in columns.items():
-        is_factor = kind_of(column) == "factor"
-        array = as_array(column, f"{label}${name}", text_wanted=True)
-        if (array.dtype == object) != text_wanted:
-            came = "a factor" if is_factor else "numeric" if text_wanted else "text"
-            raise BatchError(
-                f"Column `{name}` of `{label}` is {came}, "
-                f"but the model needs {'text' if text_wanted else 'numbers'}.",
-                "Encode that column or leave it out.",
-            )
-        arrays.append(array.dense() if isinstance(array, SparseRows) else array)
-    if not arrays:
-        raise BatchError(f"`{label}` is a data frame with no columns.")
-    return np.column_stack(arrays)
-
-
 def target_dtype(array: Array | SparseRows, declared: str | None, floatx: str, label: str) -> str:
     """The dtype that an array gets in the feed, unless it keeps its own."""
     is_text = array.dtype == object
@@ -117,31 +94,3 @@ def target_dtype(array: Array | SparseRows, declared: str | None, floatx: str, l
     if is_text:
         return "string"
     return array.dtype.name if array.dtype.kind == "i" else floatx
-
-
-def check_values(whole: Array | SparseRows, dtype: str, label: str, allow_na: bool) -> None:
-    """Refuses missing values, and whole numbers that `dtype` would wrap around."""
-    array = whole.values if isinstance(whole, SparseRows) else whole
-    if array.dtype.kind == "V" and "float" in array.dtype.name:  # bfloat16, not one of NumPy's
-        array = array.astype(np.float32)
-    if array.dtype.kind not in "fiu" or not array.size:
-        return
-    floating = "float" in dtype
-    if floating and (allow_na or array.dtype.kind != "f"):
-        return
-    lowest = array.min()  # NaN if any value is, and faster than isnan()
-    if lowest != lowest:
-        index = tuple(np.argwhere(np.isnan(array))[0])
-        is_na = array.dtype == np.float64 and array[index].view(np.int64) % 2**32 == 1954
-        index = whole.position(index[0]) if isinstance(whole, SparseRows) else index
-        hint = "Remove or impute missing values"
-        raise BatchError(
-            f"`{label}[{', '.join(str(i + 1) for i in index)}]` is {'NA' if is_na else 'NaN'}.",
-            f"{hint}, or let them through as NaN with `fleet_control(allow_na = TRUE)`."
-            if floating
-            else f"{hint}: the model takes {dtype} here, which has no NaN.",
-        )
-    if "int" in dtype and array.dtype != dtype:
-        limits = np.iinfo(dtype)
-        if lowest < limits.min or array.max() > limits.max:
-            raise BatchError(f"`{label}` has values that do not fit the model's {dtype} input.")

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kerasfleet.batches.batch import Port, Ports, Structure
-from kerasfleet.batches.leaves import as_array, is_nested, kind_of
+from kerasfleet.batches.from_r import ArrayReader
+from kerasfleet.batches.leaves import is_nested, kind_of
 from kerasfleet.batches.origins import origin_of
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.errors import BatchError
@@ -95,10 +96,14 @@ def split_parts(raw: Any, any_length: bool) -> Parts:
 class Matcher:
     """Gathers the leaves of one batch, and the labels of what it passes over.
 
-    With `keeps_names`, a fully named list stays one, for the user's code to read.
+    With `keeps_names`, a fully named list stays one, for the user's code to read. So does
+    a data frame that goes to no declared input. `frames` then has the indices of its columns,
+    if they could be one matrix instead.
     """
 
-    def __init__(self, keeps_names: bool = False) -> None:
+    def __init__(self, reader: ArrayReader, keeps_names: bool) -> None:
+        self.frames: list[tuple[int, ...]] = []
+        self._reader = reader
         self.leaves: list[Leaf] = []
         self.unused: list[str] = []
         self._keeps_names = keeps_names
@@ -108,6 +113,8 @@ class Matcher:
         items = _items(value)
         if value is None:
             return None
+        if kind_of(value) == "frame" and self._keeps_names:
+            return self._by_columns(value, part, label)
         if items is None:
             return self._leaf(value, part, label, None)
         if isinstance(value, dict) and kind_of(value) is None:
@@ -119,15 +126,17 @@ class Matcher:
         label, names = PARTS[part], ports.names
         if value is None or not names:
             return self.free(value, part, label)
-        items = self._columns(value, label, names) if kind_of(value) == "frame" else _items(value)
+        items = self._columns(value, part, ports) if kind_of(value) == "frame" else _items(value)
         if items is None and (len(names) == 1 or part > 0):
             if len(names) > 1:  # One target or weight for all outputs: Keras's to judge.
                 return self.free(value, part, label)
             leaf = self._leaf(value, part, label, ports.ports[0])
             return {names[0]: leaf} if ports.named and part < 2 else leaf
 
-        items = items or [("", value)]
+        is_list, items = items is not None, items or [("", value)]
         given = [name for name, _ in items if name]
+        if self._keeps_names and is_list and not given and len(items) == len(names) == 1:
+            return [self._leaf(items[0][1], part, label, ports.ports[0])]
         if self._keeps_names and len(set(given)) == len(items):
             if part > 0 or set(names) <= set(given):
                 return self._with_names(items, part, ports)
@@ -138,6 +147,22 @@ class Matcher:
             if part == 1:  # It stays a list, so that Keras pairs it with losses and metrics.
                 return list(self._with_names(items, part, ports).values())
         return self._in_order(self._known(items, part, ports), part, ports)
+
+    def _by_columns(self, frame: Any, part: int, label: str) -> Structure:
+        columns, first = self._reader.columns(frame, label), len(self.leaves)
+        structure = {
+            name: self.free(column, part, f"{label}${name}") for name, column in columns.items()
+        }
+        leaves = self.leaves[first:]
+        is_numeric = all(leaf.array.dtype != object for leaf in leaves)
+        is_plain = all(kind_of(column) not in ("factor", "frame") for column in columns.values())
+        if (
+            is_numeric
+            and is_plain
+            and list(structure.values()) == [*range(first, len(self.leaves))]
+        ):
+            self.frames.append(tuple(range(first, len(self.leaves))))
+        return structure
 
     @staticmethod
     def _paired(items: list[tuple[str, Any]], ports: Ports) -> list[tuple[str, Any]]:
@@ -180,7 +205,8 @@ class Matcher:
         label, names = PARTS[part], ports.names
         values = _place(items, names)
         values += [None] * (len(names) - len(values))
-        if len(values) > len(names) or (part == 0 and any(v is None for v in values)):
+        absent = {name for name, value in zip(names, values, strict=False) if value is None}
+        if len(values) > len(names) or (part == 0 and absent - ports.optional):
             raise BatchError(
                 f"`{label}` has {sum(v is not None for v in values)} array(s), but the model "
                 f"has {len(names)} {'output' if part else 'input'}(s): {', '.join(names)}."
@@ -193,10 +219,10 @@ class Matcher:
             return dict(zip(names, leaves, strict=True))
         return leaves[0] if len(leaves) == 1 else leaves
 
-    def _columns(self, frame: Any, label: str, names: list[str]) -> list[tuple[str, Any]] | None:
+    def _columns(self, frame: Any, part: int, ports: Ports) -> list[tuple[str, Any]] | None:
         """A data frame's columns for the named ports, or None if it is one matrix."""
-        columns = frame["columns"]
-        missing = [name for name in names if name not in columns]
+        columns, label, names = frame["columns"], PARTS[part], ports.names
+        missing = [name for name in (names if part else ports.needed) if name not in columns]
         if not missing:
             self.unused += [f"{label}${name}" for name in columns if name not in names]
             return [(name, column) for name, column in columns.items() if name in names]
@@ -211,6 +237,6 @@ class Matcher:
         if _items(value) is not None:
             raise BatchError(f"`{label}` must be an array, not a list.")
         text_wanted = part == 0 and port is not None and port.type.dtype == "string"
-        array = as_array(value, label, text_wanted)
+        array = self._reader.array(value, label, text_wanted)
         self.leaves.append(Leaf(array, part, label, port, origin_of(value)))
         return len(self.leaves) - 1

@@ -5,8 +5,10 @@ Their dtype was chosen, and the model gets it. That of an R array only says how 
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from kerasfleet.batches.leaves import is_nested, kind_of
 
@@ -28,8 +30,28 @@ def mark_tensor(tensor: Any) -> dict[str, Any]:
 
 
 def mark_python(value: Any) -> Any:
-    """Marks each array of a batch that Python made."""
-    return map_leaves(lambda x: x if kind_of(x) else {".kind": "python", "value": x}, value)
+    """Marks each array of a batch that Python made.
+
+    A list of strings or numbers is one array: reticulate makes such a list of an R vector that
+    is put in a `tuple()`. A tuple always holds several arrays.
+    """
+    if isinstance(value, list) and (kinds := set(map(type, _innermost(value)))):
+        if kinds <= {str, bytes}:
+            value = np.array(value, object)
+        elif kinds <= {bool, int, float} and not isinstance(value[0], list):
+            value = np.array(value)
+    if value is None or kind_of(value):
+        return value
+    if isinstance(value, dict):
+        return {name: mark_python(item) for name, item in value.items()}
+    if is_nested(value):
+        return list(map(mark_python, value))
+    return {".kind": "python", "value": value}
+
+
+def _innermost(value: Any) -> Iterator[Any]:
+    for item in value:
+        yield from _innermost(item) if isinstance(item, list) else [item]
 
 
 def mark_within_r(value: Any) -> Any:

@@ -49,6 +49,15 @@ class SparseRows:
         result[np.repeat(np.arange(len(chosen)), counts), self.columns[cells]] = self.values[cells]
         return result.reshape(len(chosen), *self.shape[1:])
 
+    def with_columns(self, picked: list[int]) -> SparseRows:
+        """The matrix of these columns alone, in this order."""
+        new = np.full(self.width, -1)
+        new[picked] = range(len(picked))
+        kept = new[self.columns] >= 0
+        starts = np.concatenate([[0], kept.cumsum()])[self.starts]
+        shape = len(self), len(picked)
+        return SparseRows(starts, new[self.columns[kept]], self.values[kept], len(picked), shape)
+
     def position(self, cell: int) -> tuple[int, int]:
         """The row and column of `values[cell]`."""
         return int(np.searchsorted(self.starts, cell, "right")) - 1, int(self.columns[cell])

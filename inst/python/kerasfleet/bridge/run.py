@@ -25,7 +25,8 @@ from kerasfleet.jobs.fit import Fit
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.single_pass import Evaluation, Prediction
 from kerasfleet.notices import Notices
-from kerasfleet.program.program import check_model
+from kerasfleet.program.checks import check_model
+from kerasfleet.protocol import Kind
 from kerasfleet.requests import Call, Draw, DrawSeveral, Finish, Request, Wait
 from kerasfleet.routines import Routine, Status, Stop
 from kerasfleet.settings import Settings
@@ -187,7 +188,7 @@ class Run:
     ) -> Job:
         settings, notices = self._settings, self._notices
         backend = backend_of(model)
-        check_model(model, job_class.kind)
+        check_model(model, [job_class.kind, Kind.TEST] if settings.validation else [job_class.kind])
         program, engine = assemble(model, backend, settings, cluster, self._team, notices, stack)
         context = RunContext(program, engine, self._team, settings, notices, self._watcher.writing)
         return stack.enter_context(contextlib.closing(job_class(context)))

@@ -23,7 +23,7 @@ from kerasfleet.checkpoint.record import Cursor, Position, Rebuild, Record, Stag
 from kerasfleet.errors import CheckpointError
 from kerasfleet.values import Array
 
-VERSION = 2
+VERSION = 3
 
 
 class DamagedError(Exception):
@@ -83,6 +83,7 @@ def write(
             "signatures": record.signatures,
             "latest": record.latest,
             "identity": record.identity and asdict(record.identity),
+            "names": record.names,
             "rate_key": record.rate_key,
             "counters": record.counters,
             "rebuilds": list(map(asdict, record.rebuilds)),
@@ -167,6 +168,7 @@ def _read(archive: zipfile.ZipFile, path: object, warn: Callable[[str], None]) -
         best_weights=load("best_weights"),
         rebuilds=[Rebuild(**fields) for fields in manifest.get("rebuilds", ())],
         identity=identity and _identity(identity),
+        names=manifest.get("names", {}),
         rate_key=manifest.get("rate_key"),
         backend=manifest.get("backend", Record.backend),
     )

@@ -63,6 +63,7 @@ class Record:
     counters: dict[str, dict[str, Any]]
     best_weights: dict[str, list[Array]]
     rebuilds: list[Rebuild] = field(default_factory=list)
+    names: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # the fields of `Names`
     identity: Identity | None = None
     rate_key: str | None = None  # the learning rate's variable, unless it is a schedule
     backend: str = "TensorFlow"

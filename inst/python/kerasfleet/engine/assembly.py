@@ -56,6 +56,7 @@ def assemble(
         seeded=settings.seed is not None,
         step_reduction=control.step_reduction,
         sync_batch_norm=control.sync_batch_norm,
+        in_cluster=team.size > 1,
     )
     program = Program(model, backend, target, settings.seed, notices)
     stack.callback(program.state.clear)

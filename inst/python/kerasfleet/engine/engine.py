@@ -15,7 +15,7 @@ from kerasfleet.engine.restarts import Restarts
 from kerasfleet.engine.snapshots import Snapshots
 from kerasfleet.feed.store import Feed
 from kerasfleet.notices import Notices
-from kerasfleet.program.backend import Traced
+from kerasfleet.program.backend import Traced, UnsplittableError
 from kerasfleet.program.program import Program
 from kerasfleet.protocol import Assign, Clear, Kind, Load, Reading, RunStep
 from kerasfleet.requests import OpenSources, Print, Wait
@@ -237,6 +237,18 @@ class Engine:
 
     # Keeping the session's model and the trainer's variables alike
 
+    def trace_for(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Routine[Traced]:
+        """As `Program.trace_for`, and sends the step to the trainer."""
+        program, count = self._program, len(self._program.steps)
+        try:
+            traced = without_pending_calls(partial(program.trace_for, kind, batch, fixed_rows))
+        except UnsplittableError as error:
+            yield from self._go_on_with_one_device(error, None)
+            return (yield from self.trace_for(kind, batch, fixed_rows))
+        if len(program.steps) > count:
+            yield from self.load(traced)
+        return traced
+
     def load(self, traced: Traced) -> Routine[None]:
         """Sends a new step to the trainer, with the variables that it does not have yet."""
         state = self._program.state
@@ -259,9 +271,13 @@ class Engine:
         if before:
             self._supervisor.submit(Clear())
             self._loaded.clear()
-        for kind, signature in before if signatures is None else signatures:
-            trace = partial(self._program.trace_signature, kind, signature)
-            yield from self.load(without_pending_calls(trace))
+        signatures = before if signatures is None else signatures
+        try:
+            for kind, signature in signatures:
+                trace = partial(self._program.trace_signature, kind, signature)
+                yield from self.load(without_pending_calls(trace))
+        except UnsplittableError as error:
+            yield from self._go_on_with_one_device(error, signatures)
 
     def restore(self, values: Mapping[str, Copies], latest: Reading) -> None:
         """Puts a checkpoint's variables into the model and the trainer."""
@@ -294,8 +310,26 @@ class Engine:
 
     def reset_metrics(self) -> None:
         state = self._program.state
-        self._program.model.reset_metrics()
-        self._assign(state.read(state.with_role(Role.SUMMED)))
+        changed = state.changed_by(self._program.model.reset_metrics)
+        # The replicas' parts of a sum may differ from zero even if the sum does not.
+        self._assign(state.read(changed.union(state.with_role(Role.SUMMED))))
+
+    def _go_on_with_one_device(
+        self, error: UnsplittableError, signatures: Sequence[tuple[Kind, Signature]] | None
+    ) -> Routine[None]:
+        """Replaces the trainer, and makes the steps anew as `trace_again` does."""
+        if self._in_cluster:
+            raise error
+        if any(self._supervisor.log.runs()):
+            yield from self.barrier()
+        was_running = self._supervisor.alive
+        self._supervisor.keep_to_one_device()
+        self._program.aim_at_one_replica()
+        text = " ".join([error.message, "So this call runs on one device.", *error.hints])
+        self._notices.inform("one_device", text)
+        yield from self.trace_again(signatures)
+        if was_running:
+            self._restarts.start()
 
     def _drop_large_copy(self) -> None:
         if self._snapshots.holds_large_copy and self._may_update_in_pass:

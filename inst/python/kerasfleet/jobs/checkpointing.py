@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from kerasfleet.batches.names import Names
 from kerasfleet.checkpoint import archive
 from kerasfleet.checkpoint.folder import Folder
 from kerasfleet.checkpoint.identity import Identity
@@ -34,6 +35,7 @@ class Progress:
     position: Position
     seed: int
     epochs: int
+    names: Names
     stopped: bool = False
     logs: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
 
@@ -75,7 +77,10 @@ class Checkpointer:
             self._notices.inform(
                 "resume", announcement(record, settings, streams[0].source.rewinds)
             )
-        return Progress(record.position, record.seed, record.epochs, record.stopped, record.logs)
+        names = Names(**record.names)
+        return Progress(
+            record.position, record.seed, record.epochs, names, record.stopped, record.logs
+        )
 
     def restore_model(self) -> Routine[None]:
         assert self._restorer is not None
@@ -116,6 +121,7 @@ class Checkpointer:
             best_weights=best_weights,
             rebuilds=list(self._rebuilds.history),
             identity=self._identity,
+            names=vars(progress.names.copy()),
             rate_key=rate_key(program),
             backend=program.backend.title,
             frozen=frozenset(known).difference(*(traced.step.writes for traced in program.steps)),

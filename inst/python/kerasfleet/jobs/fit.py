@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from kerasfleet.jobs.checkpointing import Checkpointer, Progress
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass
+from kerasfleet.program.layout import keep_fitted_names
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import ShowEpoch
 from kerasfleet.routines import Routine, Status
@@ -36,7 +38,9 @@ class Fit(Job):
             self._validation = self.open_stream("validation", Kind.TEST, settings.validation)
         # NumPy's stream, like Keras's own shuffling, follows set_random_seed() and is not R's.
         seed = int(np.random.randint(2**31 - 1)) if settings.seed is None else settings.seed
-        self._progress = Progress(Position(settings.initial_epoch), seed, settings.epochs)
+        self._progress = Progress(
+            Position(settings.initial_epoch), seed, settings.epochs, self.names
+        )
         self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds)
         self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
         self._ran_out = self._finished = False
@@ -53,9 +57,11 @@ class Fit(Job):
     def run(self) -> Routine[Status]:
         settings, model = self.settings, self.model
         self._progress.seed, *_ = yield from self.engine.gather(self._progress.seed)
-        progress = self._progress = (
-            yield from self._checkpointer.resume(self.streams)
-        ) or self._progress
+        if resumed := (yield from self._checkpointer.resume(self.streams)):
+            self.names.update(resumed.names)
+            keep_fitted_names(model, self.names)
+            self._progress = replace(resumed, names=self.names)
+        progress = self._progress
         for _, logs in progress.logs:
             self._extend_series(logs)
         for stream in self.streams:
@@ -65,6 +71,7 @@ class Fit(Job):
         progress.epochs = settings.epochs
         if self._work_left():
             self.engine.start()
+            yield from self.build_for_callbacks(progress.position.epoch, progress.position.step)
         self._checkpointer.prepare_callbacks()
         model.stop_training = False
         model.history = self.callbacks.builtin.History()
@@ -98,11 +105,11 @@ class Fit(Job):
         return {
             "params": self.params(),
             "epochs": [e + 1 for e, _ in logs],
-            "logs": [x for _, x in logs],
+            "logs": [_with_matrices(x) for _, x in logs],
         }
 
     def _extend_series(self, logs: dict[str, Any]) -> None:
-        for name, value in logs.items():
+        for name, value in _with_matrices(logs).items():
             self._series.setdefault(name, []).append(value)
 
     def _work_left(self) -> bool:
@@ -169,9 +176,16 @@ class Fit(Job):
         return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
 
     def _on_snapshot(self) -> None:
+        if self.engine.steps_held:  # A fit that has trained nothing leaves no names behind.
+            keep_fitted_names(self.model, self.names)
         position = self._progress.position
         if position.stage is Stage.TRAINING:
             step = self.engine.steps_held + self._steps_offset
             self._progress.position = self._position(position.epoch, step, Stage.TRAINING)
             self._checkpointer.mark(self._progress)
             self._checkpointer.write_if_due()
+
+
+def _with_matrices(logs: dict[str, Any]) -> dict[str, Any]:
+    """Logs are kept as a checkpoint's JSON has them, in which a matrix is a list of lists."""
+    return {name: np.array(value) if np.ndim(value) > 1 else value for name, value in logs.items()}

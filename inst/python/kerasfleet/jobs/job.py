@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kerasfleet.batches.conform import Conformer
+from kerasfleet.batches.names import Naming
 from kerasfleet.cluster.agreement import insist_on_same, settings_facts
 from kerasfleet.errors import ArgumentError, BatchError, ModelError
 from kerasfleet.jobs.callbacks import Callbacks
@@ -12,17 +13,17 @@ from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.passes import Pass, Passes
 from kerasfleet.jobs.rebuilds import Rebuilds
 from kerasfleet.program.facts import model_facts
-from kerasfleet.program.layout import overrides
+from kerasfleet.program.layout import fitted_names
 from kerasfleet.protocol import Kind
 from kerasfleet.routines import Routine, Status
 from kerasfleet.settings import Data
 from kerasfleet.sources import choose
+from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.sources.preprocessing import preprocessing_of
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Stream
 
 _NOTICEABLE_SECONDS = 2.0
-_METHODS = {Kind.TRAIN: "fit", Kind.TEST: "evaluate", Kind.PREDICT: "predict"}
 _ADVICE = {
     "generator": "Make batches in parallel, with `batch_source(fn, n, workers = 4)`.",
     "indexed": "Give batch_source() more `workers`.",
@@ -46,7 +47,7 @@ class Job:
         self.rebuilds = Rebuilds(self.program, self.callbacks, self.kind)
         self.passes = Passes(context, self.callbacks, self.rebuilds)
         self.streams: list[Stream] = []
-        self._warn_of_own_methods()
+        self.names = fitted_names(self.model).copy()
         self.open_stream(self.name, self.kind, self.settings.data)
 
     @property
@@ -57,22 +58,13 @@ class Job:
     def adopt_history(self, history: list[tuple[int, dict[str, Any]]]) -> None:
         """Takes that of a worker which finished an epoch that this one was interrupted in."""
 
-    def _warn_of_own_methods(self) -> None:
-        """A model that preprocesses overrides fit() only to do that, so it needs no warning."""
-        kinds = [self.kind, Kind.TEST] if self.settings.validation else [self.kind]
-        methods = (_METHODS[kind] for kind in kinds)
-        own = [f"`{m}()`" for m in methods if overrides(self.model, self.program.dialect, m)]
-        if own and preprocessing_of(self.model, self.program.backend) is None:
-            self.notices.warn(
-                "override",
-                f"The model has its own {' and '.join(own)}, which "
-                f"{_METHODS[self.kind]}_distributed() does not call. Move that code into a "
-                "callback, a step, or a `preprocess_samples()` method if it prepares the data.",
-            )
-
     def reader(self, name: str, kind: Kind) -> Reader:
+        def inform(label: str, text: str) -> None:
+            self.notices.inform_once("names", f"In the {name} data: {text}", f"{name} {label}")
+
         layout = self.program.layout(kind)
-        conformer = Conformer(layout, self.settings.control.allow_na, self.notices.warn)
+        naming = Naming(layout, self.names, kind is Kind.TRAIN, inform)
+        conformer = Conformer(layout, self.settings.control.allow_na, self.notices.warn, naming)
         preprocessing = preprocessing_of(self.model, self.program.backend)
         return Reader(name, conformer, kind is Kind.PREDICT, preprocessing)
 
@@ -98,6 +90,22 @@ class Job:
         for stream in self.streams:
             if stream.source.divisible:
                 stream.source.divide(team.rank, team.size)
+
+    def build_for_callbacks(self, epoch: int = 0, step: int = 0) -> Routine[None]:
+        """Builds what Keras builds before it calls a callback. The pass is to begin at `step`.
+
+        A callback may prepare the source. So no batch is drawn early from the user's code, unless
+        some layer is yet to be built.
+        """
+        if not (self.callbacks.all and self.program.backend.builds_first) or self.program.steps:
+            return
+        stream, batch = self.streams[0], None
+        is_built = all(layer.built for layer in self.program.dialect.layers(self.model))
+        if stream.source.is_plain_data or not is_built:
+            batch = yield from stream.peek(epoch, step)
+        if batch is not None or is_built:
+            without_pending_calls(lambda: self.program.build(self.kind, batch))
+        self.rebuilds.start_from(self.rebuilds.history)
 
     def run(self) -> Routine[Status]:
         raise NotImplementedError

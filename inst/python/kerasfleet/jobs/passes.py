@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kerasfleet.batches.batch import Batch
@@ -101,6 +101,7 @@ class Passes:
             most = 1 if lock_step or guarded else most  # Any step may then be the last.
             batch = yield from this.stream.draw(this.epoch, this.step, most)
         this.drained, rows = batch is None, batch.rows if batch else 0
+        batch = batch and self._as_taken(this, batch)
         if self._cluster is not None:
             batch = yield from self._cluster.fill(this.stream, batch, must_know=lock_step)
         traced_for = batch and batch.first()
@@ -113,9 +114,9 @@ class Passes:
         if lock_step:
             yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
         try:
-            traced = program.find(this.kind, traced_for) or (
-                yield from self._trace(this, traced_for)
-            )
+            if (traced := program.find(this.kind, traced_for)) is None:
+                traced = yield from self._trace(this, traced_for)
+                batch = program.as_taken(this.kind, batch)
         except BatchError as error:
             raise this.stream.about_latest(error, batch.count) from error.__cause__
         if rows and program.awaits_check(traced):
@@ -138,6 +139,14 @@ class Passes:
             return not getattr(program.model, _STOP_FLAGS[this.kind], False)
         return True
 
+    def _as_taken(self, this: Pass, batch: Batch) -> Batch:
+        if self._cluster is None or batch.adaptation is None:
+            return self._program.as_taken(this.kind, batch)
+        # The workers compare their batches before they trace, so each batch must be final now.
+        fixed_rows = this.stream.source.fixed_rows
+        without_pending_calls(lambda: self._program.try_out(this.kind, batch.first(), fixed_rows))
+        return replace(self._program.as_taken(this.kind, batch), adaptation=None)
+
     def _end_batch(self, this: Pass, entry: Entry) -> Routine[None]:
         yield from self._engine.barrier()
         logs = self._program.logs(self._engine.latest)
@@ -147,10 +156,8 @@ class Passes:
         self._engine.announce_snapshot()  # What the callbacks have changed belongs to this step.
 
     def _trace(self, this: Pass, batch: Batch) -> Routine[Traced]:
-        program, began = self._program, time.monotonic()
-        first = not program.steps
-        traced = without_pending_calls(lambda: program.trace_for(this.kind, batch))
-        yield from self._engine.load(traced)
+        first, began = not self._program.steps, time.monotonic()
+        traced = yield from self._engine.trace_for(this.kind, batch, this.stream.source.fixed_rows)
         if not first:
             self.tracing_seconds += time.monotonic() - began
         return traced

@@ -17,6 +17,7 @@ class Evaluation(Job):
 
     def run(self) -> Routine[Status]:
         self.engine.start()
+        yield from self.build_for_callbacks()
         yield from self.callbacks.attach(self.model, self.params())
         this = Pass(self.kind, self.streams[0])
         yield from self.evaluate(this)
@@ -35,6 +36,7 @@ class Prediction(Job):
 
     def run(self) -> Routine[Status]:
         self.engine.start()
+        yield from self.build_for_callbacks()
         yield from self.callbacks.attach(self.model, self.params())
         self.model.stop_predicting = False
         yield from self.passes.call("on_predict_begin", {})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kerasfleet.batches.batch import Batch, Signature
+from kerasfleet.errors import ModelError
 from kerasfleet.notices import Notices
 from kerasfleet.program.logs import LogSources
 from kerasfleet.program.state import State, Variables
@@ -29,7 +30,10 @@ class SessionDevices:
 
 @dataclass(frozen=True)
 class Target:
-    """What a model is traced for. The last three are the user's settings."""
+    """What a model is traced for.
+
+    `seeded`, `step_reduction` and `sync_batch_norm` are the user's settings.
+    """
 
     several_replicas: bool
     gpu: bool
@@ -37,6 +41,11 @@ class Target:
     seeded: bool
     step_reduction: str
     sync_batch_norm: bool
+    in_cluster: bool = False
+
+
+class UnsplittableError(ModelError):
+    """A step would give one device's answer on one device only."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,11 @@ Draft = Callable[[int], Traced]
 
 
 class Tracer(Protocol):
-    def signature_for(self, batch: Batch) -> Signature:
-        """The widest that a step for this batch can have."""
+    def signature_for(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Signature:
+        """The shapes that fit() would show a step. `fixed_rows` is as in `Source`."""
+
+    def build(self, kind: Kind, signature: Signature | None) -> None:
+        """Builds what Keras builds before its first callback; with None, the optimizer alone."""
 
     def trace(self, kind: Kind, signature: Signature) -> Draft:
         """Raises a FleetError to refuse the model, or else whatever the model's code raises."""
@@ -78,6 +90,8 @@ class Backend(Protocol):
 
     title: str
     exact_shapes: bool  # whether a step takes one shape only: that of all workers' rows together
+    narrows: bool  # whether it cuts 64-bit numbers to 32 bits
+    builds_first: bool  # whether Keras builds the model before it calls any callback
     variables: Variables
 
     def devices(self) -> SessionDevices: ...

@@ -36,17 +36,23 @@ def blame(
         return BatchError("It has no `y`, which the model's loss needs.")
     if batch.doubt and any(map(traces, _with_fitting_targets(layout, batch, parts[1]))):
         return BatchError(batch.doubt)
-    earlier = [signature.with_any_rows() for signature in earlier]
+    earlier = [signature.with_rows(None) for signature in earlier]
     if earlier and not any(signature.accepts(batch) for signature in earlier):
         before = ", ".join(show_shape(type_.shape) for type_ in earlier[0].types)
         return BatchError(f"Its arrays have shapes {shapes}, but the model expects {before}.")
     if (shape := _shape_built_for(model)) and len(x) == 1:
         (index,) = x
-        if traces(_with_shapes(batch, {index: shape})):
-            return BatchError(
-                f"`x` has shape {show_shape(batch.arrays[index].shape)}, but the model was "
-                f"built for {show_shape(shape)}."
-            )
+        came = batch.shapes[index]
+        # The number of rows is only named if no other will do, as in a stateful model.
+        for rows in dict.fromkeys([batch.rows, shape[0] or batch.rows]):
+            if traces(_with_shapes(batch, {index: shape}).with_rows(rows)):
+                wanted = (None if rows == batch.rows else rows, *shape[1:])
+                hints = [] if wanted[0] is None else [f"Give it batches of {rows} rows each."]
+                return BatchError(
+                    f"`x` has shape {show_shape(came)}, but the model was built for "
+                    f"{show_shape(wanted)}.",
+                    *hints,
+                )
     return ModelError(f"The model's {kind.value} step could not be traced.")
 
 
@@ -70,6 +76,7 @@ def _with_shapes(batch: Batch, shapes: dict[int, tuple[int | None, ...]]) -> Sig
 
 def _shape_built_for(model: Any) -> tuple[int | None, ...] | None:
     shape = (model.get_build_config() or {}).get("input_shape") if model.built else None
+    shape = shape or getattr(model, "input_shape", None)
     if isinstance(shape, list | tuple) and all(isinstance(size, int | None) for size in shape):
-        return (None, *shape[1:])
+        return tuple(shape)
     return None

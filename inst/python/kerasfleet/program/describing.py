@@ -16,9 +16,9 @@ import numpy as np
 
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import dialect_of
+from kerasfleet.program.layout import is_of_keras
 from kerasfleet.program.nesting import leaves
 
-_KERAS = ("keras", "tf_keras")
 _DEPTH = 8
 
 
@@ -86,7 +86,7 @@ class Describer:
         return ", ".join(f"{key} = {self.describe(settings[key], depth + 1)}" for key in keys)
 
     def _function(self, function: Any, depth: int) -> str:
-        if _is_builtin(function):
+        if is_of_keras(function):
             return str(function.__name__)
         if (capsule := _r_function_in(function)) is not None:
             self.r_functions.append(capsule)
@@ -105,10 +105,10 @@ class Describer:
         settings |= keras_private.loss_arguments(value)
         for name in ("call", "__call__"):
             method = getattr(cls, name, None)
-            if inspect.isfunction(method) and not _is_builtin(method):
+            if inspect.isfunction(method) and not is_of_keras(method):
                 settings[name] = method
         settings.pop("name", None)
-        if _is_builtin(settings.get("fn")) and cls.__name__ != "LossFunctionWrapper":
+        if is_of_keras(settings.get("fn")) and cls.__name__ != "LossFunctionWrapper":
             del settings["fn"]  # The class says as much.
         return f"{cls.__name__}({self._settings(settings, depth)})"
 
@@ -118,10 +118,6 @@ def _plain(value: Any) -> Any:
     if type(value).__name__ == "EagerTensor" or isinstance(value, np.ndarray | np.generic):
         return np.asarray(value).tolist()
     return value
-
-
-def _is_builtin(function: Any) -> bool:
-    return (getattr(function, "__module__", None) or "").partition(".")[0] in _KERAS
 
 
 def _enclosed(function: Any) -> list[Any]:

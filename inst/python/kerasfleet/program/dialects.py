@@ -10,7 +10,7 @@ from typing import Any
 from kerasfleet.errors import ModelError
 from kerasfleet.patching import definers
 from kerasfleet.program import keras_private
-from kerasfleet.protocol import Xla
+from kerasfleet.protocol import Kind, Xla
 
 OLDEST_KERAS_3 = (3, 10)
 
@@ -22,13 +22,15 @@ class Keras3:
     sums_added_losses = True  # whether what add_loss() is given is summed to one value
     floats_by_class = False  # see Layout
     short_lists_skip = True  # see Ports
+    builds_first_in_a_scope = True  # whether a model of a strategy is built before any callback
     fuses_normalisation = False  # whether it may call TensorFlow's fused_batch_norm()
 
     def __init__(self, keras: Any) -> None:
         self.keras = keras
+        self._version = tuple(map(int, keras.__version__.split(".")[:2]))
 
     def check(self, model: Any) -> None:
-        if tuple(map(int, self.keras.__version__.split(".")[:2])) < OLDEST_KERAS_3:
+        if self._version < OLDEST_KERAS_3:
             raise ModelError(
                 f"Keras {self.keras.__version__} is too old: kerasfleet needs 3.10 or later.",
                 'Call `reticulate::py_require("keras>=3.10")` first, or update Keras.',
@@ -51,6 +53,14 @@ class Keras3:
         if not model.jit_compile or not all(layer.supports_jit for layer in self.layers(model)):
             return Xla.OFF
         return Xla.AUTO if keras_private.auto_means_xla(model) else Xla.ON
+
+    def shows_first_rows(self, model: Any, kind: Kind) -> bool:
+        """On TensorFlow, whether a step is shown the rows of each batch that is as long as the
+        first. Otherwise it is only shown rows that the source of the batches declares.
+        """
+        if kind is Kind.PREDICT:
+            return self._version >= (3, 0)
+        return self._version >= (3, 16) and model.steps_per_execution == 1
 
     def input_order(self, inputs: dict[str, Any]) -> list[str]:
         """The keys of named inputs, in the order in which an unnamed list has them."""
@@ -129,6 +139,7 @@ class Keras2(Keras3):
     sums_added_losses = False
     floats_by_class = True
     short_lists_skip = False
+    builds_first_in_a_scope = False
     fuses_normalisation = True
 
     def check(self, model: Any) -> None:

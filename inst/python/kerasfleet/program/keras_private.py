@@ -7,7 +7,7 @@ one gives a clear error, and never a wrong result.
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -139,6 +139,23 @@ def variable_in_keras_2(variable: Any) -> Any:
 
 def optimized_variables(optimizer: Any) -> list[Any]:
     return list(require(optimizer, "_trainable_variables"))
+
+
+def undoing_build(optimizer: Any) -> Callable[[], None]:
+    """For an optimizer that is not built: a function that makes it so again."""
+    names, count = set(vars(optimizer)), len(require(optimizer, "_variables"))
+    tracker = require(optimizer, "_tracker")
+    indices = require(optimizer, "_trainable_variables_indices")
+
+    def undo() -> None:
+        for variable in list(optimizer._variables)[count:]:
+            tracker.untrack(variable)
+        for name in vars(optimizer).keys() - names:
+            del vars(optimizer)[name]
+        indices.clear()
+        vars(optimizer).update(built=False, _trainable_variables=[])
+
+    return undo
 
 
 def learning_rate(optimizer: Any) -> Any:

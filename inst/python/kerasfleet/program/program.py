@@ -12,24 +12,15 @@ import numpy as np
 from kerasfleet.batches.batch import Batch, Layout, Signature
 from kerasfleet.errors import FleetError, ModelError
 from kerasfleet.notices import Notices
-from kerasfleet.program.backend import Backend, Draft, Target, Traced
-from kerasfleet.program.blame import FIXED_ROWS_HINT, blame
+from kerasfleet.program.attempts import Attempts
+from kerasfleet.program.backend import Backend, Draft, Target, Traced, UnsplittableError
+from kerasfleet.program.blame import blame
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import layout_of
 from kerasfleet.program.logs import as_numbers
 from kerasfleet.program.state import State
 from kerasfleet.protocol import Kind, Predictions, Reading
 from kerasfleet.values import Array
-
-
-def check_model(model: Any, kind: Kind) -> None:
-    if kind is not Kind.PREDICT and not dialect_of(model).is_compiled(model):
-        raise ModelError("The model is not compiled.", "Call compile() on it first.")
-    if getattr(model, "run_eagerly", False):
-        raise ModelError(
-            "The model is compiled with `run_eagerly = TRUE`, but replicas run a traced graph.",
-            "Compile it without that, or debug it with fit().",
-        )
 
 
 class Program:
@@ -43,33 +34,52 @@ class Program:
         self.steps: list[Traced] = []
         self._target = target
         self._notices = notices
-        self._tracer = backend.tracer(self.state, target, notices)
+        tracer = backend.tracer(self.state, target, notices)
+        self._attempts = Attempts(model, self.dialect, backend, tracer)
+        # For each signature of a batch that has an adaptation: whether the model rejected it.
+        self._verdicts: list[tuple[Kind, Signature, bool]] = []
         self._seed = seed
         self._seeded: dict[int, Any] = {}  # seed generators, by id()
 
     def layout(self, kind: Kind) -> Layout:
-        return layout_of(self.model, self.dialect, kind)
+        return layout_of(self.model, self.dialect, kind, self.backend.narrows)
 
     def find(self, kind: Kind, batch: Batch) -> Traced | None:
         return next(
             (t for t in self.steps if t.step.kind is kind and t.signature.accepts(batch)), None
         )
 
-    def trace_for(self, kind: Kind, batch: Batch) -> Traced:
-        """Traces a step for a batch that no step takes yet."""
-        signature = self._tracer.signature_for(batch)
-        attempt = self._try(kind, signature)
-        # Code that was written for floatx may reject R's integers or NumPy's doubles.
-        for recast in signature.recast(batch, self.dialect.keras.backend.floatx()):
-            if isinstance(attempt, Exception):
-                retry = self._try(kind, recast)
-                attempt = attempt if isinstance(retry, Exception) else retry
-        if isinstance(attempt, Exception):
-            return self._add(self._with_fixed_rows(kind, batch, attempt))
-        return self._add(self._for_both_sizes(kind, batch) or attempt)
+    def build(self, kind: Kind, batch: Batch | None) -> None:
+        """Builds the model for a batch without tracing it; with None, its optimizer alone."""
+        self._attempts.build(kind, batch)
+
+    def as_taken(self, kind: Kind, batch: Batch) -> Batch:
+        """The batch, adapted if the model has rejected its like as fit() would show them."""
+        return batch.adapted() if batch.adaptation and self._is_rejected(kind, batch) else batch
+
+    def try_out(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> None:
+        """Lets `as_taken` decide on a batch before any step is made for it."""
+        if batch.adaptation and self._is_rejected(kind, batch) is None:
+            self._attempt(kind, batch, fixed_rows)
+
+    def trace_for(self, kind: Kind, batch: Batch, fixed_rows: int | None = None) -> Traced:
+        """Traces a step for a batch that no step takes yet. It takes the batch `as_taken`.
+
+        `fixed_rows` is as in `Source`.
+        """
+        attempt = self._attempt(kind, batch, fixed_rows)
+        if not isinstance(attempt, Exception):
+            return self._add(attempt)
+        if batch.adaptation is not None:
+            batch = batch.adapted()
+            if traced := self.find(kind, batch):  # A resumed fit has such a step already.
+                return traced
+            if not isinstance(retry := self._attempt(kind, batch, fixed_rows), Exception):
+                return self._add(retry)
+        raise self._blame(kind, batch) from attempt
 
     def trace_signature(self, kind: Kind, signature: Signature) -> Traced:
-        attempt = self._try(kind, signature)
+        attempt = self._attempts.of_signature(kind, signature)
         if isinstance(attempt, Exception):
             raise ModelError(f"The model's {kind.value} step could not be traced.") from attempt
         return self._add(attempt)
@@ -79,15 +89,19 @@ class Program:
         signatures = [(traced.step.kind, traced.signature) for traced in self.steps]
         self.steps.clear()
         self.state.clear()
-        self._tracer = self.backend.tracer(self.state, self._target, self._notices)
+        self._attempts.tracer = self.backend.tracer(self.state, self._target, self._notices)
         return signatures
 
+    def aim_at_one_replica(self) -> None:
+        """Holds from the next `forget_steps` on."""
+        self._target = replace(self._target, several_replicas=False)
+
     def awaits_check(self, traced: Traced) -> bool:
-        return self._tracer.awaits_check(traced)
+        return self._attempts.tracer.awaits_check(traced)
 
     def check(self, traced: Traced, batch: Batch) -> None:
         """Warns if the replicas' step does not agree with an unsplit one on these rows."""
-        self._tracer.check(traced, batch.made())
+        self._attempts.tracer.check(traced, batch.made())
 
     def logs(self, reading: Reading, at_end: bool = False) -> dict[str, Any]:
         """A step's logs, from the metrics' state in the session and the step's outputs."""
@@ -119,43 +133,28 @@ class Program:
         total = getattr(self.steps[0].loss_tracker, "total", None)
         return None if total is None else self.state.key_of(total)
 
-    def _try(self, kind: Kind, signature: Signature) -> Draft | Exception:
-        try:
-            return self._tracer.trace(kind, signature)
-        except FleetError:
-            raise
-        except Exception as error:
-            return error
-
-    def _for_both_sizes(self, kind: Kind, batch: Batch) -> Draft | None:
-        """If an earlier step took another size on some axis, one step may serve for any size."""
-        for earlier in () if self.backend.exact_shapes else reversed(self.steps):
-            if earlier.step.kind is kind and earlier.signature.resembles(batch):
-                attempt = self._try(kind, earlier.signature.widened(batch))
-                return None if isinstance(attempt, Exception) else attempt
-        return None
-
-    def _with_fixed_rows(self, kind: Kind, batch: Batch, error: Exception) -> Draft:
-        """The last try after an `error`: the model's code may need to know the number of rows."""
-        types = tuple(replace(t, shape=(batch.rows, *t.shape[1:])) for t in batch.types)
-        fixed = Signature(batch.structure, types)
-        attempt = error if self.backend.exact_shapes else self._try(kind, fixed)
-        if isinstance(attempt, Exception):
-            raise blame(
-                self.model,
-                self.layout(kind),
-                kind,
-                batch,
-                [traced.signature for traced in self.steps],
-                lambda signature: not isinstance(self._try(kind, signature), Exception),
-            ) from error
-        if self._target.several_replicas:
-            raise ModelError(
-                "The model needs a fixed number of rows, so its batches cannot be split over "
-                "replicas.",
-                FIXED_ROWS_HINT,
-            ) from error
+    def _attempt(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Draft | Exception:
+        shown = self._attempts.tracer.signature_for(kind, batch, fixed_rows)
+        earlier = [traced.signature for traced in self.steps if traced.step.kind is kind]
+        attempt = self._attempts.of_batch(kind, batch, shown, earlier)
+        if batch.adaptation is not None:
+            self._verdicts.append((kind, shown, isinstance(attempt, Exception)))
         return attempt
+
+    def _is_rejected(self, kind: Kind, batch: Batch) -> bool | None:
+        """None if no such batch has been tried yet."""
+        alike = (no for its, shown, no in self._verdicts if its is kind and shown.accepts(batch))
+        return next(alike, None)
+
+    def _blame(self, kind: Kind, batch: Batch) -> FleetError:
+        def traces(signature: Signature) -> bool:
+            try:
+                return not isinstance(self._attempts.of_signature(kind, signature), Exception)
+            except UnsplittableError:
+                return True
+
+        earlier = [traced.signature for traced in self.steps]
+        return blame(self.model, self.layout(kind), kind, batch, earlier, traces)
 
     def _add(self, draft: Draft) -> Traced:
         for key, variable in self.state.declared_variables().items():

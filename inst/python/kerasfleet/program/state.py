@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from kerasfleet.program.dialects import Keras3
@@ -87,6 +87,20 @@ class State:
             value = merge(copies, self.roles[key])
             self._access.write(self._variables[key], value)
             self.known[key] = self._access.view(self._variables[key], value)
+
+    def changed_by(self, function: Callable[[], object]) -> set[str]:
+        """Calls a function, and returns the keys of the variables that it has changed.
+
+        What the optimizer updates is large, and is not looked at.
+        """
+        trained = {id(self._access.storage(weight)) for weight in self._model.trainable_weights}
+        before = {
+            key: self._access.read(variable)
+            for key, variable in self._variables.items()
+            if id(variable) not in trained and not key.startswith("optimizer/")
+        }
+        function()
+        return {k for k, v in before.items() if not same(v, self._access.read(self._variables[k]))}
 
     def changes(self) -> dict[str, Copies]:
         """What others, such as callbacks, have changed since the last read or write."""

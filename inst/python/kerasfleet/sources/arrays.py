@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,8 +29,24 @@ Allocate = Callable[[tuple[int, ...], str], Routine[Array | None]]
 """Makes an empty array of a shape and type that the trainer can read too, if there is room."""
 
 
+class AllRows:
+    """The user's arrays as one batch."""
+
+    def __init__(self, values: Sequence[Any], reader: Reader) -> None:
+        self._values, self._reader = values, reader
+        self._batch = reader.whole(values)
+        self._names = reader.names.copy()
+
+    def batch(self) -> Batch:
+        """It is read again if a generator or a checkpoint has brought names since."""
+        if self._names != self._reader.names:
+            self._batch = self._reader.whole(self._values)
+            self._names = self._reader.names.copy()
+        return self._batch
+
+
 class Arrays(Indexed):
-    """The `rows` of the user's arrays.
+    """The user's arrays, or some of their rows.
 
     As under fit(), `steps` without a `batch_size` divides the rows into that many batches.
     """
@@ -39,21 +55,22 @@ class Arrays(Indexed):
 
     def __init__(
         self,
-        whole: Batch,
-        rows: range,
+        all_rows: AllRows,
         data: Data,
         stride: int | None,
         reader: Reader,
         allocate: Allocate,
     ) -> None:
         super().__init__(data.shuffle, stride)
-        self.whole = whole
+        self.all_rows = all_rows
+        self.whole = all_rows.batch()
         self._for_shuffling: Batch | None = None
         self._size_given = data.batch_size
         self._steps = data.steps
         self._reader = reader
         self.allocate = allocate
-        self.keep_rows(rows)
+        self.is_plain_data = not reader.preprocesses
+        self.keep_rows(range(self.whole.rows))
 
     @property
     def size(self) -> int:
@@ -71,6 +88,16 @@ class Arrays(Indexed):
     def divide(self, rank: int, workers: int) -> None:
         super().divide(rank, workers)
         self.keep_rows(self._rows)
+
+    def begin(self, epoch: int) -> Routine[None]:
+        if (whole := self.all_rows.batch()) is not self.whole:
+            self.whole, self._for_shuffling = whole, None
+        yield from ()
+
+    @property
+    def fixed_rows(self) -> int | None:
+        is_fixed = not (self.size % self.width or self._reader.preprocesses)
+        return self.width if is_fixed else None
 
     def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
         place, per_step = self.locate(epoch, step), self.width * self.workers
@@ -90,7 +117,7 @@ class Arrays(Indexed):
         return (yield from self._reader.from_rows((yield from self._take(place, places)), number))
 
     def close(self) -> None:
-        del self.whole, self._for_shuffling  # R's memory is let go here, on R's thread.
+        del self.all_rows, self.whole, self._for_shuffling  # R's memory is freed on R's thread.
 
     def _most_in_a_bundle(self, place: Cursor) -> int:
         if self._reader.preprocesses:

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kerasfleet.errors import ArgumentError, BatchError
+from kerasfleet.errors import ArgumentError
 from kerasfleet.importing import import_late
 from kerasfleet.protocol import Kind
 from kerasfleet.settings import Data
-from kerasfleet.sources.arrays import Allocate, Arrays
+from kerasfleet.sources.arrays import Allocate, AllRows, Arrays
 from kerasfleet.sources.generators import PythonIterator, RGenerator
 from kerasfleet.sources.indexed import KerasDataset, RIndexed
 from kerasfleet.sources.reader import Reader
@@ -68,12 +68,7 @@ def _source(
             datasets = import_late("sources.tf_data.datasets")
             source: Source = datasets.TfDataset(value, data, stride, reader)
             return source
-    try:
-        whole = reader.whole(value)
-    except BatchError as error:
-        message = f"The {reader.name} data cannot be used. {error.message}"
-        raise BatchError(message, *error.hints) from None
-    return Arrays(whole, range(whole.rows), data, stride, reader, allocate)
+    return Arrays(AllRows(value, reader), data, stride, reader, allocate)
 
 
 def split_off(training: Stream, validation: Data, fraction: float, reader: Reader) -> Stream:
@@ -87,6 +82,6 @@ def split_off(training: Stream, validation: Data, fraction: float, reader: Reade
             f"`validation_split = {fraction}` leaves no rows on one side of {whole.rows}."
         )
     arrays.keep_rows(range(cut))
-    rows = range(cut, whole.rows)
-    rest = Arrays(whole, rows, validation, None, reader, arrays.allocate)
+    rest = Arrays(arrays.all_rows, validation, None, reader, arrays.allocate)
+    rest.keep_rows(range(cut, whole.rows))
     return Stream(reader.name, rest, validation.steps, None, validation.capped)

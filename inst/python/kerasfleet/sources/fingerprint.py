@@ -24,7 +24,8 @@ _REORDERED = 1 << 22  # values, above which reading against the order in memory 
 def fingerprint(source: Source) -> Routine[Fingerprint | None]:
     if not isinstance(source, Arrays):
         return None
-    whole, checksum, yielded_at = source.whole, 0, time.monotonic()
+    # In the form that the model declares, a vector equals a matrix of one column.
+    whole, checksum, yielded_at = source.whole.adapted(), 0, time.monotonic()
     for array, type_ in zip(whole.arrays, whole.types, strict=True):
         for piece in _pieces(array, type_.dtype):
             checksum = zlib.crc32(piece, checksum)

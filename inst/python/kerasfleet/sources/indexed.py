@@ -30,7 +30,7 @@ def _parts(units: int, each: int) -> int:
 class Indexed(Source):
     """Places in the data are counted in `unit`s, of which a batch takes `width`."""
 
-    rewinds = True
+    rewinds = is_indexed = True
     divisible = True
     unit, width = "batches", 1
 

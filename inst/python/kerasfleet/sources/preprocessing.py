@@ -53,7 +53,7 @@ class Preprocessor:
         """The parts as fit() would pass them on, which is a data frame by its columns."""
         values = map_leaves(lambda x: x["columns"] if kind_of(x) == "frame" else x, parts.values)
         if whole:
-            values[0] = _joined_if_strings(values[0])
+            values[0] = _joined_if_strings(*values[:2])
         return self._conformer.conform(replace(parts, values=values, bare=False), whole)
 
     def arguments(self, batch: Batch) -> tuple[Any, ...]:
@@ -61,7 +61,8 @@ class Preprocessor:
         with self._tensors.on_host():
             pairs = zip(batch.arrays, batch.types, strict=True)
             tensors = [self._tensors.as_tensor(_cast(array, type_.dtype)) for array, type_ in pairs]
-        return tuple(map(_with_tuples, pack(batch.structure, tensors)))
+        # As in a dataset, several inputs are a tuple. A task would stack a list into one.
+        return tuple(pack(batch.structure, tensors))
 
     def apply(self, arguments: Sequence[Any], number: int) -> Routine[Any]:
         def call() -> Any:
@@ -75,28 +76,21 @@ class Preprocessor:
             raise ModelError(message) from error
 
 
-def _joined_if_strings(x: Any) -> Any:
-    """A task's fit() takes a list of single strings for the rows of one array."""
-    if not isinstance(x, list) or not x:
+def _joined_if_strings(x: Any, y: Any = None) -> Any:
+    """An R list of single strings is the rows of one array, as it is to a task's fit().
+
+    But two strings are one pair, as two longer vectors are, unless `y` has two rows.
+    """
+    if not isinstance(x, list) or not x or not all(map(_is_one_string, x)):
         return x
-    rows = []
-    for item in x:
-        value = item["value"] if kind_of(item) == "python" else item
-        if isinstance(value, np.ndarray) and value.shape == (1,):
-            value = value[0]
-        if not isinstance(value, str | bytes):
-            return x
-        rows.append(value)
-    return np.array(rows, object)
+    while kind_of(y) in ("python", "named", "factor"):
+        y = y["codes" if kind_of(y) == "factor" else "value"]
+    is_pair = len(x) == 2 and tuple(getattr(y, "shape", ()))[:1] != (2,)
+    return x if is_pair else np.array([item[0] for item in x], object)
 
 
-def _with_tuples(value: Any) -> Any:
-    """As in a dataset. A task takes a tuple for several inputs, but stacks a list into one."""
-    if isinstance(value, list):
-        return tuple(map(_with_tuples, value))
-    if isinstance(value, dict):
-        return {name: _with_tuples(item) for name, item in value.items()}
-    return value
+def _is_one_string(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.shape == (1,) and value.dtype.kind in "OSU"
 
 
 def _cast(array: Array, dtype: str) -> Array:

@@ -12,6 +12,7 @@ from kerasfleet.batches.batch import Batch, most_in_a_bundle
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.leaves import is_nested, kind_of
 from kerasfleet.batches.matching import Parts, split_parts
+from kerasfleet.batches.names import Names
 from kerasfleet.batches.origins import mark_python, mark_within_r
 from kerasfleet.errors import BatchError
 from kerasfleet.routines import Routine
@@ -40,12 +41,21 @@ class Reader:
     def preprocesses(self) -> bool:
         return self._preprocessor is not None
 
+    @property
+    def names(self) -> Names:
+        """The model's names of columns and levels, to which batches are now matched."""
+        return self._conformer.naming.fitted
+
     def whole(self, values: Sequence[Any]) -> Batch:
         """All the data, from R. Batches of its rows then go through `from_rows`."""
         parts = Parts(mark_within_r(values), bare=len(values) == 1)
-        if self._preprocessor:
-            return self._preprocessor.check(parts, whole=True)
-        return self._conformer.conform(parts, whole=True)
+        try:
+            if self._preprocessor:
+                return self._preprocessor.check(parts, whole=True)
+            return self._conformer.conform(parts, whole=True)
+        except BatchError as error:
+            message = f"The {self.name} data cannot be used. {error.message}"
+            raise BatchError(message, *error.hints) from None
 
     def from_rows(self, rows: Batch, number: int) -> Routine[Batch]:
         if self._preprocessor is None:

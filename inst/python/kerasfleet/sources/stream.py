@@ -20,6 +20,8 @@ class Source:
     restarts = True  # whether it starts over after its end
     rewinds = False  # whether it can yield any batch again
     divisible = False  # whether workers that have the same source can each take their part
+    is_indexed = False  # whether drawing a batch does not use it up
+    is_plain_data = False  # whether drawing a batch runs none of the user's code
     rank, workers = 0, 1  # this worker's place, if the source is divided
     resumed: Position | None = None
     seed = 0
@@ -29,6 +31,11 @@ class Source:
     def describe(self) -> str:
         """What must be the same on every worker of a cluster."""
         return "one that starts over" if self.restarts else "a generator"
+
+    @property
+    def fixed_rows(self) -> int | None:
+        """The rows of every batch, if Keras would know them before it drew one."""
+        return None
 
     def start_at(self, seed: int, first_epoch: int, resumed: Position | None) -> None:
         """For a fit: its `seed`, its `initial_epoch`, and where its training is to go on."""
@@ -97,6 +104,7 @@ class Stream:
         self._steps_this_epoch: int | None = None
         self._in_mid_pass = False
         self._class_weight = class_weight
+        self._peeked: list[Batch | None] = []  # what `peek` has drawn, for the next `draw`
 
     @property
     def steps(self) -> int | None:
@@ -114,17 +122,32 @@ class Stream:
             self._steps_this_epoch = None
 
     def begin(self, epoch: int) -> Routine[None]:
-        yield from self._guarded(self.source.begin(epoch))
+        if not self._peeked:
+            yield from self._guarded(self.source.begin(epoch))
+
+    def peek(self, epoch: int, step: int) -> Routine[Batch | None]:
+        """The first batch, before its pass has begun. The pass will still get it."""
+        yield from self.begin(epoch)
+        batch = yield from self.draw(epoch, step)
+        if self.source.is_indexed:
+            self.drawn, self._in_mid_pass = 0, False
+        else:
+            # The source may fill the same arrays again, as a callback may have it do.
+            self._peeked = [batch and replace(batch, arrays=tuple(map(np.copy, batch.arrays)))]
+        return batch
 
     def end(self) -> Routine[None]:
         yield from self._guarded(self.source.end())
 
     def close(self) -> None:
         self.drawn += self.source.waiting
+        self._peeked.clear()  # R's memory is freed here, on R's thread.
         self.source.close()
 
     def draw(self, epoch: int, step: int, most: int = 1) -> Routine[Batch | None]:
         """The next batch, or a bundle of up to `most`."""
+        if self._peeked:
+            return self._peeked.pop()
         try:
             bundle = self.source.draw_bundle(epoch, step, self.drawn + 1, most)
             batch = yield from self._guarded(bundle)
@@ -157,6 +180,8 @@ class Stream:
 
 
 def _weighted_by_class(batch: Batch, class_weight: Mapping[int, float]) -> Batch:
+    if isinstance(batch.structure, list) and isinstance(batch.structure[-1], dict):
+        batch = batch.adapted()  # `y` may be a data frame.
     parts = batch.structure
     if not isinstance(parts, list) or len(parts) != 2 or not isinstance(parts[1], int):
         raise BatchError("`class_weight` needs a single array `y`, and no `sample_weight`.")

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kerasfleet.shortages import DESCRIPTORS_HINT
+
 
 class Fault(enum.Enum):
     STALL = "stall"
@@ -17,6 +19,8 @@ class Fault(enum.Enum):
     CUDNN = "cudnn"
     CONNECTION = "connection"
     NO_GPU = "missing gpu"
+    MAPPINGS = "out of memory mappings"
+    DESCRIPTORS = "out of file descriptors"
     ERROR = "error"
 
 
@@ -68,11 +72,13 @@ _SIGNS = (
         r"|Dnn is not supported|Loaded runtime CuDNN library|Failed to initialize BLAS support"
         r"|No blas support for stream",
     ),
+    (Fault.MAPPINGS, r"LLVM compilation error: Cannot allocate memory|allocateMappedMemory failed"),
     # TensorFlow also logs this when it then finds a way that needs less memory.
     (Fault.MEMORY, r"ran out of memory trying to allocate(?!.*not a failure)"),
 )
 # A trainer can outlive these, so they count only in its error, or in the log of a crash.
 _SIGNS_IF_FATAL = (
+    (Fault.DESCRIPTORS, r"Too many open files"),
     (
         Fault.MEMORY,
         r"CUDA_ERROR_OUT_OF_MEMORY|Out of memory (while trying to allocate|allocating)"
@@ -120,6 +126,9 @@ _ADVICE = {
     'Keras started. tensorflow::set_random_seed() sets it to "-1": use '
     "keras3::set_random_seed(). If the variable is right, check the driver with nvidia-smi.",
     Fault.CONNECTION: "Check that the workers can reach each other on any port.",
+    Fault.MAPPINGS: "The compiler could not map memory for the step. Free some memory, or have "
+    "the system's limit vm.max_map_count raised.",
+    Fault.DESCRIPTORS: DESCRIPTORS_HINT,
     Fault.ERROR: "Check the model and the values in the batch, such as labels out of range.",
 }
 

@@ -126,6 +126,11 @@ class Supervisor:
     def forbid_restarts(self) -> None:
         self._may_restart = False
 
+    def keep_to_one_device(self) -> None:
+        """Ends the trainer. The next one will have the first device alone."""
+        self.close()
+        self._remedies.add(Remedy.ONE_DEVICE)
+
     def halt(self) -> bool:
         """Has the trainer skip the batches that it has not begun, and forbids restarts.
 
@@ -235,6 +240,8 @@ class Supervisor:
                 self.effort.snapshots += done.seconds
         if isinstance(command, Read) and command.snapshot:
             self.snapshot_seconds = done.seconds
+        if done.emptied:
+            self._watchdog.restarted()  # The batches of every other shape must be compiled again.
         self._watchdog.finished(command, done.seconds)
 
     def _error(self, diagnosis: Diagnosis) -> TrainerError:

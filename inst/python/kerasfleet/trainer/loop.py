@@ -39,7 +39,7 @@ def serve(
 def _answer_commands(channel: Channel, inbox: Inbox, replicas: Replicas) -> None:
     commands, free_at = Commands(inbox, replicas), time.monotonic()
     while not channel.closed and (command := inbox.take()) is not None:
-        idle = time.monotonic() - free_at
+        idle, times_emptied = time.monotonic() - free_at, replicas.times_emptied
         try:
             if isinstance(command, Reset):
                 replicas.clear()
@@ -51,7 +51,8 @@ def _answer_commands(channel: Channel, inbox: Inbox, replicas: Replicas) -> None
             text = replicas.describe(error) or traceback.format_exc()
             _send(channel, Failed(text, replicas.printed()))
             return
-        _send(channel, replace(done, idle=idle, printed=replicas.printed()))
+        emptied = replicas.times_emptied > times_emptied
+        _send(channel, replace(done, idle=idle, emptied=emptied, printed=replicas.printed()))
         del command, done  # While a snapshot looks into the variables, a step must copy them.
         free_at = time.monotonic()
 

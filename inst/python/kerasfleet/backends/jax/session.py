@@ -43,12 +43,13 @@ class SessionVariables:
 
 class Session:
     title = "JAX"
-    exact_shapes = True
+    exact_shapes = builds_first = True
 
     def __init__(self, model: Any, dialect: Keras3) -> None:
         self.variables = SessionVariables()
         self._model = model
         self._dialect = dialect
+        self.narrows = jax.dtypes.canonicalize_dtype(np.int64) != np.int64
         if (distribution := dialect.keras.distribution.distribution()) is not None:
             raise ModelError(
                 f"Keras's distribution {type(distribution).__name__} is in force, but kerasfleet "
@@ -72,7 +73,7 @@ class Session:
                 devices=(),
                 backend="jax",
                 can_shard=True,
-                x64=jax.dtypes.canonicalize_dtype(np.float64) == np.float64,
+                x64=not self.narrows,
             ),
             present=lambda: present,
             determinism=contextlib.nullcontext,  # It is an option of each compilation.
@@ -82,10 +83,10 @@ class Session:
         return Tracer(self._model, self._dialect, state, target, notices)
 
     def as_tensor(self, array: Array) -> Any:
-        """JAX has no text, so that stays with NumPy, as Python's strings."""
+        """JAX has no text, so that comes as a list of Python's strings."""
         if array.dtype != object:
             return jax.numpy.asarray(array)
-        return np.vectorize(bytes.decode, otypes=[object])(array)
+        return np.vectorize(bytes.decode, otypes=[object])(array).tolist()
 
     def on_host(self) -> AbstractContextManager[object]:
         return on_host()

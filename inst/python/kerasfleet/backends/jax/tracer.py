@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
+from kerasfleet.backends.jax.metrics_in_call import MetricsInCall
 from kerasfleet.backends.jax.platforms import on_host
 from kerasfleet.batches.batch import Batch, Signature, pack
 from kerasfleet.errors import BatchError, ModelError
@@ -61,7 +62,7 @@ class Tracer:
         self._notices = notices
         self._counts: Counter[Kind] = Counter()
 
-    def signature_for(self, batch: Batch) -> Signature:
+    def signature_for(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Signature:
         pairs = zip(batch.types, batch.shapes, strict=True)
         return Signature(batch.structure, tuple(TensorType(t.dtype, shape) for t, shape in pairs))
 
@@ -73,7 +74,7 @@ class Tracer:
                 "`preprocess_samples()` method of the model.",
             )
         batch = [_spec(type_) for type_ in signature.types]
-        self._build(kind, signature, batch)
+        self.build(kind, signature)
         groups = self._variables_of(kind)
         variables = list({id(v): v for group in groups for v in group}.values())
         notes = _Notes()
@@ -89,11 +90,15 @@ class Tracer:
     def check(self, traced: Traced, batch: Batch) -> None:
         """No step awaits one, since each is one device's own."""
 
-    def _build(self, kind: Kind, signature: Signature, batch: list[Any]) -> None:
+    def build(self, kind: Kind, signature: Signature | None) -> None:
         """Makes the variables as Keras's own methods do, but in the host's memory."""
         model, keras = self._model, self._dialect.keras
+        batch = list(map(_spec, signature.types)) if signature else []
         with on_host():
-            if kind is not Kind.PREDICT:
+            if signature is None:
+                if kind is not Kind.PREDICT and model.optimizer and not model.optimizer.built:
+                    model.optimizer.build(model.trainable_variables)
+            elif kind is not Kind.PREDICT:
                 keras_private.build_for(model, pack(signature.structure, batch))
             elif not all(layer.built for layer in self._dialect.layers(model)):
                 zeros = pack(signature.structure, [jnp.zeros(a.shape, a.dtype) for a in batch])
@@ -123,15 +128,25 @@ class Tracer:
         places = {id(variable): place for place, variable in enumerate(variables)}
         state = tuple([values[places[id(v)]] for v in group] for group in groups)
         step = getattr(self._model, f"{kind.value}_step")
-        result, new_state = step(state, pack(signature.structure, batch))
+        # As in any argument of a compiled function, names are sorted.
+        data = jax.tree.map(lambda array: array, pack(signature.structure, batch))
+        metrics = None
         if kind is Kind.PREDICT:  # That step returns only the variables that are not trainable.
-            new_state = state[0], new_state
+            result, not_trainable = step(state, data)
+            new_state = state[0], not_trainable
+        else:
+            by_id = {key: values[place] for key, place in places.items()}
+            metrics = MetricsInCall(self._model, self._dialect.keras, by_id)
+            with metrics.carrying():
+                result, new_state = step(state, data)
         new = {
             places[id(variable)]: value
             for group, group_values in zip(groups, new_state, strict=True)
             for variable, value in zip(group, group_values, strict=True)
         }
         notes.written = [place for place in sorted(new) if new[place] is not values[place]]
+        if metrics is not None:
+            metrics.refuse_if_lost({id(variables[place]) for place in notes.written})
         written = [
             jnp.asarray(new[place], values[place].dtype).reshape(values[place].shape)
             for place in notes.written

@@ -24,12 +24,13 @@ from kerasfleet.values import Array
 
 class Session:
     title = "TensorFlow"
-    exact_shapes = False
+    exact_shapes = narrows = False
 
     def __init__(self, model: Any, dialect: Keras3) -> None:
         self.variables = SessionVariables(dialect)
         self._model = model
         self._dialect = dialect
+        self.builds_first = dialect.builds_first_in_a_scope and strategy_of(model) is not None
         stored = map(dialect.storage, model.weights[:1] if model.built else [])
         private.check([first_copy(v) for v in stored if first_copy(v) is not v])
         with private.outside_any_scope(), self.on_host():

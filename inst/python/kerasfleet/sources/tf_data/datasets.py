@@ -72,6 +72,14 @@ class TfDataset(Source):
     def waiting(self) -> int:
         return sum(raw is not None for raw in list(self._waiting))
 
+    @property
+    def fixed_rows(self) -> int | None:
+        specs = tf.nest.flatten(self._dataset.element_spec)
+        rows = {
+            spec.shape[0] for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank
+        }
+        return rows.pop() if len(rows) == 1 else None
+
     def begin(self, epoch: int) -> Routine[None]:
         if self._thread is None:
             self._resources.enter_context(self._supply.noticing_inspection())

@@ -87,7 +87,8 @@ class Feeder:
             self._changed.notify_all()
 
     def _conform(self, raw: Any) -> Batch:
-        return self._conformer.conform(split_parts(mark_within_r(raw), any_length=True))
+        """R's logicals become floats, so that the functions of a pipeline can compute with them."""
+        return self._conformer.conform(split_parts(mark_within_r(raw), any_length=True)).adapted()
 
     def _with_first_floats(self, batch: Batch) -> Batch:
         """A dataset's types are fixed, so floats of any width get that of the first batch."""

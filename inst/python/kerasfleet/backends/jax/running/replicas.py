@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.devices import claim_devices
 from kerasfleet.backends.jax.running.state import DeviceState
 from kerasfleet.backends.jax.running.step import ShardedStep
@@ -29,10 +30,15 @@ class Replicas:
         self._deterministic = start.deterministic and start.devices[0].startswith("GPU")
         self._roles: dict[str, Role] = {}
         self._printed: Printed = ()
+        self._compiled = CompiledSteps(self._compile)
+
+    @property
+    def times_emptied(self) -> int:
+        return self._compiled.times_emptied
 
     def load(self, step: Step, chunks: ChunkQueue) -> ShardedStep:
         self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
-        return ShardedStep(step, chunks, self._mesh, self._state, self._compile)
+        return ShardedStep(step, chunks, self._mesh, self._state, self._compiled)
 
     def assign(self, values: Mapping[str, Copies]) -> None:
         for key, copies in values.items():
@@ -58,6 +64,7 @@ class Replicas:
     def clear(self) -> None:
         self._state.clear()
         self._roles.clear()
+        self._compiled.clear()
 
     def close(self) -> None:
         self.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 from jax import export
 from jax.sharding import Mesh
 
+from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.staging import Form, Staged, Staging
 from kerasfleet.backends.jax.running.state import DeviceState, along
 from kerasfleet.feed.chunks import ChunkQueue
@@ -31,17 +32,16 @@ def _bytes(specs: Sequence[Any]) -> int:
 
 
 class ShardedStep:
-    """`compile_` turns a lowered function into one that can be called."""
-
     def __init__(
         self,
         step: Step,
         queue: ChunkQueue,
         mesh: Mesh,
         state: DeviceState,
-        compile_: Callable[[Any], Any],
+        compiled: CompiledSteps,
     ) -> None:
-        self._queue, self._mesh, self._state, self._compile = queue, mesh, state, compile_
+        self._queue, self._mesh, self._state, self._compiled = queue, mesh, state, compiled
+        self._number = step.number
         self._exported = export.deserialize(bytearray(step.code))
         self._predicts = step.kind is Kind.PREDICT
         variables = [captured for captured in step.captures if isinstance(captured, Variable)]
@@ -55,7 +55,6 @@ class ShardedStep:
         loops = size <= _LOOP_BATCH_BYTES and _bytes(inputs) <= _LOOP_STATE_BYTES
         self._capacity = min(_LOOP_BATCHES, _LOOP_BUFFER_BYTES // size) if loops else 1
         self._staging = Staging(queue, mesh, batch, self._capacity)
-        self._compiled: dict[Form, Any] = {}
         self._prefetched: list[Staged] = []
         self._results: list[tuple[int, list[Any]]] = []  # of the last chunk: batches, outputs
         self.joins_batches = loops and not self._predicts and not mesh.is_multi_process
@@ -91,9 +90,9 @@ class ShardedStep:
     def _dispatch(self, staged: Staged) -> list[Any]:
         state = self._state.get(self._written), self._state.get(self._constant)
         arguments = *state, np.int32(staged.batches), staged.arrays
-        if staged.form not in self._compiled:
-            self._compiled[staged.form] = self._compile(self._jitted(staged.form).lower(*arguments))
-        written, outputs = self._compiled[staged.form](*arguments)
+        written, outputs = self._compiled.get(
+            (self._number, staged.form), lambda: self._jitted(staged.form).lower(*arguments)
+        )(*arguments)
         self._state.replace(self._written, written)
         return list(outputs)
 

@@ -36,8 +36,11 @@ class Losses:
 
     def call(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         splitting, plan = self._splitting, self._splitting.plan
-        if splitting.in_function or tf.executing_eagerly() or self._dialect.is_container(loss):
+        if splitting.in_function or tf.executing_eagerly():
             return original(loss, *args, **kwargs)
+        if self._dialect.is_container(loss):
+            with splitting.in_compiled_loss:
+                return original(loss, *args, **kwargs)
         number, name = next(self._numbers), f"the loss `{loss.name}`"
         proof = splitting.enter(name, (args, kwargs))
         with splitting.in_function:

@@ -84,7 +84,9 @@ class Metrics:
         self, original: Any, metric: Any, values: Any, sample_weight: Any = None
     ) -> Any:
         """A single value stands for the replica's rows, so it counts as much as they do."""
-        combiner = self._combiner
+        combiner, splitting = self._combiner, self._splitting
+        if splitting.in_compiled_loss and sample_weight is None:
+            sample_weight, splitting.logs_output_losses = splitting.loss_log_weight, True
         is_single = getattr(values, "shape", ()) == ()
         if is_single and not self._splitting.on_whole_batch and not tf.executing_eagerly():
             if combiner.is_local(values) and values.dtype.is_floating:

@@ -75,6 +75,9 @@ class Splitting:
         self.claims: list[Claim] = []
         self.in_function = Depth()  # of a loss or a metric
         self.on_whole_batch = Depth()
+        self.in_compiled_loss = Depth()  # Keras's holder of the losses of all outputs
+        self.loss_log_weight: Any = None  # of this batch, in the logged loss of each output
+        self.logs_output_losses = False
         self._graph = tf.compat.v1.get_default_graph()
 
     @property

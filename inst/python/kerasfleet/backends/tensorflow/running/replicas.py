@@ -19,6 +19,8 @@ _FIRST_GROUP_KEY = 1 << 20  # TensorFlow's own count up from 1.
 
 
 class Replicas:
+    times_emptied = 0
+
     def __init__(self, start: Start) -> None:
         if not start.in_session:
             claim_devices(start)

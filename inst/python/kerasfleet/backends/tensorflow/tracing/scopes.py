@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph.patching import is_hooked
-from kerasfleet.patching import Depth
+from kerasfleet.batches.batch import Signature, pack
+from kerasfleet.patching import Depth, replaced
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.layout import overrides
 
 _VARIABLE_ARGUMENTS = set(inspect.signature(tf.Variable.__init__).parameters)
 _HOST = "/device:CPU:0"
@@ -25,6 +27,21 @@ def strategy_of(model: Any) -> Any:
     with private.outside_any_scope():
         strategy = model.distribute_strategy
         return None if strategy is tf.distribute.get_strategy() else strategy
+
+
+def build_in_scope(model: Any, dialect: Keras3, signature: Signature | None) -> None:
+    """Builds a model of a strategy as fit() does; with no signature, its optimizer alone.
+
+    A step of the user's own may train other weights, so it is left to build the optimizer.
+    """
+    optimizer = None if overrides(model, dialect, "train_step") else model.optimizer
+    with private.outside_any_scope(), strategy_of(model).scope():
+        if signature is not None:
+            batch = [dialect.keras.KerasTensor(t.shape, t.dtype) for t in signature.types]
+            with replaced(model, "optimizer", optimizer):
+                keras_private.build_for(model, pack(signature.structure, batch))
+        elif optimizer is not None:
+            dialect.build_optimizer(optimizer, model.trainable_variables)
 
 
 def _move(variables: list[Any], device: str) -> None:

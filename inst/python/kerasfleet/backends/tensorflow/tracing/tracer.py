@@ -13,11 +13,13 @@ from kerasfleet.backends.tensorflow.graph import queries
 from kerasfleet.backends.tensorflow.rows.check import Check, needs_check
 from kerasfleet.backends.tensorflow.rows.normalisation import Statistics
 from kerasfleet.backends.tensorflow.tracing.export import Export, export
+from kerasfleet.backends.tensorflow.tracing.scopes import build_in_scope
+from kerasfleet.backends.tensorflow.tracing.static_rows import StaticRows, operations_of
 from kerasfleet.backends.tensorflow.tracing.trace import Trace, Tracing
 from kerasfleet.batches.batch import Batch, Signature
-from kerasfleet.errors import ModelError
+from kerasfleet.errors import FleetError, ModelError
 from kerasfleet.notices import Notices
-from kerasfleet.program.backend import Draft, Target, Traced
+from kerasfleet.program.backend import Draft, Target, Traced, UnsplittableError
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.logs import MetricLog
 from kerasfleet.program.state import State
@@ -43,10 +45,11 @@ class Tracer:
         self._statistics = Statistics.WHOLE if target.sync_batch_norm else Statistics.OWN
         self._tracing = Tracing(model, dialect, target, self._statistics)
         self._kinds: list[Kind] = []  # of each step so far
+        self._first_rows: dict[Kind, int | None] = {}  # that the first step of a kind was shown
         self._unchecked: dict[int, Trace] = {}  # by the step's number
         self._held: Batch | None = None  # a single row, which cannot be split by itself
         stateful = [x for x in dialect.layers(model) if getattr(x, "stateful", False) is True]
-        self._fixed_rows = bool(stateful)
+        self._is_stateful = bool(stateful)
         if stateful and target.several_replicas:
             raise ModelError(
                 f"Layer `{stateful[-1].name}` is a stateful RNN, whose state cannot be split by "
@@ -54,13 +57,45 @@ class Tracer:
                 "Use `devices = 1`.",
             )
 
-    def signature_for(self, batch: Batch) -> Signature:
-        rows = batch.rows if self._fixed_rows else None
-        types = (replace(type_, shape=(rows, *type_.shape[1:])) for type_ in batch.types)
-        return Signature(batch.structure, tuple(types))
+    def signature_for(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Signature:
+        if self._dialect.shows_first_rows(self._model, kind):
+            fixed_rows = self._first_rows.get(kind, batch.rows)
+        is_shown = self._is_stateful or batch.rows == fixed_rows
+        return Signature(batch.structure, batch.types).with_rows(batch.rows if is_shown else None)
+
+    def build(self, kind: Kind, signature: Signature | None) -> None:
+        if kind is not Kind.PREDICT:
+            build_in_scope(self._model, self._dialect, signature)
 
     def trace(self, kind: Kind, signature: Signature) -> Draft:
-        return partial(self._export, kind, signature, self._tracing.trace(kind, signature))
+        if signature.rows is None or not self._target.several_replicas:
+            return partial(self._export, kind, signature, self._tracing.trace(kind, signature))
+        if trace := self._with_open_rows(kind, signature.with_rows(None), signature.rows):
+            return partial(self._export, kind, signature, trace)
+        alone = replace(self._target, several_replicas=False)
+        # If the step fails on one device too, that is the error to tell.
+        Tracing(self._model, self._dialect, alone, self._statistics).trace(kind, signature)
+        raise UnsplittableError(
+            "The model's code goes by a fixed number of rows, such as `x$shape[[1]]`, so its "
+            "batches cannot be split over replicas.",
+            "To use every device, take the number from `op_shape(x)[[1]]`, or use the JAX backend.",
+        )
+
+    def _with_open_rows(self, kind: Kind, signature: Signature, rows: int) -> Trace | None:
+        """The trace for any number of rows, unless the code does something else for `rows`."""
+        try:
+            trace = self._tracing.trace(kind, signature, asking := StaticRows(rows))
+            if not asking.was_asked:
+                return trace
+            told = self._tracing.trace(kind, signature, StaticRows(rows, tells=True))
+            if operations_of(trace.function) != operations_of(told.function):
+                # The first trace may have differed only because it built the model.
+                trace = self._tracing.trace(kind, signature, StaticRows(rows))
+        except FleetError:
+            raise
+        except Exception:
+            return None
+        return trace if operations_of(trace.function) == operations_of(told.function) else None
 
     def awaits_check(self, traced: Traced) -> bool:
         return traced.step.number in self._unchecked
@@ -80,8 +115,9 @@ class Tracer:
             statistics = Statistics.MOVING if trace.normalises_by_replica else self._statistics
             on_cpu = replace(self._target, gpu=False)
             tracing = Tracing(self._model, self._dialect, on_cpu, statistics)
-            trace = tracing.trace(step.kind, traced.signature)
-            step = export(trace, 0, step.kind, traced.signature, self._state, self._moving()).step
+            signature = traced.signature.with_rows(None)
+            trace = tracing.trace(step.kind, signature)
+            step = export(trace, 0, step.kind, signature, self._state, self._moving()).step
         assert trace.replicas is not None
         splitting = trace.replicas.splitting
         graph, values, sums = trace.function.graph, self._state.known, splitting.combiner.sums
@@ -89,8 +125,13 @@ class Tracer:
             self._notices.warn(finding.kind, finding.text)
 
     def _export(self, kind: Kind, signature: Signature, trace: Trace, number: int) -> Traced:
-        exported = export(trace, number, kind, signature, self._state, self._moving())
         replicas, xla = trace.replicas, self._dialect.xla(self._model)
+        self._first_rows.setdefault(kind, signature.rows)
+        inputs = signature.with_rows(None) if replicas else signature
+        exported = export(trace, number, kind, inputs, self._state, self._moving())
+        splitting = replicas.splitting if replicas and not self._target.in_cluster else None
+        if not (splitting and splitting.logs_output_losses and splitting.loss_log_weight):
+            signature = inputs  # Nothing in the step goes by the rows that it was shown.
         self._warn_of(exported, replicas.metrics.inexact if replicas else [])
         if trace.normalises_by_replica:
             self._notices.inform_once_a_session("batch_norm", _ABOUT_BATCH_NORM)

@@ -1,0 +1,74 @@
+"""Refuses the values of a batch that the model would silently get wrong."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kerasfleet.batches.sparse import SparseRows
+from kerasfleet.errors import BatchError
+from kerasfleet.values import Array
+
+
+@dataclass(frozen=True)
+class ValueCheck:
+    """For an array that the model takes as `dtype`. `narrows` is as in `Layout`."""
+
+    label: str
+    dtype: str
+    allow_na: bool
+    narrows: bool
+
+    def run(self, whole: Array | SparseRows) -> None:
+        """Refuses missing values, and whole numbers that would wrap around."""
+        array = values_of(whole)
+        if array.dtype.kind not in "fiu" or not array.size:
+            return
+        if array.dtype.kind == "f" and not (self.allow_na and "float" in self.dtype):
+            lowest = array.min()  # NaN if any value is, and faster than isnan()
+            if lowest != lowest:
+                raise self._missing(whole, array)
+        if "int" in self.dtype and array.dtype != self.dtype and not _fits(array, self.dtype):
+            raise BatchError(
+                f"`{self.label}` has values that do not fit the model's {self.dtype} input."
+            )
+        for wide in ("int64", "uint64") if self.narrows else ():
+            if wide in (self.dtype, array.dtype) and not _fits(array, wide.replace("64", "32")):
+                raise BatchError(
+                    f"`{self.label}` has values that do not fit 32 bits, to which JAX cuts all "
+                    "whole numbers.",
+                    'For 64 bits, restart R and call `Sys.setenv(JAX_ENABLE_X64 = "true")` before '
+                    "Keras starts. Or number the values from 0, with `match(x, ids) - 1L`.",
+                )
+
+    def _missing(self, whole: Array | SparseRows, array: Array) -> BatchError:
+        index = tuple(np.argwhere(np.isnan(array))[0])
+        is_na = array.dtype == np.float64 and array[index].view(np.int64) % 2**32 == 1954
+        index = whole.position(index[0]) if isinstance(whole, SparseRows) else index
+        where = ", ".join(str(i + 1) for i in index)
+        hint = "Remove or impute missing values"
+        return BatchError(
+            f"`{self.label}[{where}]` is {'NA' if is_na else 'NaN'}.",
+            f"{hint}, or let them through as NaN with `fleet_control(allow_na = TRUE)`."
+            if "float" in self.dtype
+            else f"{hint}: the model takes {self.dtype} here, which has no NaN.",
+        )
+
+
+def values_of(whole: Array | SparseRows) -> Array:
+    """In a type that NumPy can compute with, which bfloat16 is not."""
+    array = whole.values if isinstance(whole, SparseRows) else whole
+    is_bfloat16 = array.dtype.kind == "V" and "float" in array.dtype.name
+    return array.astype(np.float32) if is_bfloat16 else array
+
+
+def has_large_ids(whole: Array | SparseRows) -> bool:
+    """Whether float32 would round some whole numbers among the values."""
+    array = values_of(whole)
+    return bool(array.size and max(array.max(), -array.min()) > 1 << 24)
+
+
+def _fits(array: Array, dtype: str) -> bool:
+    limits = np.iinfo(dtype)
+    return bool(limits.min <= array.min() and array.max() <= limits.max)

@@ -2,13 +2,23 @@
 # `report`, and its `value`: the logs of an evaluation, or the predictions.
 #
 # `sources` are the R generators and batch_source() objects, under the names by which the core
-# asks for their batches. `display` is from new_display().
+# asks for their batches. `display` is from new_display(). With `has_viewer`, R is to serve the
+# pages of a live plot meanwhile.
 #
 # Interrupts are suspended throughout, except in the user's own code and at the points where
 # the core is ready for one. So none can land in the middle of tracing, or of writing a
 # snapshot into the model.
-drive <- function(job, object, arguments, sources, display, call = caller_env()) {
+drive <- function(
+  job,
+  object,
+  arguments,
+  sources,
+  display,
+  has_viewer = FALSE,
+  call = caller_env()
+) {
   state <- new.env(parent = emptyenv())
+  state$served_at <- if (has_viewer) elapsed()
   state$call <- rlang::error_call(call)
   sources <- Filter(Negate(is.null), sources)
   state$suppliers <- lapply(sources, new_supplier, arguments$control, state$call)
@@ -117,7 +127,8 @@ interruptibly <- function(state, code, request = NULL) {
   tryCatch(
     withCallingHandlers(
       allowInterrupts({
-        Sys.sleep(0) # Makes R act on an interrupt that came while they were suspended.
+        # A sleep of any length makes R act on an interrupt that came while they were suspended.
+        Sys.sleep(seconds_to_serve(state))
         code
       }),
       # The core is told before the code's on.exit() handlers run. Otherwise it would take the
@@ -136,6 +147,16 @@ interruptibly <- function(state, code, request = NULL) {
       state$run$stop("failed", cli::ansi_strip(conditionMessage(condition)))
     }
   )
+}
+
+# RStudio's Viewer gets its pages from R's help server, which only answers while R is idle or
+# in a sleep that has time left. So a run with a live plot sleeps for a fiftieth of its time.
+seconds_to_serve <- function(state) {
+  if (is.null(state$served_at) || (busy <- elapsed() - state$served_at) < 0.1) {
+    return(0)
+  }
+  state$served_at <- elapsed()
+  min(busy / 50, 0.25)
 }
 
 # Returns a list of what a generator has made, however the drawing has ended.

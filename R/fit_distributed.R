@@ -194,7 +194,8 @@ fit_distributed <- function(
       arguments$verbose,
       arguments$epochs,
       metrics_recorder(view, arguments$epochs)
-    )
+    ),
+    has_viewer = view
   )
   record_run(object, arguments)
   invisible(result$report$history)

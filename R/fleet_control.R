@@ -74,7 +74,11 @@ fleet_control <- function(
 ) {
   control <- list(
     isolation = as_choice(isolation, c("auto", "process", "session")),
-    on_interrupt = as_choice(on_interrupt %||% "signal", c("signal", "return"), arg = "on_interrupt"),
+    on_interrupt = as_choice(
+      on_interrupt %||% "signal",
+      c("signal", "return"),
+      arg = "on_interrupt"
+    ),
     allow_na = as_flag(allow_na),
     prefetch = as_count(prefetch),
     step_timeout = as_seconds(step_timeout, null_ok = TRUE),

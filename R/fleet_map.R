@@ -92,7 +92,8 @@ fleet_map <- function(
   }
   interrupted <- run_map(map, shares)
   results <- rlang::set_names(map_results(map), names(.x))
-  if (interrupted && fleet_control()$on_interrupt == "signal") {
+  # At a console, the finished results would be lost with the interrupt.
+  if (interrupted && !interactive() && !isTRUE(getOption("jupyter.in_kernel"))) {
     signalCondition(structure(list(results = results), class = c("interrupt", "condition")))
     rlang::interrupt()
   }

@@ -116,3 +116,21 @@ traces_of_fits <- function() {
     files = setdiff(dir(tempdir(), recursive = TRUE, all.files = TRUE), "")
   )
 }
+
+# Leaves Python objects that hold R functions, and that only Python's cycle collector can free.
+# Its next run is left to whichever other thread allocates while R sleeps.
+leave_garbage <- function(seconds = 0.3) {
+  collector <- reticulate::import("gc")
+  new_holder <- reticulate::import("types")$SimpleNamespace
+  collector$disable()
+  for (i in 1:80) {
+    holder <- new_holder(action = function() i)
+    holder$itself <- holder
+  }
+  rm(holder)
+  gc()
+  # Sets the count of new objects above that at which Python collects.
+  reticulate::py_run_string("for _ in range(3000): cycle = []; cycle.append(cycle)", local = TRUE)
+  collector$enable()
+  Sys.sleep(seconds)
+}

@@ -72,7 +72,10 @@ soak_fit <- function() {
       epochs = 7,
       callbacks = list(
         keras3::callback_reduce_lr_on_plateau(factor = 0.5, patience = 2, min_delta = 9),
-        keras3::callback_lambda(on_epoch_end = \(epoch, logs) soak_reach("callback"))
+        keras3::callback_lambda(on_epoch_end = function(epoch, logs) {
+          leave_garbage()
+          soak_reach("callback")
+        })
       ),
       devices = 2 / fleet_size(),
       seed = 1,

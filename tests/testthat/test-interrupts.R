@@ -120,7 +120,7 @@ frozen_fit <- function(frame = parent.frame()) {
   script
 }
 
-test_that("a Ctrl-C that the user's code turns into an error is still a Ctrl-C", {
+test_that("a Ctrl-C that the user's code swallows, or turns into an error, is still a Ctrl-C", {
   script <- start_script({
     # As reticulate does, if the interrupt lands while it looks up an object's classes.
     garbling <- function() {
@@ -135,6 +135,22 @@ test_that("a Ctrl-C that the user's code turns into an error is still a Ctrl-C",
     failing <- function() {
       garbling()
       stop("Could not build the class attribute.")
+    }
+    in_finalizer <- paste(
+      "import os, time",
+      "class Slow:",
+      "    def __del__(self): os.kill(os.getpid(), 2); time.sleep(30)",
+      "Slow()",
+      sep = "\n"
+    )
+    # A Ctrl-C that was not swallowed is not sent again, which would break off the clean-up.
+    cleaning_up <- function() {
+      on.exit({
+        Sys.sleep(3)
+        file.create("cleaned")
+      })
+      tools::pskill(Sys.getpid(), tools::SIGINT)
+      Sys.sleep(30)
     }
     # `at` says what the generator does before some of its batches.
     ending <- function(at = list(), ...) {
@@ -154,17 +170,28 @@ test_that("a Ctrl-C that the user's code turns into an error is still a Ctrl-C",
       first = ending(list(`1` = failing)),
       in_bundle = ending(list(`299` = failing)),
       callback = ending(callbacks = callback_lambda(on_epoch_end = \(...) failing())),
-      later = ending(list(`1` = garbling, `200` = \() stop("An error of its own.")))
+      swallowed = ending(list(`200` = garbling)),
+      swallowed_last = ending(callbacks = callback_lambda(on_train_end = \(...) garbling())),
+      then_stuck = ending(list(`200` = \() list(garbling(), Sys.sleep(600)))),
+      in_finalizer = ending(list(`200` = \() reticulate::py_run_string(in_finalizer))),
+      cleaning_up = ending(list(`200` = cleaning_up)),
+      later = ending(list(`200` = \() stop("An error of its own.")))
     )
     saveRDS(endings, "result.rds")
   })
   expect_script_succeeds(script)
+  expect_true(file.exists(file.path(script$folder, "cleaned")))
   expect_identical(
     script$read("result.rds"),
     list(
       first = "interrupted",
       in_bundle = "interrupted",
       callback = "interrupted",
+      swallowed = "interrupted",
+      swallowed_last = "interrupted",
+      then_stuck = "interrupted",
+      in_finalizer = "interrupted",
+      cleaning_up = "interrupted",
       later = c("failed", "kerasfleet_error_generator")
     )
   )

@@ -7,21 +7,23 @@ for (seed in eval(str2lang(Sys.getenv("KERASFLEET_FITS", "sampled(1:8, 1:3)"))))
       epochs = 2,
       shuffle = FALSE,
       verbose = 0,
-      validation_data = unname(random_arrays(case, 1:7)),
+      callbacks = if (case$shrinks) list(shrinking_callback()),
       validation_batch_size = 4,
       class_weight = if (case$weights == "class") list("0" = 0.5, "1" = 1, "2" = 2)
     )
     reference <- random_model(case)
     arguments <- c(random_arrays(case), shared, batch_size = case$batch_size)
-    expected <- rlang::exec(fit, reference, !!!arguments)
+    validation <- random_arrays(case, 1:7)
+    expected <- rlang::exec(fit, reference, !!!arguments, validation_data = unname(validation))
 
     model <- random_model(case)
     arguments <- c(random_source(case), shared, devices = case$devices)
-    control <- on_thread(sync_batch_norm = TRUE)
-    expect_no_warning(history <- rlang::exec(fit_here, model, !!!arguments, control = control))
+    arguments$validation_data <- unname(as_held(case, validation, is_validation = TRUE))
+    arguments$control <- on_thread(sync_batch_norm = TRUE)
+    expect_no_warning(history <- suppressMessages(rlang::exec(fit_here, model, !!!arguments)))
 
     ours <- c(flat_weights(model), unlist(history$metrics))
-    theirs <- c(flat_weights(reference), unlist(expected$metrics))
+    theirs <- c(flat_weights(reference), unlist(lapply(unlist(expected$metrics), as.array)))
     expect_named(history$metrics, names(expected$metrics))
     expect_identical(is.nan(ours), is.nan(theirs)) # A constant row has no correlation.
     errors <- abs(ours - theirs) / pmax(1, abs(theirs))

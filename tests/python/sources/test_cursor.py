@@ -3,6 +3,7 @@
 import random
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,7 +42,7 @@ def no_room(shape, dtype):
 def arrays(array, size=None, steps=None, dtype="float32"):
     whole = Batch([0], (array,), (TensorType(dtype, (None,)),))
     data = Data("arrays", steps=steps, batch_size=size, shuffle=True)
-    return Arrays(whole, range(len(array)), data, steps, AsTheyAre(), no_room)
+    return Arrays(SimpleNamespace(batch=lambda: whole), data, steps, AsTheyAre(), no_room)
 
 
 def run(position, size, steps, workers, budget, seen):

@@ -256,10 +256,35 @@ def linear(k, cls=None):
 
 
 @pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
-def test_a_method_that_is_not_called_gets_a_warning(method):
-    own = type("Own", (keras.Model,), {method: lambda self: None})
-    (warning,) = run(method, linear(keras, own), given("arrays", (X, Y))[0])["warnings"]
-    assert f"own `{method}()`" in warning
+@pytest.mark.parametrize("base", [keras.Model, Task], ids=["model", "task"])
+def test_a_method_that_would_not_be_called_is_refused(method, base):
+    model = linear(keras, type("Own", (base,), {method: lambda self: None}))
+    error = drive(method, model, [], data=given("arrays", (X, Y))[0])["error"]
+    assert error["kind"] == "model"
+    assert f"own `{method}()`" in error["message"]
+    assert model.optimizer.iterations.numpy() == 0
+
+
+def test_a_fit_is_refused_if_its_validation_or_its_function_is_the_models_own():
+    def make_train_function(self):
+        self.train_function = lambda iterator: {}
+
+    data = {name: given("arrays", (X, Y))[0] for name in ("data", "validation")}
+    model = linear(keras, type("Own", (keras.Model,), {"evaluate": lambda self: None}))
+    assert "own `evaluate()`" in drive("fit", model, [], **data)["error"]["message"]
+    assert run("fit", model, given("arrays", (X, Y))[0])["steps"] == 3
+    model = linear(keras, type("Own", (keras.Model,), {"make_train_function": make_train_function}))
+    assert "own `make_train_function()`" in drive("fit", model, [(X, Y)])["error"]["message"]
+
+
+@pytest.mark.parametrize("rows", [8, 9, 10])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_logged_loss_of_each_output_is_weighted_as_keras_weights_it(devices, rows):
+    """From Keras 3.16 on, that is by the static number of rows."""
+    model = two_heads(False, ["mse", "mae"])(keras)
+    data, arguments = given("arrays", (X[:rows], (Y[:rows], Y[:rows] * 9)))
+    expected = model.evaluate(**arguments, return_dict=True, verbose=0)
+    assert_close(drive("evaluate", model, [], data=data, devices=devices)["value"], expected)
 
 
 @both_versions

@@ -62,7 +62,7 @@ class Watcher:
         self._outer = handler if isinstance(handler, Watcher) else None
         with contextlib.ExitStack() as stack:
             signals = self._signals = stack.enter_context(contextlib.closing(SignalSocket()))
-            stack.callback(setattr, self, "_signals", None)
+            stack.callback(self._stop_hearing)
             if threading.current_thread() is threading.main_thread():
                 stack.enter_context(signals.listening())
                 for number in posix.SCHEDULER_SIGNALS:
@@ -150,6 +150,9 @@ class Watcher:
                 self._wants_suspending = number == signal.SIGTSTP
                 if number == signal.SIGCONT:
                     posix.signal_children(number)
+
+    def _stop_hearing(self) -> None:
+        self._signals = None
 
     def _break_into_user_code(self) -> None:
         if self._user_code and not self._is_unwinding:

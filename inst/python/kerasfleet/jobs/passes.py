@@ -151,7 +151,7 @@ class Passes:
         yield from self._engine.barrier()
         logs = self._program.logs(self._engine.latest)
         if isinstance(entry.result, tuple):
-            logs = {"outputs": self._program.predictions([entry.result])}
+            logs = self._program.dialect.prediction_logs(self._program.predictions([entry.result]))
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
         self._engine.announce_snapshot()  # What the callbacks have changed belongs to this step.
 

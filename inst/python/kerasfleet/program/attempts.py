@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from kerasfleet.batches.batch import Batch, Signature
@@ -38,8 +37,19 @@ class Attempts:
                     self.tracer.build(kind, signature)
                     return
 
-    def of_signature(self, kind: Kind, signature: Signature) -> Draft | Exception:
-        return self._attempt(kind, signature, contextlib.nullcontext())
+    def of_signature(
+        self, kind: Kind, signature: Signature, is_tentative: bool = False
+    ) -> Draft | Exception:
+        if self._early_optimizer is not None:
+            self._early_optimizer.unbuild_if_outdated()
+        scope = tentatively(self._model, self._dialect)
+        try:
+            with scope if is_tentative else contextlib.nullcontext():
+                return self.tracer.trace(kind, signature)
+        except FleetError:
+            raise
+        except Exception as error:
+            return error
 
     def of_batch(
         self, kind: Kind, batch: Batch, shown: Signature, earlier: Sequence[Signature]
@@ -48,23 +58,35 @@ class Attempts:
 
         `earlier` are the signatures of the steps of this kind so far.
         """
-        first = attempt = self._of_form(kind, batch, shown)
+        floatx = self._dialect.keras.backend.floatx()
         # Code that was written for floatx may reject R's integers or NumPy's doubles.
-        for recast in shown.recast(batch, self._dialect.keras.backend.floatx()):
-            if isinstance(attempt, Exception):
-                attempt = self._of_form(kind, batch, recast)
+        attempt = self._first_of(kind, batch, [shown, *shown.recast(batch, floatx)])
         if self._exact_shapes:
-            return first if isinstance(attempt, Exception) else attempt
-        if not isinstance(attempt, Exception):
+            return attempt
+        exact = Signature(batch.structure, tuple(map(TensorType, shown.dtypes, batch.shapes)))
+        if isinstance(attempt, Exception):
+            # The model's code may need to know the length of an axis, or the number of rows.
+            others = [exact.with_rows(shown.rows), shown.with_rows(batch.rows), exact]
+            others = [s for i, s in enumerate(others) if s not in (shown, *others[:i])]
+            retry = self._first_of(kind, batch, others) if others else attempt
+            return attempt if isinstance(retry, Exception) else retry
+        if any(signature.resembles(batch) for signature in earlier):
             return self._for_both_sizes(kind, batch, shown.rows, earlier) or attempt
-        # The model's code may need to know the length of other axes, or the number of rows.
-        types = tuple(map(TensorType, shown.dtypes, batch.shapes))
-        exact = Signature(batch.structure, types)
-        others = [exact.with_rows(shown.rows), shown.with_rows(batch.rows), exact]
-        for i, signature in enumerate(others):
-            if isinstance(attempt, Exception) and signature not in (shown, *others[:i]):
-                attempt = self._of_form(kind, batch, signature)
-        return first if isinstance(attempt, Exception) else attempt
+        if attempt.saw_open_length:  # fit() shows a length for as long as it has not varied.
+            retry = self._first_of(kind, batch, [exact.with_rows(shown.rows)])
+            return attempt if isinstance(retry, Exception) else retry
+        return attempt
+
+    def _first_of(self, kind: Kind, batch: Batch, options: list[Signature]) -> Draft | Exception:
+        """The first trace that succeeds, or else the first error."""
+        has_frames = bool(batch.adaptation and batch.adaptation.frames)
+        errors = []
+        for signature in options:
+            attempt = self.of_signature(kind, signature, is_tentative=has_frames)
+            if not isinstance(attempt, Exception):
+                return attempt
+            errors.append(attempt)
+        return errors[0]
 
     def _for_both_sizes(
         self, kind: Kind, batch: Batch, rows: int | None, earlier: Sequence[Signature]
@@ -78,21 +100,3 @@ class Attempts:
                 attempt = self.of_signature(kind, wider)
                 return None if isinstance(attempt, Exception) else attempt
         return None
-
-    def _of_form(self, kind: Kind, batch: Batch, signature: Signature) -> Draft | Exception:
-        if batch.adaptation is None or not batch.adaptation.frames:
-            return self.of_signature(kind, signature)
-        return self._attempt(kind, signature, tentatively(self._model, self._dialect))
-
-    def _attempt(
-        self, kind: Kind, signature: Signature, scope: AbstractContextManager[object]
-    ) -> Draft | Exception:
-        if self._early_optimizer is not None:
-            self._early_optimizer.unbuild_if_outdated()
-        try:
-            with scope:
-                return self.tracer.trace(kind, signature)
-        except FleetError:
-            raise
-        except Exception as error:
-            return error

@@ -65,8 +65,12 @@ class Traced:
         return [captured.key for captured in self.step.captures if isinstance(captured, Variable)]
 
 
-Draft = Callable[[int], Traced]
-"""A trace that has succeeded. Calling it with a number exports it as the step of that number."""
+@dataclass(frozen=True)
+class Draft:
+    """A trace that has succeeded. `export` makes it the step of a given number."""
+
+    export: Callable[[int], Traced]
+    saw_open_length: bool = False  # whether the user's code looked at an open axis, but the first
 
 
 class Tracer(Protocol):

@@ -10,6 +10,7 @@ from typing import Any
 from kerasfleet.errors import ModelError
 from kerasfleet.patching import definers
 from kerasfleet.program import keras_private
+from kerasfleet.program.logs import flattened
 from kerasfleet.protocol import Kind, Xla
 
 OLDEST_KERAS_3 = (3, 10)
@@ -132,6 +133,10 @@ class Keras3:
     def order_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         return dict(sorted(logs.items()))
 
+    def prediction_logs(self, outputs: Any) -> dict[str, Any]:
+        """What a callback gets for one batch's predictions."""
+        return dict(flattened({"outputs": outputs}))
+
 
 class Keras2(Keras3):
     """tf-keras, which the older R package `keras` uses."""
@@ -200,6 +205,9 @@ class Keras2(Keras3):
 
     def order_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         return dict(logs)
+
+    def prediction_logs(self, outputs: Any) -> dict[str, Any]:
+        return {"outputs": outputs}
 
 
 def dialect_of(model: Any) -> Keras3:

@@ -159,7 +159,7 @@ class Program:
     def _add(self, draft: Draft) -> Traced:
         for key, variable in self.state.declared_variables().items():
             self.state.add(variable, key)
-        self.steps.append(draft(len(self.steps)))
+        self.steps.append(draft.export(len(self.steps)))
         for generator in self.steps[-1].seed_generators:
             self._apply_seed(generator)
         return self.steps[-1]

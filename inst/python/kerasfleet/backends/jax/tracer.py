@@ -82,7 +82,7 @@ class Tracer:
         specs = [jax.ShapeDtypeStruct(v.shape, v.value.dtype) for v in variables], batch
         with self._noting_seed_generators(notes):
             code = self._exported(step, specs).serialize()
-        return partial(self._traced, kind, signature, variables, notes, bytes(code))
+        return Draft(partial(self._traced, kind, signature, variables, notes, bytes(code)))
 
     def awaits_check(self, traced: Traced) -> bool:
         return False

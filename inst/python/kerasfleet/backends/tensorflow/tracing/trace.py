@@ -19,7 +19,7 @@ from kerasfleet.backends.tensorflow.rows.splitting import Plan, Splitting
 from kerasfleet.backends.tensorflow.tracing.hooks import Hooks, Notes, ReplicaHooks
 from kerasfleet.backends.tensorflow.tracing.logs import log_outputs
 from kerasfleet.backends.tensorflow.tracing.scopes import ModelScope
-from kerasfleet.backends.tensorflow.tracing.static_rows import StaticRows
+from kerasfleet.backends.tensorflow.tracing.static_shapes import ShapeWatch
 from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.errors import ModelError
 from kerasfleet.patching import replaced
@@ -61,14 +61,14 @@ class Tracing:
         self._target = target
         self._scope = ModelScope(model, dialect)
 
-    def trace(self, kind: Kind, signature: Signature, rows: StaticRows | None = None) -> Trace:
-        """`rows` is for a signature that leaves the rows open, though fit() would show them."""
+    def trace(self, kind: Kind, signature: Signature, watch: ShapeWatch | None = None) -> Trace:
+        watch = watch or ShapeWatch()
         # A tf.function inside the step is inlined, or its cached graph would
         # bypass the hooks. One that relies on autograph cannot be.
         try:
-            return self._until_settled(kind, signature, rows, inline=self._target.several_replicas)
+            return self._until_settled(kind, signature, watch, inline=self._target.several_replicas)
         except tf.errors.OperatorNotAllowedInGraphError:
-            trace = self._until_settled(kind, signature, rows, inline=False)
+            trace = self._until_settled(kind, signature, watch, inline=False)
         replicas = trace.replicas
         if kind is Kind.TRAIN and replicas and not replicas.splitting.combiner.collectives.used:
             raise ModelError(
@@ -78,18 +78,18 @@ class Tracing:
         return trace
 
     def _until_settled(
-        self, kind: Kind, signature: Signature, rows: StaticRows | None, inline: bool
+        self, kind: Kind, signature: Signature, watch: ShapeWatch, inline: bool
     ) -> Trace:
         """Traces again for as long as a trace adds to the `Plan`, which the next one follows."""
         plan = Plan()
         while True:
             known = plan.size
-            trace = self._trace(kind, signature, rows, inline, plan)
+            trace = self._trace(kind, signature, watch, inline, plan)
             if plan.size == known and not trace.notes.stale:
                 return trace
 
     def _trace(
-        self, kind: Kind, signature: Signature, rows: StaticRows | None, inline: bool, plan: Plan
+        self, kind: Kind, signature: Signature, watch: ShapeWatch, inline: bool, plan: Plan
     ) -> Trace:
         trace = Trace()
         trace.custom = overrides(self._model, self._dialect, f"{kind.value}_step") or (
@@ -103,10 +103,10 @@ class Tracing:
             group, batch = Group(*inputs[:_GROUP_FIELDS]), inputs[_GROUP_FIELDS:]
             if self._target.several_replicas:
                 trace.replicas = self._replica_hooks(group, batch, trace.custom, plan)
-                trace.replicas.splitting.loss_log_weight = self._loss_log_weight(kind, group, rows)
+                trace.replicas.splitting.loss_log_weight = self._loss_log_weight(kind, group, watch)
             hooks = trace.replicas or Hooks(self._model, self._dialect, self._scope)
             trace.notes = hooks.notes
-            watching = rows.watching(type(batch[0])) if rows else contextlib.nullcontext()
+            watching = watch.watching(type(batch[0]))
             with self._scope.tracing(), hooks.installed(), self._settings(inline), watching:
                 step = getattr(self._model, f"{kind.value}_step")
                 result = step(pack(signature.structure, batch))
@@ -136,11 +136,11 @@ class Tracing:
             raise
         return trace
 
-    def _loss_log_weight(self, kind: Kind, group: Group, rows: StaticRows | None) -> Any:
+    def _loss_log_weight(self, kind: Kind, group: Group, watch: ShapeWatch) -> Any:
         """Keras weights the logged loss of each output by the static rows, if it has them."""
         if not self._dialect.shows_first_rows(self._model, kind):
             return None  # All batches then have the same weight.
-        return group.total if self._target.in_cluster else rows and rows.rows
+        return group.total if self._target.in_cluster else watch.rows
 
     def _replica_hooks(self, group: Group, batch: Any, custom: bool, plan: Plan) -> ReplicaHooks:
         reduction, statistics = self._target.step_reduction, self._statistics

@@ -14,7 +14,7 @@ from kerasfleet.backends.tensorflow.rows.check import Check, needs_check
 from kerasfleet.backends.tensorflow.rows.normalisation import Statistics
 from kerasfleet.backends.tensorflow.tracing.export import Export, export
 from kerasfleet.backends.tensorflow.tracing.scopes import build_in_scope
-from kerasfleet.backends.tensorflow.tracing.static_rows import StaticRows, operations_of
+from kerasfleet.backends.tensorflow.tracing.static_shapes import ShapeWatch, operations_of
 from kerasfleet.backends.tensorflow.tracing.trace import Trace, Tracing
 from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.errors import FleetError, ModelError
@@ -68,10 +68,13 @@ class Tracer:
             build_in_scope(self._model, self._dialect, signature)
 
     def trace(self, kind: Kind, signature: Signature) -> Draft:
+        watch = ShapeWatch(signature.rows)
         if signature.rows is None or not self._target.several_replicas:
-            return partial(self._export, kind, signature, self._tracing.trace(kind, signature))
-        if trace := self._with_open_rows(kind, signature.with_rows(None), signature.rows):
-            return partial(self._export, kind, signature, trace)
+            trace: Trace | None = self._tracing.trace(kind, signature, watch)
+        else:
+            trace = self._with_open_rows(kind, signature.with_rows(None), watch)
+        if trace is not None:
+            return Draft(partial(self._export, kind, signature, trace), watch.saw_open_length)
         alone = replace(self._target, several_replicas=False)
         # If the step fails on one device too, that is the error to tell.
         Tracing(self._model, self._dialect, alone, self._statistics).trace(kind, signature)
@@ -81,16 +84,16 @@ class Tracer:
             "To use every device, take the number from `op_shape(x)[[1]]`, or use the JAX backend.",
         )
 
-    def _with_open_rows(self, kind: Kind, signature: Signature, rows: int) -> Trace | None:
-        """The trace for any number of rows, unless the code does something else for `rows`."""
+    def _with_open_rows(self, kind: Kind, signature: Signature, watch: ShapeWatch) -> Trace | None:
+        """The trace for any number of rows, unless the code goes by `watch.rows`."""
         try:
-            trace = self._tracing.trace(kind, signature, asking := StaticRows(rows))
-            if not asking.was_asked:
+            trace = self._tracing.trace(kind, signature, watch)
+            if not watch.saw_open_rows:
                 return trace
-            told = self._tracing.trace(kind, signature, StaticRows(rows, tells=True))
+            told = self._tracing.trace(kind, signature, ShapeWatch(watch.rows, tells=True))
             if operations_of(trace.function) != operations_of(told.function):
                 # The first trace may have differed only because it built the model.
-                trace = self._tracing.trace(kind, signature, StaticRows(rows))
+                trace = self._tracing.trace(kind, signature, watch)
         except FleetError:
             raise
         except Exception:

@@ -1,8 +1,8 @@
-"""Finds out whether the user's code goes by the *static* number of rows, as in `x$shape[[1]]`.
+"""Finds out whether the user's code goes by a *static* size, as in `x$shape[[1]]`.
 
-fit() often shows a step that number. A replica has only a share of the rows, so its trace leaves
-the number open. If the user's code has looked at a shape, the step is traced again, and that code
-alone is shown the number. Should the graph change, the step cannot be split.
+fit() often shows a step sizes that a trace here leaves open. A replica has only a share of the
+rows. So if the user's code has looked at a shape with open rows, the step is traced again, and
+that code alone is shown their number. Should the graph change, the step cannot be split.
 """
 
 from __future__ import annotations
@@ -20,12 +20,13 @@ from kerasfleet.patching import replaced
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "kerasfleet")
 
 
-class StaticRows:
-    """For one trace. fit() would show the step `rows`, and so does this if it `tells`."""
+class ShapeWatch:
+    """For one trace. fit() would show the step so many `rows`, and so does this if it `tells`."""
 
-    def __init__(self, rows: int, tells: bool = False) -> None:
+    def __init__(self, rows: int | None = None, tells: bool = False) -> None:
         self.rows = rows
-        self.was_asked = False  # whether the user's code has looked at a shape with open rows
+        self.saw_open_rows = False  # whether the user's code has looked at such a shape
+        self.saw_open_length = False  # the same for any other axis
         self._tells = tells
 
     def watching(self, tensor_class: Any) -> AbstractContextManager[None]:
@@ -33,10 +34,12 @@ class StaticRows:
 
         def shape(tensor: Any) -> Any:
             own = original(tensor)
-            if not own.rank or own[0] is not None or not _is_asked_by_user():
+            if not (_is_asked_by_user() and own.rank):
                 return own
-            self.was_asked = True
-            return tf.TensorShape([self.rows, *own[1:]]) if self._tells else own
+            rows, *lengths = own
+            self.saw_open_rows |= rows is None
+            self.saw_open_length |= None in lengths
+            return tf.TensorShape([self.rows, *lengths]) if self._tells and rows is None else own
 
         return replaced(tensor_class, "shape", property(shape))
 

@@ -1,0 +1,72 @@
+"""Python's collector frees nothing off R's thread, and is otherwise as the user has it."""
+
+import gc
+import threading
+import time
+
+import pytest
+
+from kerasfleet import collector
+
+
+class Garbage:
+    """Notes the thread that frees it."""
+
+    def __init__(self, freed_on):
+        self.freed_on, self.itself = freed_on, self
+
+    def __del__(self):
+        self.freed_on.append(threading.get_ident())
+
+
+def on_a_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def settings():
+    return gc.isenabled(), gc.get_threshold(), gc.get_debug(), list(gc.callbacks)
+
+
+def test_what_another_thread_would_collect_is_soon_collected_on_this_one():
+    freed_on, before = [], settings()
+    with collector.guarding():
+        with collector.guarding():  # as for a run inside another
+            pass
+        for made in (5000, 10000):
+            on_a_thread(lambda: [Garbage(freed_on) and None for _ in range(5000)] + [gc.collect()])
+            deadline = time.monotonic() + 100
+            while len(freed_on) < made:
+                assert time.monotonic() < deadline
+                collector.catch_up()
+                time.sleep(0.01)
+    assert set(freed_on) == {threading.get_ident()}
+    assert settings() == before
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_objects_are_frozen_afterwards_only_if_the_user_had_frozen_them(is_frozen):
+    mine = [[]]
+    if is_frozen:
+        gc.freeze()
+    try:
+        with collector.guarding():
+            on_a_thread(gc.collect)
+        assert any(each is mine for each in gc.get_objects()) != is_frozen
+    finally:
+        gc.unfreeze()
+
+
+def test_a_collector_that_the_user_has_turned_off_is_not_run():
+    freed_on = []
+    with collector.guarding():
+        on_a_thread(gc.collect)
+        gc.disable()
+        try:
+            Garbage(freed_on)
+            collector.catch_up()
+            assert freed_on == []
+        finally:
+            gc.enable()

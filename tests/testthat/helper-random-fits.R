@@ -67,10 +67,10 @@ summing_metric <- function(name, variable) {
     "Summing",
     initialize = function() {
       super$initialize(name = name)
-      self$total <- if (is.null(variable)) self$add_weight(c(2, 2), "zeros") else variable()
+      self$total <- if (is.null(variable)) self$add_weight(c(2L, 2L), "zeros") else variable()
     },
     update_state = function(y_true, y_pred, sample_weight = NULL) {
-      self$total$assign_add(keras3::op_ones_like(self$total) * keras3::op_sum(y_pred^2))
+      self$total$assign_add((self$total * 0 + 1) * keras3::op_sum(y_pred^2))
     },
     result = function() self$total + 0
   )

@@ -80,15 +80,14 @@ test_that("a callback may freeze or unfreeze layers before the first step", {
   use_keras()
   build <- function(frozen) {
     model <- small_model()
-    model$layers[[frozen]]$trainable <- FALSE
+    freeze_weights(model, from = frozen, to = frozen)
     model
   }
   reference <- build(3)
   fit(reference, x, y, shuffle = FALSE, batch_size = 4, verbose = 0)
   model <- build(2)
   swap <- callback_lambda(on_train_begin = function(logs) {
-    model$layers[[2]]$trainable <- TRUE
-    model$layers[[3]]$trainable <- FALSE
+    freeze_weights(model, from = 3, to = 3) # This unfreezes the others.
   })
   fit_here(model, x, y, shuffle = FALSE, batch_size = 4, callbacks = swap)
   expect_same_weights(model, reference)
@@ -213,10 +212,10 @@ test_that("preprocess_samples() gets text as a KerasHub task's fit() gives it", 
     "    return list(map(len, text))",
     "class Task(keras.Model):",
     "    def call(self, x): return x",
-    "    def preprocess_samples(self, x, lengths=lengths, array=np.array):",
-    "        return array(list(map(lengths, x if isinstance(x, tuple) else [x])), 'float32').T"
+    "    def preprocess_samples(self, x):",
+    "        return np.array(list(map(lengths, x if isinstance(x, tuple) else [x])), 'float32').T"
   )
-  task <- reticulate::py_run_string(paste(code, collapse = "\n"), local = TRUE)$Task()
+  task <- reticulate::py_run_string(paste(code, collapse = "\n"))$Task()
   lengths_of <- function(x) predict_distributed(task, x, devices = 1, control = on_thread())
   a <- c("one", "three", "eleven")
   b <- c("x", "yy", "zzzz")

@@ -1,19 +1,29 @@
-"""Keeps Python's cycle collector from freeing anything on a thread other than R's.
+"""Keeps R's objects from being freed on any thread but R's.
 
-The collector runs on whichever thread happens to allocate. If it frees an R object there,
-reticulate queues the object for R's thread. Once 32 are queued, reticulate waits with the GIL
-held, R's thread can never empty the queue, and the session is frozen.
+reticulate queues an R object that is freed on another thread. Once 32 are queued, it waits with
+the GIL held, R's thread can never empty the queue, and the session is frozen. There are two ways
+to get there:
 
-So a collection on another thread is shown no objects, and R's thread makes up for it later.
+- Python's cycle collector runs on whichever thread happens to allocate. So a collection on
+  another thread is shown no objects, and R's thread makes up for it later.
+- A dataset's thread calls R, and keeps the arrays that it gets, which are R's memory, in a buffer.
+  So such a thread is given copies, and R's thread frees the originals.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from kerasfleet.patching import replaced
 
 _PAUSE_FACTOR = 20  # Making up for collections takes at most a twentieth of the time.
 # Python freezes a few hundred objects by itself. A user's gc.freeze() takes all that there are.
@@ -29,6 +39,7 @@ class _Guard:
         self._has_thawed = False  # whether objects that the user had frozen have been unfrozen
         self._is_behind = False  # whether a collection has been emptied, and not made up for
         self._due_at = 0.0
+        self._originals: deque[Any] = deque()  # what R has returned to other threads
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
@@ -39,8 +50,10 @@ class _Guard:
         self._r_thread = threading.get_ident()
         gc.callbacks.append(self._around_collection)
         try:
-            yield
+            with self._copying_results():
+                yield
         finally:
+            self._originals.clear()
             with contextlib.suppress(ValueError):  # The user's code has emptied the list.
                 gc.callbacks.remove(self._around_collection)
             self._r_thread = None
@@ -55,10 +68,27 @@ class _Guard:
 
         Unfreezing puts all objects among the oldest, which only a full collection looks at.
         """
+        self._originals.clear()
         if self._is_behind and gc.isenabled() and (began := time.monotonic()) >= self._due_at:
             self._is_behind = False
             gc.collect()
             self._due_at = began + _PAUSE_FACTOR * (time.monotonic() - began)
+
+    def _copying_results(self) -> contextlib.AbstractContextManager[None]:
+        """All of Python's calls of R functions go through this function of reticulate's."""
+        module = sys.modules.get("rpytools.call")
+        if (call := getattr(module, "call_r_function", None)) is None:
+            return contextlib.nullcontext()  # The core is running without R.
+
+        def copying(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() == self._r_thread:
+                return call(*args, **kwargs)
+            result = [call(*args, **kwargs)]
+            copy = _with_copied_arrays(result[0])
+            self._originals.append(result.pop())
+            return copy
+
+        return replaced(module, "call_r_function", copying)
 
     def _around_collection(self, phase: str, _details: object) -> None:
         if phase == "stop":
@@ -72,6 +102,15 @@ class _Guard:
         if self._is_hiding:
             self._is_hiding = False
             gc.unfreeze()
+
+
+def _with_copied_arrays(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_copied_arrays, value))
+    if type(value) is dict:
+        return {name: _with_copied_arrays(item) for name, item in value.items()}
+    is_borrowed = isinstance(value, np.ndarray) and not value.flags.owndata
+    return value.copy() if is_borrowed else value
 
 
 _GUARD = _Guard()

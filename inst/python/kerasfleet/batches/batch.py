@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.batches.checks import has_large_ids
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.protocol import TensorType
 from kerasfleet.values import Array, PickedRows
@@ -16,7 +17,7 @@ from kerasfleet.values import Array, PickedRows
 Structure = int | list["Structure"] | dict[str, "Structure"] | None
 """How a step takes a batch: nested lists and names, with each array's index for it."""
 
-# An R matrix is integer or double by the accident of its values, so one step takes both.
+# An R matrix is integer or double by the accident of its values, so one step may take both.
 _WIDENINGS = {("int32", "float32"), ("int32", "float64")}
 
 _BUNDLE_VALUES = 1 << 19
@@ -179,18 +180,26 @@ class Signature:
         """The indices of the arrays in `y`."""
         return _indices(self.structure[1:2]) if isinstance(self.structure, list) else []
 
-    def resembles(self, batch: Batch) -> bool:
-        """Whether the batch differs from this at most in the sizes of its axes."""
+    def resembles(self, batch: Batch, widens: bool = True) -> bool:
+        """Whether the batch differs from this at most in the sizes of its axes.
+
+        If it `widens`, integers may stand for floats, unless those would round them.
+        """
         return self.structure == batch.structure and all(
             len(ours.shape) == len(theirs.shape)
-            and (theirs.dtype in (ours.dtype, source) or (theirs.dtype, ours.dtype) in _WIDENINGS)
-            for ours, theirs, source in zip(
-                self.types, batch.types, self.cast_from or self.dtypes, strict=True
+            and (
+                theirs.dtype in (ours.dtype, source)
+                or (
+                    widens and (theirs.dtype, ours.dtype) in _WIDENINGS and not has_large_ids(array)
+                )
+            )
+            for ours, theirs, source, array in zip(
+                self.types, batch.types, self.cast_from or self.dtypes, batch.arrays, strict=True
             )
         )
 
-    def accepts(self, batch: Batch) -> bool:
-        return self.resembles(batch) and all(
+    def accepts(self, batch: Batch, widens: bool = True) -> bool:
+        return self.resembles(batch, widens) and all(
             size is None or size == actual
             for type_, shape in zip(self.types, batch.shapes, strict=True)
             for size, actual in zip(type_.shape, shape, strict=True)

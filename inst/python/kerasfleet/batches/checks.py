@@ -65,8 +65,8 @@ def values_of(whole: Array | SparseRows) -> Array:
 
 def has_large_ids(whole: Array | SparseRows) -> bool:
     """Whether float32 would round some whole numbers among the values."""
-    array = values_of(whole)
-    return bool(array.size and max(array.max(), -array.min()) > 1 << 24)
+    array = np.asarray(values_of(whole))
+    return bool(array.size and (array.max() > 1 << 24 or array.min() < -(1 << 24)))
 
 
 def _fits(array: Array, dtype: str) -> bool:

@@ -37,6 +37,10 @@ def r_losses_by_name(model: Any) -> dict[str, Any]:
     return {name: fn for name, fn in named if fn is not None and names.count(name) == 1}
 
 
+def is_r_function(function: Any) -> bool:
+    return _r_function_in(function) is not None
+
+
 class Describer:
     """`r_code` has R's description of each R function, in the order in which they are met."""
 

@@ -135,7 +135,7 @@ class Keras3:
 
     def prediction_logs(self, outputs: Any) -> dict[str, Any]:
         """What a callback gets for one batch's predictions."""
-        return dict(flattened({"outputs": outputs}))
+        return dict(sorted(flattened({"outputs": outputs}), key=lambda pair: pair[0]))
 
 
 class Keras2(Keras3):

@@ -45,9 +45,10 @@ class Program:
         return layout_of(self.model, self.dialect, kind, self.backend.narrows)
 
     def find(self, kind: Kind, batch: Batch) -> Traced | None:
-        return next(
-            (t for t in self.steps if t.step.kind is kind and t.signature.accepts(batch)), None
-        )
+        """Like fit(), JAX traces again for a batch of another type, and TensorFlow casts it."""
+        widens = not self.backend.exact_shapes
+        steps = (traced for traced in self.steps if traced.step.kind is kind)
+        return next((traced for traced in steps if traced.signature.accepts(batch, widens)), None)
 
     def build(self, kind: Kind, batch: Batch | None) -> None:
         """Builds the model for a batch without tracing it; with None, its optimizer alone."""

@@ -58,6 +58,7 @@ class Berth:
 
     def close(self) -> None:
         self._end_kept()
+        self.feed.close()  # First, since it takes file descriptors to remove a folder.
         self._resources.close()
 
     def _end_kept(self) -> None:

@@ -15,6 +15,7 @@ from kerasfleet.backends.jax.tracer import Tracer
 from kerasfleet.errors import ModelError
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import SessionDevices, Target
+from kerasfleet.program.describing import is_r_function
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.state import State
 from kerasfleet.protocol import Start
@@ -86,7 +87,10 @@ class Session:
         """JAX has no text, so that comes as a list of Python's strings."""
         if array.dtype != object:
             return jax.numpy.asarray(array)
-        return np.vectorize(bytes.decode, otypes=[object])(array).tolist()
+        text = np.vectorize(bytes.decode, otypes=[object])(array)
+        # R would take a list of one string for a single string, which is no batch.
+        stays_array = text.size == 1 and is_r_function(self._model.preprocess_samples)
+        return text if stays_array else text.tolist()
 
     def on_host(self) -> AbstractContextManager[object]:
         return on_host()

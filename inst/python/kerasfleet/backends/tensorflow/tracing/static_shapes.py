@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasfleet import collector
 from kerasfleet.backends.tensorflow.graph import queries
 from kerasfleet.patching import replaced
 
@@ -45,11 +46,12 @@ class ShapeWatch:
 
 
 def _is_asked_by_user() -> bool:
-    """R's code shows as a frame of reticulate's."""
+    """R's code shows as the frame that has called R."""
     frame: Any = inspect.currentframe()
     frame = frame.f_back.f_back
     frame = frame.f_back if frame.f_code.co_name == "get_shape" else frame
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    module = frame.f_globals.get("__name__", "")
+    return bool(module == collector.__name__ or module.partition(".")[0] not in _LIBRARIES)
 
 
 def operations_of(function: Any) -> Counter[object]:

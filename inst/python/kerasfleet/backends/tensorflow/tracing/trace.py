@@ -96,7 +96,8 @@ class Tracing:
             kind is not Kind.PREDICT and overrides(self._model, self._dialect, "compute_loss")
         )
 
-        if kind is Kind.TRAIN and self._model.built and not trace.custom:
+        is_built = all(layer.built for layer in self._dialect.layers(self._model))
+        if kind is Kind.TRAIN and is_built and not trace.custom:
             self._scope.build_optimizer(self._model.optimizer, self._model.trainable_weights)
 
         def replica_step(*inputs: Any) -> list[Any]:

@@ -14,10 +14,13 @@
 #' @param steps The number of batches. `NULL` or `-1` goes on to the end of the
 #'   data.
 #' @returns `evaluate_distributed()` returns a named list of the loss and the
-#'   metrics, or `NULL` if it is interrupted.
+#'   metrics.
 #'
 #'   `predict_distributed()` returns an array, or a list of them, with the rows
-#'   in order. If it is interrupted, these are the rows so far.
+#'   in order.
+#'
+#'   After Ctrl-C with `fleet_control(on_interrupt = "return")`, they return
+#'   `NULL` and the rows so far.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
 #' library(keras3)
 #' model <- keras_model_sequential(3) |> layer_dense(1)

@@ -114,17 +114,20 @@ exceptions, and \code{vignette("recovery")} says what each kind of ending keeps.
 }
 \section{What the model gets}{
 
-R's arrays arrive in the type of the model's input, or else as integers or
-as Keras's float type. A tensor, NumPy array or dataset keeps its type
-wherever it does under \code{fit()}. A sparse matrix is made dense one batch at a
-time. Unnamed targets pair with outputs as in Keras, which takes named
-outputs in alphabetical order. A named element that the model has no use for
-is passed over, with a warning.
+Your code is shown each batch in the shapes and types that \code{fit()} shows it.
+Only where \code{fit()} would fail is a batch cast to floats, given an axis of
+length one, or turned from a data frame into a matrix. A sparse matrix is
+made dense one batch at a time. Unnamed targets pair with outputs as in Keras,
+which takes named outputs in alphabetical order. A named element that the
+model has no use for is passed over, with a warning.
+
+Unlike under \code{fit()}, named columns and the levels of factors are matched by
+name to those that the model was first fitted on, also in later calls. A
+missing column or a new level is an error.
 
 If the model has a method \code{preprocess_samples()}, as a KerasHub task does,
-each batch goes through it once, in this session. Any other model's own
-\code{fit()}, \code{evaluate()} or \code{predict()} method is not called, and a warning says
-so.
+each batch goes through it once, in this session. Any other model with its own
+\code{fit()}, \code{evaluate()} or \code{predict()} method is refused.
 
 \code{\link[keras3:config_set_max_epochs]{keras3::config_set_max_epochs()}} and
 \code{\link[keras3:config_set_max_steps_per_epoch]{keras3::config_set_max_steps_per_epoch()}} hold.
@@ -147,14 +150,16 @@ Every error has the class \code{kerasfleet_error}, and one that gives its cause:
 \item \code{kerasfleet_error_batch}: a batch cannot be used.
 \item \code{kerasfleet_error_model}: the model cannot be used, or its code failed. An
 error in a callback also has the class \code{kerasfleet_error_callback}.
-\item \code{kerasfleet_error_trainer}: the trainer failed, and was not recovered.
+\item \code{kerasfleet_error_trainer}: the trainer failed, and was not recovered, or
+there are too few file descriptors.
+\item \code{kerasfleet_error_fork}: this is a fork of a session that has started JAX.
 \item \code{kerasfleet_error_checkpoint}: a checkpoint cannot be resumed or written.
 \item \code{kerasfleet_error_python}: Python is older than 3.10.
 \item \code{kerasfleet_error_loader}: a loader, which is a process of a
 \code{\link[=batch_source]{batch_source()}}, could not be started or set up, or three died or froze on
 the same batch.
-\item \code{kerasfleet_error_temporary_folder}: loaders need \code{\link[=tempdir]{tempdir()}}, and it is
-full or read-only.
+\item \code{kerasfleet_error_temporary_folder}: the temporary folder is gone, full or
+read-only.
 \item \code{kerasfleet_error_process}, \code{kerasfleet_error_unfinished}: the result of an
 item of \code{\link[=fleet_map]{fleet_map()}} that lost three processes, or was interrupted.
 \item \code{kerasfleet_error_internal}: a bug in kerasfleet.

@@ -6,7 +6,7 @@
 \usage{
 fleet_control(
   isolation = "auto",
-  on_interrupt = NULL,
+  on_interrupt = "signal",
   allow_na = FALSE,
   prefetch = NULL,
   step_timeout = NULL,
@@ -30,9 +30,10 @@ it starts at once, but has only the session's devices, and a stall is
 reported, not recovered from. \code{"auto"} takes a process unless a child
 could not use the GPUs, or the system is Windows.}
 
-\item{on_interrupt}{What follows Ctrl-C, once the work is safe. \code{"return"}
-returns the history so far; \code{"signal"} passes the interrupt on, so that a
-script stops. \code{NULL} is \code{"return"} in an interactive session or a notebook.}
+\item{on_interrupt}{What follows Ctrl-C, once the work is safe. \code{"signal"}
+(or \code{NULL}) passes the interrupt on, as \code{fit()} does, so that a loop or a
+script stops; the history is then in \code{fit_report()$history}. \code{"return"}
+returns the history so far, and your code goes on.}
 
 \item{allow_na}{Whether missing numbers reach the model, as NaN. Otherwise
 they are an error that gives their position.}

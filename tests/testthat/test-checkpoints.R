@@ -109,7 +109,7 @@ test_that("a damaged checkpoint is passed over, and another model's is left unto
 })
 
 # Each fixture is the newest file that interrupted_fit() left under that format.
-for (format in 1:2) {
+for (format in 1:3) {
   test_that(sprintf("a checkpoint of format %d opens whole, on its own backend", format), {
     use_keras()
     folder <- withr::local_tempdir()

@@ -70,3 +70,18 @@ def test_a_collector_that_the_user_has_turned_off_is_not_run():
             assert freed_on == []
         finally:
             gc.enable()
+
+
+def test_the_garbage_of_a_busy_thread_does_not_pile_up():
+    freed_on, before = [], settings()
+    with collector.guarding():
+        collector.catch_up()
+        for made in range(2000, 40001, 2000):
+            on_a_thread(lambda: [Garbage(freed_on) and None for _ in range(2000)])
+            collector.catch_up()
+            assert len(freed_on) == made
+        collector.restore_threshold()
+        assert gc.get_threshold() == before[1]
+        collector.catch_up()
+    assert set(freed_on) == {threading.get_ident()}
+    assert settings() == before

@@ -5,7 +5,8 @@ the GIL held, R's thread can never empty the queue, and the session is frozen. T
 to get there:
 
 - Python's cycle collector runs on whichever thread happens to allocate. So a collection on
-  another thread is shown no objects, and R's thread makes up for it later.
+  another thread is shown no objects, and R's thread makes up for it later. That takes a full
+  collection, which is slow. To keep it rare, R's thread collects the young objects first.
 - A dataset's thread calls R, and keeps the arrays that it gets, which are R's memory, in a buffer.
   So such a thread is given copies, and R's thread frees the originals.
 """
@@ -26,8 +27,13 @@ import numpy as np
 from kerasfleet.patching import replaced
 
 _PAUSE_FACTOR = 20  # Making up for collections takes at most a twentieth of the time.
+_THRESHOLD_FACTOR = 100  # how much later a collection begins by itself, outside the user's code
 # Python freezes a few hundred objects by itself. A user's gc.freeze() takes all that there are.
 _FROZEN_BY_PYTHON = 5000
+
+
+class _Allocation:
+    """Making one of these starts a collection on this thread, if the threshold has been passed."""
 
 
 class _Guard:
@@ -39,6 +45,7 @@ class _Guard:
         self._has_thawed = False  # whether objects that the user had frozen have been unfrozen
         self._is_behind = False  # whether a collection has been emptied, and not made up for
         self._due_at = 0.0
+        self._users_threshold: tuple[int, int, int] | None = None  # while a higher one is in force
         self._originals: deque[Any] = deque()  # what R has returned to other threads
 
     @contextlib.contextmanager
@@ -54,6 +61,7 @@ class _Guard:
                 yield
         finally:
             self._originals.clear()
+            self.restore_threshold()
             with contextlib.suppress(ValueError):  # The user's code has emptied the list.
                 gc.callbacks.remove(self._around_collection)
             self._r_thread = None
@@ -64,15 +72,25 @@ class _Guard:
                 gc.freeze()
 
     def catch_up(self) -> None:
-        """Call this often on R's thread.
-
-        Unfreezing puts all objects among the oldest, which only a full collection looks at.
-        """
+        """Call this often on R's thread. It raises the threshold until `restore_threshold`."""
+        if self._r_thread is None:
+            return
         self._originals.clear()
+        self.restore_threshold()
+        _Allocation()
+        # Unfreezing has put all objects among the oldest, which only a full collection looks at.
         if self._is_behind and gc.isenabled() and (began := time.monotonic()) >= self._due_at:
             self._is_behind = False
             gc.collect()
             self._due_at = began + _PAUSE_FACTOR * (time.monotonic() - began)
+        young, *older = self._users_threshold = gc.get_threshold()
+        gc.set_threshold(min(young * _THRESHOLD_FACTOR, 2**31 - 1), *older)
+
+    def restore_threshold(self) -> None:
+        """Call this before the user's code runs."""
+        if self._users_threshold is not None:
+            gc.set_threshold(*self._users_threshold)
+            self._users_threshold = None
 
     def _copying_results(self) -> contextlib.AbstractContextManager[None]:
         """All of Python's calls of R functions go through this function of reticulate's."""
@@ -116,3 +134,4 @@ def _with_copied_arrays(value: Any) -> Any:
 _GUARD = _Guard()
 guarding = _GUARD.guarding
 catch_up = _GUARD.catch_up
+restore_threshold = _GUARD.restore_threshold

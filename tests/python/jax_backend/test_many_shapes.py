@@ -32,7 +32,7 @@ def test_shapes_that_were_dropped_are_compiled_again(limit, monkeypatch):
     if limit == "count":
         monkeypatch.setattr(compiled, "_MOST_KEPT", 3)
     else:
-        monkeypatch.setattr(compiled, "_SPARE_MAPPINGS", posix.free_mappings())
+        monkeypatch.setattr(compiled, "_SPARE_MAPPINGS", 2 * posix.free_mappings())
     rng = np.random.default_rng(1)
     batches = [
         (rng.normal(size=(2, n, 2)).astype("f4"), np.ones((2, 1), "f4")) for n in range(1, 8)

@@ -80,9 +80,9 @@ class Run:
         self._delivered = True
         match self._request:
             case Draw(name=name) | DrawSeveral(name=name):
-                self._watcher.enter_user_code(f"the {name} generator")
+                self._enter_user_code(f"the {name} generator")
             case Call(name=name):
-                self._watcher.enter_user_code(name)
+                self._enter_user_code(name)
             case Wait(name, since) if name:
                 self._note_duration(name, since)
         return (self._request or Finish()).for_r()
@@ -129,6 +129,10 @@ class Run:
             self._request = routine.throw(thrown) if thrown else routine.send(answer)
         except StopIteration:
             self._routine = self._request = None
+
+    def _enter_user_code(self, name: str) -> None:
+        collector.restore_threshold()
+        self._watcher.enter_user_code(name)
 
     def _take(self, event: Event) -> None:
         if event is Event.TIME_UP and self._ending.phase is Phase.RUNNING:

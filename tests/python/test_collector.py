@@ -2,7 +2,6 @@
 
 import gc
 import threading
-import time
 
 import pytest
 
@@ -30,18 +29,17 @@ def settings():
     return gc.isenabled(), gc.get_threshold(), gc.get_debug(), list(gc.callbacks)
 
 
-def test_what_another_thread_would_collect_is_soon_collected_on_this_one():
+def test_what_another_thread_would_collect_is_collected_on_this_one(monkeypatch):
+    monkeypatch.setattr(collector, "_PAUSE_FACTOR", 0)  # The pause grows with the whole heap.
+    monkeypatch.setattr(collector._GUARD, "_due_at", 0.0)
     freed_on, before = [], settings()
     with collector.guarding():
         with collector.guarding():  # as for a run inside another
             pass
         for made in (5000, 10000):
             on_a_thread(lambda: [Garbage(freed_on) and None for _ in range(5000)] + [gc.collect()])
-            deadline = time.monotonic() + 100
-            while len(freed_on) < made:
-                assert time.monotonic() < deadline
-                collector.catch_up()
-                time.sleep(0.01)
+            collector.catch_up()
+            assert len(freed_on) == made
     assert set(freed_on) == {threading.get_ident()}
     assert settings() == before
 
@@ -59,7 +57,8 @@ def test_objects_are_frozen_afterwards_only_if_the_user_had_frozen_them(is_froze
         gc.unfreeze()
 
 
-def test_a_collector_that_the_user_has_turned_off_is_not_run():
+def test_a_collector_that_the_user_has_turned_off_is_not_run(monkeypatch):
+    monkeypatch.setattr(collector._GUARD, "_due_at", 0.0)
     freed_on = []
     with collector.guarding():
         on_a_thread(gc.collect)

@@ -146,8 +146,9 @@ noting_callback <- function(notes, batch_hooks) {
   keras3::Callback("Noting", public = methods)()
 }
 
-# The methods of a model that `own` names. Each takes notes, and then does what Keras's does.
-noting_methods <- function(own) {
+# A class of models, with the methods that `own` names and any `others`. Each of the former takes
+# notes, and then does what Keras's does.
+noting_model <- function(notes, own, others) {
   step <- function(name) {
     if (on_jax()) {
       rlang::inject(function(state, data) {
@@ -176,7 +177,7 @@ noting_methods <- function(own) {
       }
     )
   )
-  do.call(c, c(list(list()), unname(methods[own])))
+  keras3::Model("Noting", public = do.call(c, c(list(others), unname(methods[own]))))
 }
 
 as_tuple <- function(x) reticulate::import_builtins(convert = FALSE)$tuple(x)
@@ -257,7 +258,7 @@ shown_models <- list(
 shown_model <- function(case, notes) {
   keras3::set_random_seed(case$seed)
   new_model <- function(..., methods = list()) {
-    keras3::Model("Noting", public = c(methods, noting_methods(case$own)))(...)
+    noting_model(notes, case$own, methods)(...)
   }
   model <- shown_models[[case$model]]$make(notes, new_model)
   notes$shown <- character() # Those of building a model are the same under both.

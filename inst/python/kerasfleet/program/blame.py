@@ -12,6 +12,7 @@ from typing import Any
 
 from kerasfleet.batches.batch import Batch, Layout, Signature, pack
 from kerasfleet.batches.leaves import show_shape
+from kerasfleet.batches.shapes import fits
 from kerasfleet.errors import BatchError, FleetError, ModelError
 from kerasfleet.program.nesting import leaves
 from kerasfleet.protocol import Kind, TensorType
@@ -45,7 +46,8 @@ def blame(
         came = batch.shapes[index]
         # The number of rows is only named if no other will do, as in a stateful model.
         for rows in dict.fromkeys([batch.rows, shape[0] or batch.rows]):
-            if traces(_with_shapes(batch, {index: shape}).with_rows(rows)):
+            differs = rows != batch.rows or not fits(came, shape)
+            if differs and traces(_with_shapes(batch, {index: shape}).with_rows(rows)):
                 wanted = (None if rows == batch.rows else rows, *shape[1:])
                 hints = [] if wanted[0] is None else [f"Give it batches of {rows} rows each."]
                 return BatchError(

@@ -14,26 +14,24 @@ as_core <- function(x) {
   if (!is.atomic(x) || is.complex(x)) {
     return(unusable(x))
   }
-  if (is.null(dim(x))) {
+  shape <- dim(x)
+  if (is.null(shape)) {
     # The names of a short vector may be those of the columns of a matrix that it was a row of.
     names <- if (length(x) <= 1e4) names(x)
     dim(x) <- length(x)
   } else {
-    names <- dimnames(x)[[length(dim(x))]]
+    names <- dimnames(x)[[length(shape)]]
   }
   if (is.character(x)) {
     x <- text_as_core(x)
   } else if (!is.double(x) && anyNA(x)) {
     storage.mode(x) <- "double"
   }
-  with_column_names(x, names)
+  if (is.null(names)) x else with_column_names(x, names)
 }
 
 # The core matches columns by their names; see its batches/names.py.
 with_column_names <- function(value, names) {
-  if (is.null(names)) {
-    return(value)
-  }
   list(.kind = "named", what = "an array", value = value, names = names_as_core(names))
 }
 
@@ -96,7 +94,7 @@ sparse_as_core <- function(starts, columns, values, shape, names) {
     values = as_core(as.double(values)),
     shape = as.list(as.integer(shape))
   )
-  with_column_names(sparse, names)
+  if (is.null(names)) sparse else with_column_names(sparse, names)
 }
 
 list_as_core <- function(x) {

@@ -57,6 +57,10 @@ generator_supplier <- function(generator) {
 # Whether a batch is cheap to copy, and has no Python array, which R cannot copy.
 can_wait <- function(batch) {
   if (is.list(batch)) {
+    # The other fields of an array with named columns are small.
+    if (identical(batch[[".kind"]], "named")) {
+      return(can_wait(batch$value))
+    }
     all(vapply(batch, can_wait, TRUE))
   } else {
     !is.null(batch) && is.atomic(batch) && length(batch) <= 2^15

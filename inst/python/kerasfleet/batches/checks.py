@@ -23,18 +23,22 @@ class ValueCheck:
     def run(self, whole: Array | SparseRows) -> None:
         """Refuses missing values, and whole numbers that would wrap around."""
         array = values_of(whole)
-        if array.dtype.kind not in "fiu" or not array.size:
+        kind, to_integers = array.dtype.kind, "int" in self.dtype
+        if kind not in "fiu" or not array.size:
             return
-        if array.dtype.kind == "f" and not (self.allow_na and "float" in self.dtype):
+        if kind == "f" and (to_integers or not self.allow_na):
             lowest = array.min()  # NaN if any value is, and faster than isnan()
             if lowest != lowest:
                 raise self._missing(whole, array)
-        if "int" in self.dtype and array.dtype != self.dtype and not _fits(array, self.dtype):
+        if to_integers and array.dtype != self.dtype and not _fits(array, self.dtype):
             raise BatchError(
                 f"`{self.label}` has values that do not fit the model's {self.dtype} input."
             )
-        for wide in ("int64", "uint64") if self.narrows else ():
-            if wide in (self.dtype, array.dtype) and not _fits(array, wide.replace("64", "32")):
+        if not self.narrows or (kind == "f" and not to_integers):
+            return
+        own = {"i": "int64", "u": "uint64"}.get(kind) if array.itemsize == 8 else None
+        for wide in ("int64", "uint64"):
+            if wide in (self.dtype, own) and not _fits(array, wide.replace("64", "32")):
                 raise BatchError(
                     f"`{self.label}` has values that do not fit 32 bits, to which JAX cuts all "
                     "whole numbers.",

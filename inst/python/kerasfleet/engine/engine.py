@@ -309,10 +309,7 @@ class Engine:
             yield from self.trace_again()
 
     def reset_metrics(self) -> None:
-        state = self._program.state
-        changed = state.changed_by(self._program.model.reset_metrics)
-        # The replicas' parts of a sum may differ from zero even if the sum does not.
-        self._assign(state.read(changed.union(state.with_role(Role.SUMMED))))
+        self._assign(self._program.state.read_after_reset(self._program.model.reset_metrics))
 
     def _go_on_with_one_device(
         self, error: UnsplittableError, signatures: Sequence[tuple[Kind, Signature]] | None

@@ -88,19 +88,21 @@ class State:
             self._access.write(self._variables[key], value)
             self.known[key] = self._access.view(self._variables[key], value)
 
-    def changed_by(self, function: Callable[[], object]) -> set[str]:
-        """Calls a function, and returns the keys of the variables that it has changed.
+    def read_after_reset(self, reset: Callable[[], object]) -> dict[str, Copies]:
+        """Calls a function that resets metrics, and reads each variable that it has changed.
 
-        What the optimizer updates is large, and is not looked at.
+        A sum is always read, since its parts on the replicas may differ from zero even if it does
+        not. What the optimizer updates is large, and is not looked at.
         """
-        trained = {id(self._access.storage(weight)) for weight in self._model.trainable_weights}
+        summed = self.with_role(Role.SUMMED)
         before = {
             key: self._access.read(variable)
             for key, variable in self._variables.items()
-            if id(variable) not in trained and not key.startswith("optimizer/")
+            if key not in summed and not _is_trained(key, variable)
         }
-        function()
-        return {k for k, v in before.items() if not same(v, self._access.read(self._variables[k]))}
+        reset()
+        now = {key: self._access.read(self._variables[key]) for key in before}
+        return self.read([*summed, *(key for key in now if not same(now[key], before[key]))])
 
     def changes(self) -> dict[str, Copies]:
         """What others, such as callbacks, have changed since the last read or write."""
@@ -111,3 +113,7 @@ class State:
                 self.known[key] = value
                 changed[key] = (value,)
         return changed
+
+
+def _is_trained(key: str, variable: Any) -> bool:
+    return key.startswith("optimizer/") or (key.startswith("model/") and bool(variable.trainable))

@@ -12,6 +12,7 @@ test_unless <- function(condition) {
 
 test_in_full <- test_unless(is_sample)
 test_on_tensorflow <- test_unless(on_jax)
+test_on_jax <- test_unless(Negate(on_jax))
 
 # The cases of a loop over tests, of which the sample has those at `places`.
 sampled <- function(cases, places) if (is_sample()) cases[places] else cases

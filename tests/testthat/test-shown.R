@@ -153,7 +153,7 @@ test_that("a metric that a layer updates gets its value, and a matrix stays one"
   }
 })
 
-test_unless(Negate(on_jax))("a metric whose state a step drops is refused", {
+test_on_jax("a metric whose state a step drops is refused", {
   use_keras()
   new_model <- Model(
     "Dropping",
@@ -170,7 +170,7 @@ test_unless(Negate(on_jax))("a metric whose state a step drops is refused", {
   expect_error(fit_here(compile(new_model()), x, y), "`power`", class = "kerasfleet_error_model")
 })
 
-test_unless(Negate(on_jax))("ids that do not fit 32 bits are refused, and arrive whole with 64", {
+test_on_jax("ids that do not fit 32 bits are refused, and arrive whole with 64", {
   script <- start_script(env = c(JAX_ENABLE_X64 = "true"), {
     id <- keras_input(1, dtype = "int64")
     predicted <- predict_distributed(keras_model(id, op_mod(id, 1000L)), matrix(3e9 + 1:4))

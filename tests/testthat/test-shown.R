@@ -1,5 +1,5 @@
 # KERASFLEET_SHOWN=1:300 runs the cases with those seeds, in place of a few.
-for (seed in eval(str2lang(Sys.getenv("KERASFLEET_SHOWN", "sampled(1:30, 1:10)")))) {
+for (seed in eval(str2lang(Sys.getenv("KERASFLEET_SHOWN", "c(sampled(1:30, 1:10), 214)")))) {
   test_that(sprintf("in random call %d, the user's code is shown what Keras shows it", seed), {
     use_keras()
     case <- shown_case(seed)

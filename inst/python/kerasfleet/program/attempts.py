@@ -71,7 +71,7 @@ class Attempts:
             retry = self._first_of(kind, batch, others) if others else attempt
             return attempt if isinstance(retry, Exception) else retry
         if any(signature.resembles(batch) for signature in earlier):
-            return self._for_both_sizes(kind, batch, shown.rows, earlier) or attempt
+            return self._for_both_sizes(kind, batch, shown, earlier) or attempt
         if attempt.saw_open_length:  # fit() shows a length for as long as it has not varied.
             retry = self._first_of(kind, batch, [exact.with_rows(shown.rows)])
             return attempt if isinstance(retry, Exception) else retry
@@ -89,13 +89,13 @@ class Attempts:
         return errors[0]
 
     def _for_both_sizes(
-        self, kind: Kind, batch: Batch, rows: int | None, earlier: Sequence[Signature]
+        self, kind: Kind, batch: Batch, shown: Signature, earlier: Sequence[Signature]
     ) -> Draft | None:
         """If an earlier step took another size on some axis, one step may serve for any size."""
         for signature in reversed(earlier):
             if signature.resembles(batch):
-                wider = signature.widened(batch).with_rows(rows)
-                if wider == signature.with_rows(rows):
+                wider = signature.widened(batch).with_rows(shown.rows)
+                if wider == shown:  # That has just been traced.
                     return None
                 attempt = self.of_signature(kind, wider)
                 return None if isinstance(attempt, Exception) else attempt

@@ -25,7 +25,7 @@ from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.supervisor.pacing import batches_ahead, batches_at_once
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Effort, Incident, Supervisor
-from kerasfleet.values import Array, Copies, Role
+from kerasfleet.values import Array, Copies
 
 _DATASET_SLICE = 0.001  # A dataset's call of R is only served when a wait ends.
 

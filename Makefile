@@ -23,7 +23,7 @@ logged-%:
 
 # A sample of `test-all`; see CONTRIBUTING.md. These testthat files run on JAX, and the rest, with
 # those of ON_BOTH, on TensorFlow.
-ON_BOTH := fit_distributed session shown
+ON_BOTH := fit_distributed ports session shown
 ON_JAX := batch_source endings fleet_map interactive recovery slurm soak with_fleet
 FILES := $(patsubst tests/testthat/test-%.R,%,$(wildcard tests/testthat/test-*.R))
 test:

@@ -7,12 +7,12 @@
 #'
 #' R code in a model thus runs while a step is traced, and not for each batch. A
 #' step may be traced again: for a new shape of batch, for a loss that needs the
-#' whole batch, to check that splitting a batch does not change the result, or
-#' after the model is compiled again.
+#' whole batch, or after the model is compiled again.
 #'
 #' Each batch is split by rows over the replicas, which together make the
-#' update that one device would. `vignette("moving-from-fit")` lists the few
-#' exceptions, and `vignette("recovery")` says what each kind of ending keeps.
+#' update that one device would. A step that cannot be split so runs on one
+#' device, with a message. `vignette("moving-from-fit")` has all that differs
+#' from `fit()`, and `vignette("recovery")` says what each kind of ending keeps.
 #'
 #' @section What the model gets:
 #' Your code is shown each batch in the shapes and types that `fit()` shows it.
@@ -76,9 +76,9 @@
 #' @param y,sample_weight Targets and weights, if `x` is arrays.
 #' @param ... Must be empty.
 #' @param batch_size,validation_batch_size The rows in a batch of arrays, before
-#'   it is split over one machine's replicas. The default is 32, or what divides
-#'   the rows into `steps_per_epoch` or `validation_steps` batches if that is
-#'   given. A dataset makes its own batches.
+#'   it is split over the replicas, and over a cluster's workers. The default is
+#'   32, or what divides the rows into `steps_per_epoch` or `validation_steps`
+#'   batches if that is given. A dataset makes its own batches.
 #' @param epochs The number of the last epoch.
 #' @param callbacks Keras callbacks. They run in this session, on `object`.
 #' @param validation_split The fraction of arrays, from their end, to validate

@@ -22,12 +22,12 @@
 #' @param max_restarts How often the trainer is restarted with no step gained
 #'   in between.
 #' @param checkpoint_every The time between checkpoints within an epoch.
-#' @param step_reduction What a loss that you compute in a `train_step`,
-#'   `test_step`, `compute_loss` or `add_loss()` does over the rows of a batch,
-#'   where its trace does not show that: `"mean"`, which `"auto"` stands for, or
-#'   `"sum"`. This is checked on the first batch, with a warning if it is wrong.
-#'   Compiled losses and metrics need no setting, and neither does anything on
-#'   JAX.
+#' @param step_reduction On TensorFlow, `"auto"` splits a step over several
+#'   devices only where that is proven to give one device's answer, and
+#'   otherwise runs it on one. `"mean"` or `"sum"` is your word that the step
+#'   treats each row alone, and combines rows in that way. It is then split
+#'   without proof. Compiled losses and metrics may still use several rows at
+#'   once. JAX needs no proof.
 #' @param remedies Remedies to use from the start, as an earlier fit's
 #'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"`,
 #'   `"one_device"` and `"shard"`. See `vignette("recovery")`.
@@ -45,11 +45,16 @@
 #' @param time_limit How long the call may take. It then ends as after Ctrl-C,
 #'   with its work kept, and returns with the status `"stopped"`. `NULL` is no
 #'   limit.
-#' @param sync_batch_norm Whether every batch normalisation layer uses the
-#'   statistics of the whole batch, as on one device, and not those of each
-#'   replica's rows. It holds for this call, and leaves the layers as they are.
-#'   Each such layer then makes the replicas wait for each other. On JAX the
-#'   statistics are always the whole batch's.
+#' @param sync_batch_norm Whether batch normalisation uses the statistics of the
+#'   whole batch, as on one device. With `FALSE`, each replica on TensorFlow uses
+#'   those of its own rows: the replicas wait less for each other, and the
+#'   result is not one device's. On JAX the statistics are always the whole
+#'   batch's.
+#' @param trusted_network Whether a cluster may open ports that other machines
+#'   can reach. They have no password, and on TensorFlow whoever reaches one can
+#'   run code as you. `NULL` is `TRUE` if the environment variable
+#'   `KERASFLEET_TRUSTED_NETWORK` is `true`, and otherwise `FALSE`. See
+#'   `vignette("clusters")`.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
@@ -70,7 +75,8 @@ fleet_control <- function(
   resume = "auto",
   shard = FALSE,
   time_limit = NULL,
-  sync_batch_norm = FALSE
+  sync_batch_norm = TRUE,
+  trusted_network = NULL
 ) {
   control <- list(
     isolation = as_choice(isolation, c("auto", "process", "session")),
@@ -92,7 +98,8 @@ fleet_control <- function(
     resume = as_choice(resume, c("auto", "always", "never")),
     shard = as_flag(shard),
     time_limit = as_seconds(time_limit, null_ok = TRUE),
-    sync_batch_norm = as_flag(sync_batch_norm)
+    sync_batch_norm = as_flag(sync_batch_norm),
+    trusted_network = if (!is.null(trusted_network)) as_flag(trusted_network)
   )
   structure(control, class = "kerasfleet_control")
 }

@@ -18,7 +18,7 @@ the$generators <- list()
 
 .onLoad <- function(libname, pkgname) {
   if (!reticulate::py_available()) {
-    reticulate::py_require(c("keras>=3.10", "flatbuffers"))
+    reticulate::py_require(c("keras>=3.10", "flatbuffers", "cryptography"))
   }
   # Otherwise the backend in this session reserves the GPUs' memory, leaving none for a trainer.
   growth <- c(TF_FORCE_GPU_ALLOW_GROWTH = "true", XLA_PYTHON_CLIENT_PREALLOCATE = "false")

@@ -54,10 +54,17 @@ loader_main <- function() {
   env$serve_session
 }
 
+# No other user can open a slot at any moment, since its folder is new and private.
 new_slot <- function() {
-  path <- tempfile("slot", if (isTRUE(free_shared_memory() > 2^30)) "/dev/shm" else tempdir())
+  folder <- tempfile("slot", if (isTRUE(free_shared_memory() > 2^30)) "/dev/shm" else tempdir())
+  umask <- Sys.umask("077")
+  withr::defer(Sys.umask(umask))
+  if (!dir.create(folder, showWarnings = FALSE)) {
+    cli::cli_abort("Cannot make the folder {.file {folder}}.", call = NULL)
+  }
+  withr::defer(unlink(folder, recursive = TRUE))
+  path <- file.path(folder, "slot")
   file.create(path)
-  on.exit(unlink(path))
   processx::conn_create_file(path, read = TRUE, write = TRUE)
 }
 

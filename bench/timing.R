@@ -84,6 +84,7 @@ first_step <- function(fitter, build, batch) {
 
 # The median time per step of three fits, each on all of the session's cluster or devices.
 small_steps <- function(rows, devices) {
+  set.seed(fleet_rank())
   batch <- random_batch(rows, 100)
   model <- compiled(two_layers)
   times <- replicate(3, steady(fit_distributed, model, \() batch, devices = devices, steps = 1000))
@@ -94,7 +95,11 @@ two_workers <- function() {
   config <- '{"cluster": {"worker": ["localhost:19731", "localhost:19732"]},
               "task": {"type": "worker", "index": %d}}'
   workers <- lapply(0:1, function(index) {
-    env <- c(TF_CONFIG = sprintf(config, index), KERASFLEET_SECRET = tempdir())
+    env <- c(
+      TF_CONFIG = sprintf(config, index),
+      KERASFLEET_SECRET = tempdir(),
+      KERASFLEET_TRUSTED_NETWORK = "true"
+    )
     callr::r_bg(env = env, function() {
       source("bench/session.R")
       small_steps(rows = 8, devices = 1)

@@ -8,6 +8,10 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+# Several tasks open ports that have no password; see vignette("clusters"). If only
+# people whom you trust can reach the nodes, allow that by uncommenting this line.
+# export KERASFLEET_TRUSTED_NETWORK=true
+
 # If the job is cancelled or preempted, stay until R has written its checkpoint.
 trap : TERM
 

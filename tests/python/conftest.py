@@ -1,6 +1,7 @@
 """`KERAS_BACKEND=jax pytest` runs the tests that hold on any backend, and those of JAX.
 
-That run needs only JAX, flatbuffers, Keras and pytest, and cannot import TensorFlow.
+That run needs only JAX, flatbuffers, Keras, pytest, cryptography and grpcio, and cannot import
+TensorFlow.
 """
 
 import os

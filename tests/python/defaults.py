@@ -17,6 +17,7 @@ CONTROL = {
     "resume": "auto",
     "shard": False,
     "time_limit": None,
-    "sync_batch_norm": False,
+    "sync_batch_norm": True,
+    "trusted_network": None,
 }
 SETTINGS = Settings(Data("generator"), {}, Control(**CONTROL))

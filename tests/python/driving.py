@@ -113,10 +113,12 @@ def twins(build):
 
 
 def as_dataset(batches):
-    def spec(array):
-        return tf.TensorSpec((None, *array.shape[1:]), tf.constant(array).dtype)
+    def spec(*arrays):
+        sizes = zip(*(array.shape[1:] for array in arrays), strict=True)
+        shape = (each[0] if len(set(each)) == 1 else None for each in sizes)
+        return tf.TensorSpec((None, *shape), tf.constant(arrays[0]).dtype)
 
-    specs = tf.nest.map_structure(spec, batches[0])
+    specs = tf.nest.map_structure(spec, *batches)
     dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
     return dataset.apply(tf.data.experimental.assert_cardinality(len(batches)))
 
@@ -152,12 +154,17 @@ def assert_same_weights(model, reference, tolerance=1e-5):
         np.testing.assert_allclose(a.numpy(), b.numpy(), tolerance, tolerance, err_msg=a.path)
 
 
-def assert_same_answer(build, batches, devices, tolerance=1e-5, **arguments):
+def assert_same_answer(build, batches, devices, tolerance=1e-5, told=(), **arguments):
+    """On all `devices`, unless one message is to have `told` why on one, in these words."""
     model, reference = twins(build)
     outcome = fit(model, batches, devices, **arguments)
     expected = one_device(reference, batches)
     assert outcome["warnings"] == [], outcome["warnings"]
     assert outcome["steps"] == len(batches)
+    fallbacks = [text for text in outcome["messages"] if "runs on one device" in text]
+    assert len(fallbacks) == bool(told), fallbacks
+    assert all(words in fallbacks[0] for words in told), fallbacks
+    assert not told or len(outcome["devices"]) == 1
     assert_same_weights(model, reference, tolerance)
     (logs,) = outcome["logs"]
     assert list(logs) == list(expected), (list(logs), list(expected))

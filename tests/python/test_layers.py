@@ -34,7 +34,7 @@ LIBRARIES = {
     "keras": (),  # It is reached through the model, which may be of Keras 2 or 3.
     "tf_keras": (),
 }
-PRIVATE = ("program/keras_private.py", "backends/tensorflow/private.py")
+PRIVATE = ("program/keras_private.py", "backends/tensorflow/private.py", "backends/jax/private.py")
 
 
 def nodes(module):
@@ -87,7 +87,7 @@ def private_names(module):
             yield name
 
 
-def test_private_apis_are_used_in_two_modules_only():
+def test_private_apis_are_used_in_their_own_modules_only():
     documented = {"_exit", "_current_frames"}  # of Python itself
     for module in MODULES.keys() - PRIVATE:
         assert set(private_names(module)) <= documented, module

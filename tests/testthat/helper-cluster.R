@@ -6,6 +6,7 @@ start_cluster <- function(
   ranks = seq_len(size),
   folder = withr::local_tempdir(.local_envir = frame),
   prefixes = NULL,
+  trusted = "true",
   frame = parent.frame()
 ) {
   code <- rlang::enexpr(code)
@@ -24,7 +25,7 @@ start_cluster <- function(
       log = paste0("log", rank),
       frame = frame,
       prefix = prefixes[[rank]],
-      env = c(TF_CONFIG = config, R_USER_CONFIG_DIR = folder)
+      env = c(TF_CONFIG = config, R_USER_CONFIG_DIR = folder, KERASFLEET_TRUSTED_NETWORK = trusted)
     )
   })
 }
@@ -50,4 +51,28 @@ outcome_of <- function(model, ...) {
     class = if (failed) class(error)[[1]],
     said = paste(c(said, if (failed) conditionMessage(error)), collapse = "\n")
   )
+}
+
+# Its layer `counts` counts down, by one, for each time that a row of `diag(rows)` is trained.
+counting_model <- function(rows) {
+  keras3::set_random_seed(1)
+  input <- keras3::keras_input(rows)
+  counts <- keras3::layer_dense(
+    input,
+    1,
+    use_bias = FALSE,
+    kernel_initializer = "zeros",
+    name = "counts"
+  )
+  noisy <- keras3::layer_dropout(keras3::layer_batch_normalization(input), 0.5)
+  model <- keras3::keras_model(input, counts + 0 * keras3::layer_dense(noisy, 1))
+  loss <- keras3::loss_mean_absolute_error(reduction = "sum")
+  keras3::compile(model, keras3::optimizer_sgd(1), loss)
+  model
+}
+
+# Returns how often each row has been trained.
+fit_counting <- function(model, rows, ...) {
+  fit_distributed(model, diag(rows), rep(-100, rows), batch_size = 4, epochs = 2, seed = 1, ...)
+  -as.vector(keras3::get_weights(keras3::get_layer(model, "counts"))[[1]])
 }

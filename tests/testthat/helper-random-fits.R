@@ -1,6 +1,26 @@
 # Random small fits, each made from a seed. A choice is a name in one of these lists.
 
+mixing_layers <- list(
+  centred = \(x) keras3::layer_lambda(x, \(x) x - keras3::op_mean(x, axis = 1) / 2),
+  capped = \(x) keras3::layer_lambda(x, \(x) x / keras3::op_maximum(keras3::op_max(x), 1)),
+  running_sum = \(x) keras3::layer_lambda(x, \(x) keras3::op_cumsum(x, axis = 1) / 4)
+)
+
 random_layers <- list(
+  dropout = \(x) keras3::layer_dropout(x, 0.3),
+  noise = \(x) keras3::layer_gaussian_noise(x, 0.2),
+  recurrent_dropout = \(x) keras3::layer_lstm(as_sequence(x), 3, dropout = 0.3),
+  r_noise = function(x) {
+    jitter <- keras3::Layer(
+      "Jitter",
+      initialize = function() {
+        super$initialize()
+        self$seeds <- keras3::random_seed_generator(1)
+      },
+      call = \(x) x * keras3::random_uniform(list(keras3::op_shape(x)[[1]], 1L), seed = self$seeds)
+    )
+    jitter(x)
+  },
   dense = \(x) keras3::layer_dense(x, 5, activation = "tanh"),
   penalised = \(x) keras3::layer_dense(x, 4, kernel_regularizer = "l2"),
   activity = \(x) keras3::layer_dense(x, 4, activity_regularizer = "l2"),
@@ -24,6 +44,7 @@ random_layers <- list(
   # Whether this sees a number depends on the source, so it is only used with arrays.
   static_rows = \(x) keras3::layer_lambda(x, \(x) x * (1 + (x$shape[[1]] %||% 0) / 10))
 )
+random_layers <- c(random_layers, mixing_layers)
 
 as_sequence <- function(x) keras3::layer_repeat_vector(x, 3)
 

@@ -11,7 +11,11 @@ local_slurm <- function(frame = parent.frame()) {
   writeBin(charToRaw(strrep(basename(folder), 8)), at("key"))
   Sys.chmod(at("key"), "600")
   writeLines(slurm_settings(folder, local_ports(2, frame)), at("slurm.conf"))
-  env <- child_env(SLURM_CONF = at("slurm.conf"), R_USER_CONFIG_DIR = folder)
+  env <- child_env(
+    SLURM_CONF = at("slurm.conf"),
+    R_USER_CONFIG_DIR = folder,
+    KERASFLEET_TRUSTED_NETWORK = "true"
+  )
 
   daemon <- function(program, ...) {
     process <- processx::process$new(

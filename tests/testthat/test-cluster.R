@@ -35,7 +35,7 @@ test_that("two workers match one device, however their data is divided", {
       devices = 2,
       callbacks = callback_csv_logger(paste0("history", rank))
     )
-    result$arrays <- outcome_of(small_model(), !!x, !!y, batch_size = 10, epochs = 2, seed = 1)
+    result$arrays <- outcome_of(fragile_model(), !!x, !!y, batch_size = 11, epochs = 2, seed = 1)
     result$logs <- evaluate_distributed(model, !!x, !!y, batch_size = 10)
     result$source <- outcome_of(small_model(), noisy_source(5, workers = rank - 1), seed = 1)
     alone <- fleet_control(cluster = FALSE, isolation = "session")
@@ -60,8 +60,8 @@ test_that("two workers match one device, however their data is divided", {
   expect_equal(result$generator$state, result_of(reference, history), tolerance = 1e-5)
   expect_equal(result$logs, evaluate(reference, x, y), tolerance = 1e-5)
 
-  reference <- small_model()
-  fit_here(reference, x, y, batch_size = 20, epochs = 2, seed = 1, devices = 1)
+  reference <- fragile_model()
+  fit_here(reference, x, y, batch_size = 11, epochs = 2, seed = 1, devices = 1)
   expect_equal(result$arrays$state, result_of(reference), tolerance = 1e-5)
   expect_equal(sapply(results, \(result) result$source$report$batches_drawn), c(3, 2))
   expect_equal(sapply(results, \(result) result$alone$report$steps), 1:2)
@@ -86,7 +86,7 @@ test_in_full("a proxy is not used, and a run inside a callback stays on its work
     }
     result$outer <- outcome_of(
       model,
-      cycling(),
+      cycling(some_batches(rank + 1:3)),
       steps_per_epoch = 3,
       epochs = 2,
       callbacks = callback_lambda(on_epoch_end = score),
@@ -272,7 +272,8 @@ test_in_full("three workers match one device on embeddings, batch statistics and
     input <- keras_input(2, dtype = "int32")
     output <- layer_embedding(input, 9, 3) |>
       layer_flatten() |>
-      layer_batch_normalization(synchronized = !on_jax()) |>
+      layer_batch_normalization() |>
+      layer_dropout(0.3) |>
       layer_dense(1)
     step <- as_step(function(model, data) {
       errors <- function() op_subtract(model(data[[1]], training = TRUE), data[[2]])
@@ -284,10 +285,10 @@ test_in_full("three workers match one device on embeddings, batch statistics and
   x <- matrix(seq_len(46)^2 %% 9, 23)
   y <- numbers(23, 1)
   results <- results_of(start_cluster(size = 3, {
-    result <- outcome_of(!!build, !!x, !!y, batch_size = 5, epochs = 2, shuffle = FALSE)$state
+    result <- outcome_of(!!build, !!x, !!y, batch_size = 7, epochs = 2, shuffle = FALSE)$state
   }))
   reference <- eval(build)
-  history <- fit(reference, x, y, batch_size = 15, epochs = 2, shuffle = FALSE)
+  history <- fit(reference, x, y, batch_size = 7, epochs = 2, shuffle = FALSE)
   expect_equal(results[[3]], result_of(reference, history), tolerance = 1e-5)
   expect_identical(results[[1]], results[[3]])
 })
@@ -301,8 +302,7 @@ test_in_full("losses and metrics get the rows of all workers, even when one has 
     small_model(keras3::layer_batch_normalization, root, "sgd", metrics = list(worst))
   }
   workers <- start_cluster({
-    control <- fleet_control(sync_batch_norm = TRUE)
-    result <- outcome_of((!!build)(), replaying((!!shares)[[rank]]), epochs = 1, control = control)
+    result <- outcome_of((!!build)(), replaying((!!shares)[[rank]]), epochs = 1)
   })
   state <- results_of(workers)[[2]]$state
 

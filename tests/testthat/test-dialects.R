@@ -68,7 +68,6 @@ test_on_tensorflow("the older keras package gives losses, metrics and statistics
       model <- build(loss)
       reference <- build(loss)
       set_weights(reference, get_weights(model))
-      control <- fleet_control(sync_batch_norm = TRUE)
       ours <- fit_distributed(
         model,
         x,
@@ -76,9 +75,9 @@ test_on_tensorflow("the older keras package gives losses, metrics and statistics
         batch_size = 7,
         epochs = 2,
         shuffle = FALSE,
-        devices = 2,
-        control = control
+        devices = 2
       )
+      stopifnot(length(fit_report()$devices) == 2)
       theirs <- fit(reference, x, y, batch_size = 7, epochs = 2, shuffle = FALSE, verbose = 0)
       stopifnot(
         max(abs(unlist(get_weights(model)) - unlist(get_weights(reference)))) < 1e-5,

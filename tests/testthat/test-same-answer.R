@@ -19,8 +19,10 @@ for (seed in eval(str2lang(Sys.getenv("KERASFLEET_FITS", "sampled(1:8, 1:3)"))))
     model <- random_model(case)
     arguments <- c(random_source(case), shared, devices = case$devices)
     arguments$validation_data <- unname(as_held(case, validation, is_validation = TRUE))
-    arguments$control <- on_thread(sync_batch_norm = TRUE)
     expect_no_warning(history <- suppressMessages(rlang::exec(fit_here, model, !!!arguments)))
+
+    needs_one <- !on_jax() && any(case$layers %in% c(names(mixing_layers), "static_rows"))
+    expect_contains(c(case$devices, if (needs_one) 1), length(fit_report()$devices))
 
     ours <- c(flat_weights(model), unlist(history$metrics))
     theirs <- c(flat_weights(reference), unlist(lapply(unlist(expected$metrics), as.array)))

@@ -41,9 +41,6 @@ class Notices:
             self._said.add(topic)
             self.inform(kind, text)
 
-    def inform_once_a_session(self, kind: str, text: str) -> None:
-        self.post(Inform(kind, text, once=True))
-
     def warn(self, kind: str, text: str) -> None:
         """Once in this run for each `text`."""
         if text not in self._said:

@@ -94,7 +94,7 @@ class Step:
     plan: str
     xla: Xla = Xla.OFF
     entry: str = ""  # the name of the function to call, if `code` has several
-    raw_random: bool = False  # whether it draws random numbers that no variable decides
+    raw_random: tuple[str, ...] = ()  # its operations that draw what no variable decides
 
 
 @dataclass(frozen=True)
@@ -153,6 +153,7 @@ class Start:
     part_mb: float | None = None
     # JAX's:
     x64: bool = False
+    credentials: tuple[tuple[str, str], ...] = ()  # named files, for mutual TLS in a cluster
 
 
 @dataclass(frozen=True)

@@ -92,12 +92,11 @@ class Print(Request):
 
 @dataclass(frozen=True)
 class Inform(Request):
-    """An R message, whose class ends in `kind`. With `once`, a session shows one of that kind."""
+    """An R message, whose class ends in `kind`."""
 
     what = "message"
     kind: str
     text: str
-    once: bool = False
 
 
 @dataclass(frozen=True)

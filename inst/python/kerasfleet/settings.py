@@ -31,6 +31,7 @@ class Control:
     shard: bool
     time_limit: float | None
     sync_batch_norm: bool
+    trusted_network: bool | None
 
 
 @dataclass

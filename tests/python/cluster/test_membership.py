@@ -96,3 +96,16 @@ def test_slurms_short_lists_are_expanded():
     names = "a08 a09 a10 a12 b r1n1 r1n2 r2n1 r2n2"
     assert expand_nodes("a[08-10,12],b,r[1-2]n[1-2]") == names.split()
     assert expand_counts("2(x3),1") == [2, 2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "on_one_machine"),
+    [(("box", "box"), True), (("localhost", "127.0.0.2"), True), (("box", "localhost"), False)],
+)
+def test_the_workers_of_one_machine_meet_on_loopback(hosts, on_one_machine):
+    config = {"cluster": {"worker": [f"{host}:{5 + i}" for i, host in enumerate(hosts)]}}
+    task = find_cluster(
+        {"TF_CONFIG": json.dumps({**config, "task": {"type": "worker", "index": 1}})}
+    )
+    assert task.is_on_one_machine == on_one_machine
+    assert task.address == ("127.0.0.1" if on_one_machine else "box", 5)

@@ -1,9 +1,9 @@
-"""Steps of the user's own: what matches one device, what is warned of, what is refused."""
+"""Steps of the user's own: what is split, what runs on one device, and what is refused."""
 
 import numpy as np
 import pytest
 from tensorflow.python.distribute import values_util
-from tensorflow.python.ops import nn_ops
+from tensorflow.python.ops import gen_random_ops, nn_ops
 
 from driving import assert_same_answer, dense, drive, fit, keras, regression, tf, twins
 
@@ -63,20 +63,17 @@ def test_gradients_that_no_tape_made_are_summed_too():
 
 
 class Gan(keras.Model):
-    def __init__(self, noisy=False):
+    def __init__(self):
         super().__init__()
         self.forger = keras.Sequential([keras.Input((2,)), layers.Dense(4, "tanh")])
         self.critic = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
         self.critic_optimizer = keras.optimizers.Adam(0.01)
         self.tracker = keras.metrics.Mean(name="critic")
-        self.seeds = keras.random.SeedGenerator(1) if noisy else None
         self.built = True
         self.compile(optimizer=keras.optimizers.Adam(0.01))
 
     def train_step(self, data):
         real, noise = data
-        if self.seeds:
-            noise = keras.random.normal(ops.shape(noise), seed=self.seeds)
         with tf.GradientTape() as tape:
             scores = ops.softplus(self.critic(self.forger(noise))) + ops.softplus(
                 -self.critic(real)
@@ -100,13 +97,8 @@ def test_two_optimizers(devices):
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-5)
 
 
-def test_noise_is_not_taken_for_a_sum():
-    assert fit(Gan(noisy=True), regression())["warnings"] == []
-
-
-def test_a_step_that_sums_and_then_adds_a_penalty_is_warned_of():
-    (warning,) = fit(with_step(reduce=ops.sum)(), regression())["warnings"]
-    assert 'step_reduction = "sum"' in warning
+def test_a_step_that_sums_and_then_adds_a_penalty_runs_on_one_device():
+    assert_same_answer(with_step(reduce=ops.sum), regression(), 2, told=["The step", "`AddV2`"])
 
 
 def test_a_step_that_is_said_to_sum_matches():
@@ -115,23 +107,10 @@ def test_a_step_that_is_said_to_sum_matches():
     )
 
 
-def test_raw_random_ops_are_warned_of():
+def test_raw_random_ops_are_warned_of_where_a_seed_is_given():
     model = dense(layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x), seed=1)))
-    (warning,) = fit(model, regression())["warnings"]
+    (warning,) = fit(model, regression(), seed=1)["warnings"]
     assert "RandomStandardNormal" in warning
-
-
-def test_state_from_a_replicas_own_rows_is_warned_of():
-    class Centre(layers.Layer):
-        def build(self, shape):
-            self.centre = self.add_weight(shape=(), trainable=False, name="centre")
-
-        def call(self, x):
-            self.centre.assign(ops.mean(x))
-            return x
-
-    (warning,) = fit(dense(Centre()), regression())["warnings"]
-    assert "centre`" in warning
 
 
 def stateful():
@@ -151,16 +130,18 @@ def sometimes(update):
     return lambda x, y: tf.cond(x[0, 0] > 0, lambda: update(x, y), lambda: update(x, -y))
 
 
+@pytest.mark.parametrize("word", ["auto", "mean"])
+def test_an_update_that_depends_on_a_replicas_rows_runs_on_one_device(word):
+    model = with_step(wrap=sometimes)()
+    outcome = fit(model, regression(), control={"step_reduction": word})
+    assert (len(outcome["devices"]), len(outcome["messages"]), outcome["steps"]) == (1, 1, 5)
+
+
 @pytest.mark.parametrize(
     ("build", "named"),
-    [
-        (stateful, "stateful RNN"),
-        (calls_python, "py_function"),
-        (with_step(wrap=sometimes), "`apply` inside control flow"),
-        (lambda: dense(run_eagerly=True), "run_eagerly"),
-    ],
+    [(calls_python, "py_function"), (lambda: dense(run_eagerly=True), "run_eagerly")],
 )
-def test_what_cannot_be_split_is_refused_by_name(build, named):
+def test_what_cannot_leave_the_session_is_refused_by_name(build, named):
     model = build()
     before = model.get_weights()
     error = drive("fit", model, regression(), devices=2)["error"]
@@ -172,7 +153,8 @@ def test_what_cannot_be_split_is_refused_by_name(build, named):
 def test_a_stateful_rnn_trains_on_one_device():
     model, reference = twins(stateful)
     batches = [(x[..., None], y) for x, y in regression([6, 6, 6])]
-    fit(model, batches, 1)
+    (message,) = fit(model, batches, 2)["messages"]
+    assert "stateful RNN" in message
     for batch in batches:
         reference.train_on_batch(*batch)
     for ours, theirs in zip(model.variables, reference.variables, strict=True):
@@ -200,7 +182,11 @@ def test_a_model_from_a_strategys_scope_still_works_with_it(inside):
             np.testing.assert_allclose(copy.numpy(), theirs.numpy(), atol=1e-5)
 
 
-@pytest.mark.parametrize(("wrap", "status"), [(lambda f: f, "completed"), (sometimes, "failed")])
+def failing(update):
+    return lambda x, y: update(x, y) + 1
+
+
+@pytest.mark.parametrize(("wrap", "status"), [(lambda f: f, "completed"), (failing, "failed")])
 def test_a_trace_leaves_keras_and_tensorflow_as_they_were(wrap, status):
     def classes(base):
         yield base
@@ -219,7 +205,7 @@ def test_a_trace_leaves_keras_and_tensorflow_as_they_were(wrap, status):
     bases = [keras.Loss, keras.Metric, keras.Layer, keras.Optimizer, keras.random.SeedGenerator]
     bases += [tf.GradientTape, type(tf.function(lambda: None))]
     owners = [cls for base in bases for cls in classes(base)]
-    owners += [values_util, nn_ops, tf.compat.v1.nn, model.optimizer]
+    owners += [values_util, nn_ops, gen_random_ops, tf, tf.compat.v1.nn, model.optimizer]
     graph = tf.compat.v1.get_default_graph()
 
     def private_state():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from driving import (
-    ON_JAX,
     ROWS,
     assert_same_answer,
     assert_same_weights,
@@ -131,18 +130,18 @@ def test_a_loss_that_a_layer_adds():
 
 
 @on_replicas
-def test_synchronised_batch_normalisation(devices):
+def test_batch_normalisation_and_dropout(devices):
     def build():
-        return dense(layers.BatchNormalization(synchronized=not ON_JAX, momentum=0.5))
+        return dense(layers.BatchNormalization(momentum=0.5), layers.Dropout(0.3))
 
     assert_same_answer(build, regression(), devices)
 
 
 @pytest.mark.tensorflow
-def test_plain_batch_normalisation_ignores_idle_replicas():
+def test_statistics_of_each_replica_ignore_idle_replicas():
     model, reference = twins(lambda: dense(layers.BatchNormalization(momentum=0.5)))
     batches = regression([1])
-    fit(model, batches, 3)
+    fit(model, batches, 3, control={"sync_batch_norm": False})
     reference.train_on_batch(*batches[0])
     ours, theirs = model.layers[2], reference.layers[2]
     assert all(np.isfinite(weight).all() for weight in model.get_weights())

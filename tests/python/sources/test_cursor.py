@@ -56,7 +56,7 @@ def run(position, size, steps, workers, budget, seen):
         if stage is Stage.VALIDATING:
             epoch, step, stage = epoch + 1, 0, Stage.START
             continue
-        limit = first.steps_in(epoch) or steps or -(-first.length // workers)
+        limit = first.steps_in(epoch) or steps or first.length
         drawn = [result_of(source.draw(epoch, step, 1)) for source in sources]
         if step >= limit or not any(drawn):
             assert step

@@ -30,7 +30,7 @@ FUSED = {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
 
 def on_gpus(model, batch, seeded=False, deterministic=False):
     """The functions that a trainer with two GPUs would load."""
-    target = Target(True, True, seeded, seeded, "auto", False)
+    target = Target(True, True, seeded, seeded, "auto", True)
     program = Program(model, backend_of(model), target, None, Notices())
     parts = split_parts(batch, any_length=False)
     conformed = Conformer(program.layout(Kind.TRAIN), False).conform(parts)
@@ -87,6 +87,16 @@ def test_keras_2_keeps_its_way_to_cudnn_and_its_answer():
         reference.train_on_batch(*batch)
     for ours, theirs in zip(model.get_weights(), reference.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize("cell", [layers.LSTM, layers.GRU])
+def test_a_masked_recurrent_layer_of_cudnn_is_proven(cell, monkeypatch):
+    embedding = layers.Embedding(3, 2, mask_zero=True)
+    model = keras.Sequential([keras.Input((5,)), embedding, layers.Bidirectional(cell(1))])
+    model.compile("sgd", "mse")
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: ["a GPU"])
+    nodes = nodes_of(on_gpus(model, (np.ones((4, 5), "f4"), np.ones((4, 2), "f4"))))
+    assert {"CudnnRNNV3", "CollectiveReduceV2"} <= {node.op for node in nodes}
 
 
 def test_collectives_and_padding_have_types_that_a_gpu_takes():

@@ -15,6 +15,7 @@ from kerasfleet.cluster.gate import job_key
 from kerasfleet.cluster.link import Link
 from kerasfleet.cluster.membership import Cluster, find_cluster
 from kerasfleet.cluster.team import Team
+from kerasfleet.cluster.trust import insist_on_trust
 from kerasfleet.ending.ending import Ending
 from kerasfleet.ending.states import Event, Phase
 from kerasfleet.ending.watcher import Watcher
@@ -25,6 +26,7 @@ from kerasfleet.jobs.fit import Fit
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.single_pass import Evaluation, Prediction
 from kerasfleet.notices import Notices
+from kerasfleet.program.backend import Backend
 from kerasfleet.program.checks import check_model
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import Call, Draw, DrawSeveral, Finish, Request, Wait
@@ -159,10 +161,11 @@ class Run:
                 stack.enter_context(collector.guarding())
                 stack.enter_context(self._watcher.watching())
                 yield Wait()
-                cluster = find_cluster(self._settings.env)
+                cluster, backend = find_cluster(self._settings.env), backend_of(model)
                 if cluster and self._settings.control.cluster and job_class.joins_cluster:
+                    insist_on_trust(cluster, backend, self._settings)
                     yield from self._join(cluster, stack)
-                self._job = self._open(job_class, model, cluster, stack)
+                self._job = self._open(job_class, model, backend, cluster, stack)
                 yield from self._job.agree_with_workers()
                 completed = (yield from self._job.run()) is Status.COMPLETED
                 self._take(Event.DONE if completed else Event.STOPPED)
@@ -181,17 +184,21 @@ class Run:
     def _join(self, cluster: Cluster, stack: contextlib.ExitStack) -> Routine[None]:
         settings, control = self._settings, self._settings.control
         key = job_key(settings.env, settings.config_folder, cluster.job)
-        self._team = Team(cluster, Link(cluster, key, control.worker_timeout))
+        self._team = Team(cluster, Link(cluster, key, control.worker_timeout), key)
         stack.callback(self._team.close)
         if cluster.rank:
             self._notices.hide_progress()
         yield from self._team.assemble(control.startup_timeout, self._notices.inform)
 
     def _open(
-        self, job_class: type[Job], model: Any, cluster: Cluster | None, stack: contextlib.ExitStack
+        self,
+        job_class: type[Job],
+        model: Any,
+        backend: Backend,
+        cluster: Cluster | None,
+        stack: contextlib.ExitStack,
     ) -> Job:
         settings, notices = self._settings, self._notices
-        backend = backend_of(model)
         check_model(model, [job_class.kind, Kind.TEST] if settings.validation else [job_class.kind])
         program, engine = assemble(model, backend, settings, cluster, self._team, notices, stack)
         context = RunContext(program, engine, self._team, settings, notices, self._watcher.writing)

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.batches.leaves import show_shape
+from kerasfleet.cluster.data import Gather, check_first_batches
 from kerasfleet.errors import BatchError
 from kerasfleet.routines import Routine
 from kerasfleet.sources.stream import Stream
 
 
 class ClusterBatches:
-    """`gather` offers a value to all workers, and returns what each has offered."""
-
-    def __init__(self, gather: Callable[[Any], Routine[list[Any]]]) -> None:
+    def __init__(self, gather: Gather) -> None:
         self._gather = gather
         self._spare_rows: dict[Stream, Batch] = {}
+
+    def begin(self, stream: Stream, epoch: int, step: int, limit: int | None) -> Routine[None]:
+        """Call once a pass has begun. It is to run from `step` to before `limit`."""
+        if stream not in self._spare_rows:
+            yield from check_first_batches(stream, epoch, step, limit, self._gather)
 
     def fill(self, stream: Stream, batch: Batch | None, must_know: bool) -> Routine[Batch | None]:
         """The batch, or else a spare row, which this worker runs without its counting.

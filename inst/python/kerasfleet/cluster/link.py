@@ -26,13 +26,12 @@ Message = dict[str, Any]
 
 _TICK = 0.25  # between heartbeats
 _GREETING_SECONDS = 2.0
-_LOOPBACK = {"localhost", "127.0.0.1"}
 
 
 def listen(cluster: Cluster, port: int) -> socket.socket:
     """On loopback if that will do. A node's own name often resolves to it, so else on all."""
-    if cluster.hosts <= _LOOPBACK:
-        return socket.create_server(("127.0.0.1", port))
+    if cluster.is_on_one_machine:
+        return socket.create_server((cluster.host, port))
     if socket.has_dualstack_ipv6():
         return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
     return socket.create_server(("", port))

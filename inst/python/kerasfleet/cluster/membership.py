@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import zlib
 from collections import Counter
@@ -14,6 +15,7 @@ from kerasfleet.cluster.slurm_task import runs_alone
 from kerasfleet.errors import ArgumentError
 from kerasfleet.settings import decoded_environment
 
+LOOPBACK = "127.0.0.1"
 _SLURM_PORTS = range(20000, 32000)  # below those that Linux gives to outgoing connections
 
 
@@ -32,6 +34,16 @@ class Cluster:
     crowd: int = 1  # the most workers that divide the GPUs of any one node
     bound_to_same_card: bool = False
 
+    @property
+    def is_on_one_machine(self) -> bool:
+        return self.hosts == {LOOPBACK}
+
+    def on_loopback_if_possible(self) -> Cluster:
+        if len(self.hosts) > 1 and not all(map(_is_loopback, self.hosts)):
+            return self
+        address = LOOPBACK, self.address[1]
+        return replace(self, host=LOOPBACK, address=address, hosts=frozenset([LOOPBACK]))
+
     def shares_a_card(self, gpus: int) -> bool:
         """Whether any two workers do, if each node has as many `gpus` as this one."""
         return self.bound_to_same_card or self.crowd > gpus
@@ -44,14 +56,22 @@ class Cluster:
         return gpus[place * each : (place + 1) * each]
 
 
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def find_cluster(env: Mapping[str, str]) -> Cluster | None:
     source = "TF_CONFIG" if env.get("TF_CONFIG") else "Slurm's environment"
     try:
         if env.get("TF_CONFIG"):
-            return _from_tf_config(env)
-        if int(env.get("SLURM_STEP_NUM_TASKS") or 1) <= 1 or runs_alone(env):
-            return None
-        return _from_slurm(env)
+            cluster = _from_tf_config(env)
+        else:
+            is_alone = int(env.get("SLURM_STEP_NUM_TASKS") or 1) <= 1 or runs_alone(env)
+            cluster = None if is_alone else _from_slurm(env)
+        return cluster and cluster.on_loopback_if_possible()
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ArgumentError(
             f"{source} does not describe a cluster with this worker in it: {error}",

@@ -52,9 +52,12 @@ class Alarmed(Stop):
 
 
 class Team:
-    def __init__(self, cluster: Cluster | None = None, link: Link | None = None) -> None:
+    def __init__(
+        self, cluster: Cluster | None = None, link: Link | None = None, key: bytes = b""
+    ) -> None:
         self.rank, self.size = (cluster.rank, cluster.size) if cluster else (0, 1)
         self.link = link
+        self.key = key  # the secret of the job
         self.generation = 0  # of the trainers
         self.alarm: Alarm | None = None  # the first
         self.whole = link is None  # whether all have arrived, and none has gone

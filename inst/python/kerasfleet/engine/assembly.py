@@ -44,6 +44,8 @@ def assemble(
     berth = stack.enter_context(fleet.berth(settings.temporary_folder))
     if backend.exact_shapes:  # Each shape is compiled, which a restart should not repeat.
         start = replace(start, cache_folder=berth.cache_folder())
+    if cluster is not None and team.size > 1:
+        start = backend.secured(start, team.key, cluster.address[0], start.cache_folder)
     session, feed = replace(session, start=start), berth.feed
     recovery = place(session, settings, berth, notices, cluster, team.size > 1)
     watchdog = Watchdog(control.step_timeout, control.startup_timeout)

@@ -80,6 +80,8 @@ def place(
     cards = tuple(visible[number] for number in numbers)
     start = replace(start, devices=cards or devices, rank=cluster.rank if cluster and joined else 0)
     env = _without_proxies(settings.env) if joined else settings.env
+    if not (joined and cluster and not cluster.is_on_one_machine):
+        env = {"NCCL_SOCKET_IFNAME": "lo", **env}  # NCCL listens even for the GPUs of one process.
     return Recovery(berth.launch, start, env, control.max_restarts, remedies)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.names import Naming
 from kerasfleet.cluster.agreement import insist_on_same, settings_facts
+from kerasfleet.cluster.data import insist_on_same_arrays
 from kerasfleet.errors import ArgumentError, BatchError, ModelError
 from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
@@ -88,6 +89,7 @@ class Job:
         insist_on_same(models, ModelError, "models")
         self.callbacks.join(needs, first=team.rank == 0)
         for stream in self.streams:
+            yield from insist_on_same_arrays(stream, team.gather)
             if stream.source.divisible:
                 stream.source.divide(team.rank, team.size)
 

@@ -76,6 +76,8 @@ class Passes:
         limit = stream.steps if stream.steps_given or self._cluster is None else None
         self._current = this
         yield from stream.begin(this.epoch)
+        if self._cluster is not None:
+            yield from self._cluster.begin(stream, this.epoch, this.step, limit)
         while limit is None or this.step < limit:
             most = yield from engine.make_room(this.kind)
             most = most if limit is None else min(most, limit - this.step)
@@ -119,8 +121,6 @@ class Passes:
                 batch = program.as_taken(this.kind, batch)
         except BatchError as error:
             raise this.stream.about_latest(error, batch.count) from error.__cause__
-        if rows and program.awaits_check(traced):
-            self._check(traced, batch.first())
         guard = program.loss_key() if guarded else None
         entry: Entry | None
         if self._cluster is None:
@@ -161,12 +161,6 @@ class Passes:
         if not first:
             self.tracing_seconds += time.monotonic() - began
         return traced
-
-    def _check(self, traced: Traced, batch: Batch) -> None:
-        began = time.monotonic()
-        without_pending_calls(lambda: self._program.check(traced, batch))
-        if self._engine.has_run_a_step:
-            self.tracing_seconds += time.monotonic() - began
 
     def _show_progress(self) -> None:
         this = self._current

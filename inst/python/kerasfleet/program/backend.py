@@ -67,7 +67,10 @@ class Traced:
 
 @dataclass(frozen=True)
 class Draft:
-    """A trace that has succeeded. `export` makes it the step of a given number."""
+    """A trace that has succeeded. `export` makes it the step of a given number.
+
+    That raises an `UnsplittableError` if the step is for several replicas, and must not be.
+    """
 
     export: Callable[[int], Traced]
     saw_open_length: bool = False  # whether the user's code looked at an open axis, but the first
@@ -83,11 +86,6 @@ class Tracer(Protocol):
     def trace(self, kind: Kind, signature: Signature) -> Draft:
         """Raises a FleetError to refuse the model, or else whatever the model's code raises."""
 
-    def awaits_check(self, traced: Traced) -> bool:
-        """Whether the step has yet to be compared with one device's, on a real batch."""
-
-    def check(self, traced: Traced, batch: Batch) -> None: ...
-
 
 class Backend(Protocol):
     """Made from a model and its dialect. It first checks the private APIs that it will need."""
@@ -96,9 +94,17 @@ class Backend(Protocol):
     exact_shapes: bool  # whether a step takes one shape only: that of all workers' rows together
     narrows: bool  # whether it cuts 64-bit numbers to 32 bits
     builds_first: bool  # whether Keras builds the model before it calls any callback
+    can_keep_to_loopback: bool  # whether the trainers of one machine can listen there alone
+    open_port_risk: str  # what a stranger can do at a trainer's port
     variables: Variables
 
     def devices(self) -> SessionDevices: ...
+
+    def secured(self, start: Start, key: bytes, host: str, folder: str) -> Start:
+        """Has a cluster's trainers prove to each other that they know `key`, where they can.
+
+        The first one is at `host`. Files for that go into a private `folder`.
+        """
 
     def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
         """One for the model as it now is. It adds the variables of its steps to `state`."""

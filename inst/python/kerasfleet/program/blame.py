@@ -17,8 +17,6 @@ from kerasfleet.errors import BatchError, FleetError, ModelError
 from kerasfleet.program.nesting import leaves
 from kerasfleet.protocol import Kind, TensorType
 
-FIXED_ROWS_HINT = "Use `devices = 1`, or leave the batch's size open in `batch_shape` and the code."
-
 
 def blame(
     model: Any,

@@ -97,13 +97,6 @@ class Program:
         """Holds from the next `forget_steps` on."""
         self._target = replace(self._target, several_replicas=False)
 
-    def awaits_check(self, traced: Traced) -> bool:
-        return self._attempts.tracer.awaits_check(traced)
-
-    def check(self, traced: Traced, batch: Batch) -> None:
-        """Warns if the replicas' step does not agree with an unsplit one on these rows."""
-        self._attempts.tracer.check(traced, batch.made())
-
     def logs(self, reading: Reading, at_end: bool = False) -> dict[str, Any]:
         """A step's logs, from the metrics' state in the session and the step's outputs."""
         if reading.step is None:

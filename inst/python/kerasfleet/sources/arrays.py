@@ -12,6 +12,7 @@ import numpy as np
 
 from kerasfleet.batches.batch import Batch, most_in_a_bundle
 from kerasfleet.checkpoint.record import Cursor
+from kerasfleet.feed.chunks import split_rows
 from kerasfleet.feed.reorder import in_column_order, in_row_order
 from kerasfleet.requests import Wait
 from kerasfleet.routines import Routine
@@ -48,7 +49,8 @@ class AllRows:
 class Arrays(Indexed):
     """The user's arrays, or some of their rows.
 
-    As under fit(), `steps` without a `batch_size` divides the rows into that many batches.
+    As under fit(), `steps` without a `batch_size` divides the rows into that many batches. A
+    cluster has the batches that one machine would, and each worker takes its *share* of each.
     """
 
     unit = "rows"
@@ -67,6 +69,7 @@ class Arrays(Indexed):
         self._for_shuffling: Batch | None = None
         self._size_given = data.batch_size
         self._steps = data.steps
+        self._sharer, self._sharers = 0, 1
         self._reader = reader
         self.allocate = allocate
         self.is_plain_data = not reader.preprocesses
@@ -81,13 +84,12 @@ class Arrays(Indexed):
 
     def keep_rows(self, rows: range) -> None:
         self._rows = rows
-        from_steps = self._steps and -(-len(rows) // (self._steps * self.workers))
+        from_steps = self._steps and -(-len(rows) // self._steps)
         self.width = self._size_given or from_steps or _BATCH_SIZE
         self.length = -(-len(rows) // self.width)
 
     def divide(self, rank: int, workers: int) -> None:
-        super().divide(rank, workers)
-        self.keep_rows(self._rows)
+        self._sharer, self._sharers = rank, workers
 
     def begin(self, epoch: int) -> Routine[None]:
         if (whole := self.all_rows.batch()) is not self.whole:
@@ -97,27 +99,39 @@ class Arrays(Indexed):
     @property
     def fixed_rows(self) -> int | None:
         is_fixed = not (self.size % self.width or self._reader.preprocesses)
-        return self.width if is_fixed else None
+        return (len(self._share(self.width)) or 1) if is_fixed else None
 
     def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
-        place, per_step = self.locate(epoch, step), self.width * self.workers
-        full_batches = (self.size - place.offset - self.width) // per_step + 1
+        place, share = self.locate(epoch, step), self._share(self.width)
+        full_batches = (self.size - place.offset) // self.width
         count = min(most, full_batches, self._most_in_a_bundle(place))
-        if count < 2:
+        if count < 2 or not share:
             return (yield from self.draw(epoch, step, number))
-        if self.workers == 1:
-            places: slice | Array = slice(place.offset, place.offset + count * per_step)
+        if len(share) == self.width:
+            places: slice | Array = slice(place.offset, place.offset + count * self.width)
         else:
-            starts = place.offset + per_step * np.arange(count)
-            places = np.add.outer(starts, np.arange(self.width)).ravel()
+            starts = place.offset + self.width * np.arange(count)
+            places = np.add.outer(starts, np.arange(share.start, share.stop)).ravel()
         return (yield from self._take(place, places, count))
 
-    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
-        places = slice(place.offset, min(place.offset + self.width, self.size))
-        return (yield from self._reader.from_rows((yield from self._take(place, places)), number))
+    def batch(self, place: Cursor, number: int) -> Routine[Batch | None]:
+        """None if the batch has too few rows for this worker to get any."""
+        start, rows = place.offset, min(self.width, self.size - place.offset)
+        if self._reader.preprocesses:  # That may pad or mix rows, so it gets the whole batch.
+            given = yield from self._take(place, slice(start, start + rows))
+            whole = yield from self._reader.from_rows(given, number)
+            share = self._share(whole.rows)
+            return whole.take(slice(share.start, share.stop)) if share else None
+        if not (share := self._share(rows)):
+            return None
+        return (yield from self._take(place, slice(start + share.start, start + share.stop)))
 
     def close(self) -> None:
         del self.all_rows, self.whole, self._for_shuffling  # R's memory is freed on R's thread.
+
+    def _share(self, rows: int) -> range:
+        start, _, own = split_rows(rows, self._sharers)[self._sharer]
+        return range(start, start + own)
 
     def _most_in_a_bundle(self, place: Cursor) -> int:
         if self._reader.preprocesses:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.identity import Fingerprint
@@ -24,16 +25,21 @@ _REORDERED = 1 << 22  # values, above which reading against the order in memory 
 def fingerprint(source: Source) -> Routine[Fingerprint | None]:
     if not isinstance(source, Arrays):
         return None
+    arrays = source.whole.adapted().arrays
+    shapes = ", ".join(show_shape((source.size, *array.shape[1:])) for array in arrays)
+    return Fingerprint(f"arrays of shape {shapes}", (yield from checksum_of(source.whole)))
+
+
+def checksum_of(batch: Batch) -> Routine[str]:
     # In the form that the model declares, a vector equals a matrix of one column.
-    whole, checksum, yielded_at = source.whole.adapted(), 0, time.monotonic()
-    for array, type_ in zip(whole.arrays, whole.types, strict=True):
+    batch, checksum, yielded_at = batch.adapted(), 0, time.monotonic()
+    for array, type_ in zip(batch.arrays, batch.types, strict=True):
         for piece in _pieces(array, type_.dtype):
             checksum = zlib.crc32(piece, checksum)
             if time.monotonic() > yielded_at + SLICE:
                 yield Wait()
                 yielded_at = time.monotonic()
-    shapes = ", ".join(show_shape((source.size, *array.shape[1:])) for array in whole.arrays)
-    return Fingerprint(f"arrays of shape {shapes}", f"{checksum:08x}")
+    return f"{checksum:08x}"
 
 
 def _pieces(array: Array | SparseRows, dtype: str) -> Iterator[bytes]:

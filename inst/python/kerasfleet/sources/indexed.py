@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -98,7 +99,7 @@ class Indexed(Source):
             place = Cursor(self.unit, 0, start.epoch, self._shuffle)
         return start, place
 
-    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
+    def batch(self, place: Cursor, number: int) -> Routine[Batch | None]:
         raise NotImplementedError
 
     def order(self, size: int, epoch: int) -> Array:
@@ -121,6 +122,15 @@ class RIndexed(Indexed):
 
     def describe(self) -> str:
         return f"a batch_source() of {self.length}"
+
+    def sample(self, place: Cursor) -> Routine[Batch | None]:
+        """A batch before any preprocessing, to compare sources by. No step is to train on it."""
+        index = place.offset + 1
+        request = index, place.epoch + 1, self.seed, 1, index
+        raw = yield Draw(self._source, self._reader.name, 1, *request)
+        with contextlib.suppress(BatchError):  # The draw for its step will say what is wrong.
+            return None if raw is None else self._reader.unprocessed(raw)
+        return None
 
     def batch(self, place: Cursor, number: int) -> Routine[Batch]:
         index, epoch, last = place.offset, place.epoch, self.length

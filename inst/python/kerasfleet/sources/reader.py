@@ -65,6 +65,11 @@ class Reader:
     def from_r(self, raw: Any, number: int) -> Routine[Batch]:
         return (yield from self._from_parts(self._r_parts(mark_within_r(raw)), number))
 
+    def unprocessed(self, raw: Any) -> Batch:
+        """As `from_r`, without the model's `preprocess_samples`."""
+        parts = self._r_parts(mark_within_r(raw))
+        return self._preprocessor.check(parts) if self._preprocessor else self._conform(parts)
+
     def bundle_from_r(self, first: Batch, waiting: deque[Any], most: int) -> Batch:
         """Joins the batch that was just read with those at the front of `waiting` that are like it.
 

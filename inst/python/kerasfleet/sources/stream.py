@@ -22,7 +22,7 @@ class Source:
     divisible = False  # whether workers that have the same source can each take their part
     is_indexed = False  # whether drawing a batch does not use it up
     is_plain_data = False  # whether drawing a batch runs none of the user's code
-    rank, workers = 0, 1  # this worker's place, if the source is divided
+    rank, workers = 0, 1  # this worker's place, if the workers take turns at the batches
     resumed: Position | None = None
     seed = 0
     first_epoch = 0
@@ -104,7 +104,7 @@ class Stream:
         self._steps_this_epoch: int | None = None
         self._in_mid_pass = False
         self._class_weight = class_weight
-        self._peeked: list[Batch | None] = []  # what `peek` has drawn, for the next `draw`
+        self._ahead: list[Batch | None] = []  # drawn early, and kept for `draw`
 
     @property
     def steps(self) -> int | None:
@@ -122,32 +122,41 @@ class Stream:
             self._steps_this_epoch = None
 
     def begin(self, epoch: int) -> Routine[None]:
-        if not self._peeked:
+        if not self._ahead:
             yield from self._guarded(self.source.begin(epoch))
 
     def peek(self, epoch: int, step: int) -> Routine[Batch | None]:
         """The first batch, before its pass has begun. The pass will still get it."""
         yield from self.begin(epoch)
+        if not self.source.is_indexed:
+            return (yield from self.look_ahead(epoch, step, 0))
         batch = yield from self.draw(epoch, step)
-        if self.source.is_indexed:
-            self.drawn, self._in_mid_pass = 0, False
-        else:
-            # The source may fill the same arrays again, as a callback may have it do.
-            self._peeked = [batch and replace(batch, arrays=tuple(map(np.copy, batch.arrays)))]
+        self.drawn, self._in_mid_pass = 0, False
         return batch
+
+    def look_ahead(self, epoch: int, step: int, distance: int) -> Routine[Batch | None]:
+        """The batch so many after the next one, which is for `step`. `draw` will still get it."""
+        while len(self._ahead) <= distance and all(self._ahead):
+            batch = yield from self._from_source(epoch, step + len(self._ahead), 1)
+            # The source may fill the same arrays again, as a callback may have it do.
+            self._ahead.append(batch and replace(batch, arrays=tuple(map(np.copy, batch.arrays))))
+        return self._ahead[min(distance, len(self._ahead) - 1)]
 
     def end(self) -> Routine[None]:
         yield from self._guarded(self.source.end())
 
     def close(self) -> None:
         self.drawn += self.source.waiting
-        self._peeked.clear()  # R's memory is freed here, on R's thread.
+        self._ahead.clear()  # R's memory is freed here, on R's thread.
         self.source.close()
 
     def draw(self, epoch: int, step: int, most: int = 1) -> Routine[Batch | None]:
         """The next batch, or a bundle of up to `most`."""
-        if self._peeked:
-            return self._peeked.pop()
+        if self._ahead:
+            return self._ahead.pop(0)
+        return (yield from self._from_source(epoch, step, most))
+
+    def _from_source(self, epoch: int, step: int, most: int) -> Routine[Batch | None]:
         try:
             bundle = self.source.draw_bundle(epoch, step, self.drawn + 1, most)
             batch = yield from self._guarded(bundle)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from kerasfleet.backends.jax import private
+from kerasfleet.backends.jax.credentials import credentials_for
 from kerasfleet.backends.jax.platforms import local_devices, on_host
 from kerasfleet.backends.jax.tracer import Tracer
 from kerasfleet.errors import ModelError
@@ -45,11 +48,13 @@ class SessionVariables:
 class Session:
     title = "JAX"
     exact_shapes = builds_first = True
+    open_port_risk = "read or change the gradients, or stop the fit, with no password"
 
     def __init__(self, model: Any, dialect: Keras3) -> None:
         self.variables = SessionVariables()
         self._model = model
         self._dialect = dialect
+        self.can_keep_to_loopback = private.can_choose_gloo_host()
         self.narrows = jax.dtypes.canonicalize_dtype(np.int64) != np.int64
         if (distribution := dialect.keras.distribution.distribution()) is not None:
             raise ModelError(
@@ -79,6 +84,9 @@ class Session:
             present=lambda: present,
             determinism=contextlib.nullcontext,  # It is an option of each compilation.
         )
+
+    def secured(self, start: Start, key: bytes, host: str, folder: str) -> Start:
+        return replace(start, credentials=credentials_for(key, host, folder))
 
     def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
         return Tracer(self._model, self._dialect, state, target, notices)

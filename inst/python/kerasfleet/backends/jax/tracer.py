@@ -84,12 +84,6 @@ class Tracer:
             code = self._exported(step, specs).serialize()
         return Draft(partial(self._traced, kind, signature, variables, notes, bytes(code)))
 
-    def awaits_check(self, traced: Traced) -> bool:
-        return False
-
-    def check(self, traced: Traced, batch: Batch) -> None:
-        """No step awaits one, since each is one device's own."""
-
     def build(self, kind: Kind, signature: Signature | None) -> None:
         """Makes the variables as Keras's own methods do, but in the host's memory."""
         model, keras = self._model, self._dialect.keras

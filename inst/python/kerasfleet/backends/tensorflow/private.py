@@ -27,7 +27,23 @@ _IN_MODULES = {
     "eager.context": ["context", "global_seed"],
     "framework.auto_control_deps_utils": ["READ_ONLY_RESOURCE_INPUTS_ATTR"],
     "framework.config": ["disable_op_determinism", "is_op_determinism_enabled"],
+    "framework.ops": ["_gradient_registry", "get_gradient_function"],
     "ops.nn_ops": ["config"],
+}
+# The functions that record one random operation each. All of tf.random calls them.
+_NOISE = {
+    "ops.gen_random_ops": """random_standard_normal random_uniform random_uniform_int
+        truncated_normal""",
+    "ops.gen_stateless_random_ops": "stateless_multinomial stateless_random_binomial",
+    "ops.gen_stateless_random_ops_v2": """stateless_random_gamma_v3 stateless_random_normal_v2
+        stateless_random_uniform_int_v2 stateless_random_uniform_v2
+        stateless_truncated_normal_v2""",
+}
+# The attributes in which an operation keeps the graphs that it runs.
+_GRAPHS = {
+    "Case": ["_branch_graphs"],
+    "If": ["_true_graph", "_false_graph"],
+    "While": ["_cond_graph", "_body_graph"],
 }
 
 _require = functools.partial(require, library="TensorFlow")
@@ -48,7 +64,8 @@ def check(mirrored_copies: list[Any]) -> None:
     _require(_module("ops.nn_ops").config, "is_op_determinism_enabled")
     for name in ("add_function_def", "remove_function"):
         _require(_module("eager.context").context(), name)
-    for name in ("_distribution_strategy_stack", "_variable_creator_stack"):
+    _require(_module("framework.ops")._gradient_registry, "_registry")
+    for name in ("_distribution_strategy_stack", "_variable_creator_stack", "_get_function"):
         _require(tf.compat.v1.get_default_graph(), name)
     _require(tf.function(lambda: None), "_attributes")
     watched_variables(_require(tf.__internal__, "FuncGraph")("probe"))
@@ -98,6 +115,51 @@ def remove_function(name: str) -> None:
 def has_other_implementations(function: Any) -> bool:
     """Whether TensorFlow may swap a tf.function for another: cuDNN, for Keras 2's LSTM and GRU."""
     return "api_implements" in _require(function, "_attributes")
+
+
+def noise_functions() -> list[tuple[Any, str]]:
+    """A module and a name for each. A step that draws through any other is not split."""
+    pairs = ((_module(module), name) for module, names in _NOISE.items() for name in names.split())
+    return [(module, name) for module, name in pairs if hasattr(module, name)]
+
+
+def inner_graphs(op: Any) -> list[Any]:
+    """A loop's condition and body, the branches of a choice, or a called function.
+
+    There are none where they cannot be had.
+    """
+    if op.type.endswith("PartitionedCall"):
+        function = op.graph._get_function(op.get_attr("f").name)
+        graphs = [getattr(function, "cached_graph", None)]
+    elif names := _GRAPHS.get(op.type.removeprefix("Stateless")):
+        graphs = tf.nest.flatten([getattr(op, name, None) for name in names])
+    else:
+        return []
+    return [] if None in graphs else graphs
+
+
+def custom_gradient_of(op: Any) -> str | None:
+    """The name under which tf.custom_gradient() has registered an operation's gradient."""
+    if op.type != "IdentityN" or "_gradient_op_type" not in op.node_def.attr:
+        return None
+    name: str = op.get_attr("_gradient_op_type").decode()
+    return name if name.startswith("CustomGradient") else None
+
+
+def gradient_function(op: Any) -> Any:
+    return _module("framework.ops").get_gradient_function(op)
+
+
+def forget_custom_gradients(graph: Any) -> None:
+    """TensorFlow would keep each for good, and with it the whole graph.
+
+    Those of called functions stay, since another step may call these too.
+    """
+    for op in graph.get_operations():
+        if name := custom_gradient_of(op):
+            _module("framework.ops")._gradient_registry._registry.pop(name, None)
+        for inner in () if op.type.endswith("PartitionedCall") else inner_graphs(op):
+            forget_custom_gradients(inner)
 
 
 def watched_variables(graph: Any) -> Any:

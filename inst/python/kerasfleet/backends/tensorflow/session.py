@@ -25,6 +25,8 @@ from kerasfleet.values import Array
 class Session:
     title = "TensorFlow"
     exact_shapes = narrows = False
+    can_keep_to_loopback = False  # Its server ignores the address that it is given.
+    open_port_risk = "run any code as you, with no password"
 
     def __init__(self, model: Any, dialect: Keras3) -> None:
         self.variables = SessionVariables(dialect)
@@ -60,6 +62,9 @@ class Session:
             present=lambda: list(map(_short_name, tf.config.list_logical_devices())),
             determinism=_determinism(),
         )
+
+    def secured(self, start: Start, key: bytes, host: str, folder: str) -> Start:
+        return start
 
     def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
         return Tracer(self._model, self._dialect, state, target, notices)

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.platforms import local_devices
 from kerasfleet.backends.running import MissingGpuError
 from kerasfleet.protocol import Start
@@ -44,9 +45,10 @@ def _configure(start: Start, kind: str, numbers: list[int]) -> None:
 
 
 def _join_cluster(start: Start) -> None:
-    host, _, port = start.peers[0].rpartition(":")
-    is_loopback = {peer.rpartition(":")[0] for peer in start.peers} <= {"localhost", "127.0.0.1"}
-    address = f"127.0.0.1:{port}" if is_loopback else f"{host}:{port}"
+    address, host = start.peers[0], start.peers[0].rpartition(":")[0]
+    is_loopback = all(peer.startswith("127.0.0.1:") for peer in start.peers)
+    if is_loopback and private.can_choose_gloo_host():
+        private.choose_gloo_host(host)
     jax.config.update("jax_enable_preemption_service", False)  # Signals are the session's.
     jax.distributed.initialize(
         coordinator_address=address,
@@ -56,4 +58,5 @@ def _join_cluster(start: Start) -> None:
         cluster_detection_method="deactivate",
         initialization_timeout=_LONG_SECONDS,
         heartbeat_timeout_seconds=_LONG_SECONDS,
+        **dict(start.credentials),
     )

@@ -19,6 +19,7 @@ class Group:
 
     rows: Any  # of the batch that count on this replica; 0 if it only runs a spare row
     total: Any  # rows on all replicas
+    start: Any  # rows on the replicas before this one; 0 for a spare row
     replica: Any
     size: Any
     key: Any

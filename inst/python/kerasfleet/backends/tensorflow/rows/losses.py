@@ -10,8 +10,18 @@ import tensorflow as tf
 
 from kerasfleet.backends.tensorflow.graph.combining import scaled
 from kerasfleet.backends.tensorflow.graph.patching import hooked
-from kerasfleet.backends.tensorflow.rows.analysis import Analysis, has_rows
-from kerasfleet.backends.tensorflow.rows.joins import COUNT, MEAN, ROWS, SAME, SUM, UNKNOWN, Join
+from kerasfleet.backends.tensorflow.rows.gathering import Gatherer
+from kerasfleet.backends.tensorflow.rows.joins import (
+    MEAN,
+    SAME,
+    SUM,
+    Join,
+    Rows,
+    either,
+    is_batch,
+    is_sum,
+    is_total,
+)
 from kerasfleet.backends.tensorflow.rows.splitting import Splitting
 from kerasfleet.patching import Depth
 from kerasfleet.program.dialects import Keras3
@@ -19,14 +29,14 @@ from kerasfleet.program.keras_private import MASK_TAG
 
 
 class Losses:
-    """The methods `call`, `add` and `in_compiled` are hooks."""
+    """The methods `call`, `add`, `added` and `in_compiled` are hooks."""
 
-    def __init__(self, splitting: Splitting, dialect: Keras3, step_reduction: str) -> None:
+    def __init__(self, splitting: Splitting, gatherer: Gatherer, dialect: Keras3) -> None:
         self.seen = False
         self._splitting = splitting
+        self._gatherer = gatherer
         self._combiner = splitting.combiner
         self._dialect = dialect
-        self._unknown_join: Join = SUM if step_reduction == "sum" else MEAN
         self._compiled = Depth()
         self._numbers = itertools.count()
 
@@ -36,101 +46,113 @@ class Losses:
 
     def call(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
         splitting, plan = self._splitting, self._splitting.plan
-        if splitting.in_function or tf.executing_eagerly():
+        if splitting.in_function or not splitting.in_step:
             return original(loss, *args, **kwargs)
         if self._dialect.is_container(loss):
             with splitting.in_compiled_loss:
                 return original(loss, *args, **kwargs)
-        number, name = next(self._numbers), f"the loss `{loss.name}`"
-        proof = splitting.enter(name, (args, kwargs))
-        with splitting.in_function:
+        number = next(self._numbers)
+        with splitting.function(f"The loss `{loss.name}`", (args, kwargs)):
             if number in plan.whole_losses - plan.unsendable_losses:
-                return self._on_whole_batch(number, partial(original, loss), args, kwargs)
-            value, join = self._on_own_rows(proof, original, loss, *args, **kwargs)
-        if join is UNKNOWN:
+                self._gatherer.forget()
+                value = self._gatherer.call_on_whole_batch(partial(original, loss), args, kwargs)
+                if splitting.is_local(value):
+                    plan.unsendable_losses.add(number)
+            else:
+                value = self._on_own_rows(original, loss, *args, **kwargs)
+            join = splitting.joins.join(value) if tf.is_symbolic_tensor(value) else SAME
+        if not (isinstance(join, Rows) or is_total(join)):
             if splitting.at_top_level:
                 plan.whole_losses.add(number)
-            join = self._guess(value)
-            splitting.claim(name.capitalize(), value, join, about_reduction=True)
-        if join in (SUM, COUNT) and not self._compiled:
-            return splitting.assume(value, join)  # The step may go on to divide it by its rows.
+            join = splitting.join_of(value)
+        if tf.is_symbolic_tensor(value):
+            splitting.assume(value, join)
+        if isinstance(join, Rows) or (is_sum(join) and not self._compiled):
+            return value  # The step may go on to divide a sum by its rows.
         return self._in_usual_form(value, join)
 
     def add(self, original: Any, layer: Any, losses: Any, **kwargs: Any) -> Any:
+        """For `add_loss`. Each total becomes a mean, so that Keras can add them up."""
+        splitting = self._splitting
+
         def convert(value: Any) -> Any:
-            if self._splitting.on_whole_batch or not self._combiner.is_local(value):
+            if not (splitting.in_step and splitting.is_local(value)):
                 return value
-            if has_rows(value) and not self._dialect.sums_added_losses:
-                return value
-            join = self._guess(value)
-            part = f"The loss that layer `{layer.name}` adds"
-            self._splitting.claim(part, value, join, about_reduction=True)
-            if self._is_exact() and join != ROWS:
-                return self._splitting.assume(self._splitting.gatherer.total(value, join), SAME)
-            # Keras sums it if it has rows. What it comes to is then an average, like the rest.
-            return self._splitting.assume(self._combiner.as_mean(value, join), MEAN)
+            return value if isinstance(splitting.join_of(value), Rows) else self._as_mean(value)
 
         self.seen = True
         return original(layer, tf.nest.map_structure(convert, losses), **kwargs)
 
-    def _guess(self, value: Any) -> Join:
-        join = self._combiner.guesses.join(value)
-        return join if join in (ROWS, SAME, MEAN, SUM, COUNT) else self._unknown_join
+    def added(self, original: Any, layer: Any) -> list[Any]:
+        """For the property `losses`, which has what was added, and the penalties of weights."""
+        losses, splitting = list(original(layer)), self._splitting
+        if not splitting.in_step:
+            return losses
+        if self._compiled and self._dialect.sums_added_losses:
+            losses = [self._as_mean(tf.reduce_sum(x)) if self._has_rows(x) else x for x in losses]
+        if self._combiner.sums:  # Each replica would otherwise add the whole of each.
+            return [x if self._has_rows(x) else scaled(x, self._combiner.share) for x in losses]
+        return losses
+
+    def _has_rows(self, value: Any) -> bool:
+        return self._splitting.is_local(value) and isinstance(self._splitting.join_of(value), Rows)
 
     def _is_exact(self) -> bool:
         return self._splitting.plan.exact_losses and self._splitting.at_top_level
 
-    def _on_whole_batch(self, number: int, loss: Any, args: Any, kwargs: Any) -> Any:
-        splitting = self._splitting
-        splitting.gatherer.forget()
-        value = splitting.call_on_whole_batch(loss, args, kwargs)
-        if self._combiner.is_local(value):
-            splitting.plan.unsendable_losses.add(number)
-        if value.shape.rank and has_rows(value):
-            return splitting.assume(splitting.gatherer.own_rows(value), ROWS)
-        return self._in_usual_form(value, SAME)
+    def _as_mean(self, total: Any) -> Any:
+        if self._is_exact():
+            return self._gatherer.total(total)
+        return self._splitting.as_mean(total, self._splitting.join_of(total))
 
-    def _on_own_rows(
-        self, proof: Analysis, original: Any, loss: Any, *args: Any, **kwargs: Any
-    ) -> tuple[Any, Join]:
-        """The loss, and its join if that can be proven."""
-        unreduced = []
+    def _on_own_rows(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+        splitting, unreduced = self._splitting, []
 
         def note(call: Any, *args: Any, **kwargs: Any) -> Any:
             unreduced.append(call(*args, **kwargs))
             if type(loss) is getattr(self._dialect.keras.losses, "CTC", None):
-                proof.assume(unreduced[-1], ROWS)  # It is, but its loops hide that.
+                first, *others = map(splitting.joins.join, args[1:3])
+                if is_batch(first) and others == [first]:  # Its loops hide that it goes by rows.
+                    splitting.assume(unreduced[-1], first)
             return unreduced[-1]
 
         with hooked(loss, "call", note):
             value = original(loss, *args, **kwargs)
-        if (join := proof.join(value)) in (ROWS, SAME, MEAN, SUM, COUNT):
-            return value, join
-        reduces_as_usual = type(loss).__call__ is self._dialect.keras.losses.Loss.__call__
+        join = splitting.joins.join
         if (
-            reduces_as_usual
-            and self._splitting.at_top_level
+            splitting.is_local(value)
+            and not (isinstance(join(value), Rows) or is_total(join(value)))
+            and type(loss).__call__ is self._dialect.keras.losses.Loss.__call__
+            and splitting.at_top_level
             and tf.is_symbolic_tensor(unreduced[0])
-            and proof.join(unreduced[0]) == ROWS
+            and isinstance(join(unreduced[0]), Rows)
             and (divisor := _divisor(loss, unreduced[0], *args, **kwargs)) is not None
-            and proof.join(divisor) == SUM
+            and join(divisor) is SUM
+            and _weighs_by_rows(splitting, unreduced[0], *args, **kwargs)
         ):
             own = tf.stop_gradient(divisor) * self._combiner.active
             part = tf.math.divide_no_nan(own, self._combiner.collectives.sum(own[None])[0])
-            return self._combiner.as_mean(scaled(value, part), SUM), MEAN
-        return value, UNKNOWN
+            return splitting.as_mean(scaled(value, part), SUM)
+        return value
 
     def _in_usual_form(self, value: Any, join: Join) -> Any:
         """As a mean or a sum, like the step's other losses, so that they can be added."""
-        splitting, combiner = self._splitting, self._combiner
-        if join == ROWS:
-            return splitting.assume(value, ROWS)
         self.seen = True
         if self._is_exact() and join is not SAME:
-            value, join = splitting.gatherer.total(value, join), SAME
-        if combiner.sums:
-            return splitting.assume(scaled(value, combiner.weight_for(join)), SUM)
-        return splitting.assume(combiner.as_mean(value, join), SAME if join is SAME else MEAN)
+            value, join = self._gatherer.total(value), SAME
+        if self._combiner.sums:
+            return self._splitting.assume(scaled(value, self._combiner.weight_for(join)), SUM)
+        return value if join is MEAN else self._splitting.as_mean(value, join)
+
+
+def _weighs_by_rows(
+    splitting: Splitting, unreduced: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> bool:
+    """Whether the weights, if there are any, are proven to go with the rows of a loss."""
+    if not tf.is_symbolic_tensor(sample_weight):
+        return sample_weight is None
+    weights, values = map(splitting.joins.join, (sample_weight, unreduced))
+    return isinstance(either(weights, values), Rows) or (weights, sample_weight.shape) == (SAME, ())
 
 
 def _divisor(loss: Any, unreduced: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:

@@ -16,8 +16,8 @@ from typing import Any
 import tensorflow as tf
 
 from kerasfleet.backends.tensorflow.graph import queries
-from kerasfleet.backends.tensorflow.rows.analysis import Analysis
-from kerasfleet.backends.tensorflow.rows.joins import MEAN, SAME, SUM, implies
+from kerasfleet.backends.tensorflow.rows.gathering import Gatherer
+from kerasfleet.backends.tensorflow.rows.joins import SAME, SUM, is_sum, is_total
 from kerasfleet.backends.tensorflow.rows.splitting import Splitting
 from kerasfleet.backends.tensorflow.variables import captured_variables, is_summed
 from kerasfleet.program.dialects import Keras3
@@ -43,7 +43,7 @@ class _Access:
 @contextlib.contextmanager
 def _recording() -> Iterator[_Access]:
     graph, access = tf.compat.v1.get_default_graph(), _Access()
-    before = len(graph.get_operations())
+    before = graph.version
     yield access
     variables = captured_variables(graph)
     for op in graph.get_operations()[before:]:
@@ -54,29 +54,30 @@ def _recording() -> Iterator[_Access]:
 class Metrics:
     """The methods `update`, `update_mean` and `result` are hooks."""
 
-    def __init__(self, splitting: Splitting, dialect: Keras3) -> None:
-        self.inexact: list[str] = []  # the names of those that will differ from one device's
+    def __init__(self, splitting: Splitting, gatherer: Gatherer, dialect: Keras3) -> None:
         self._splitting = splitting
+        self._gatherer = gatherer
         self._combiner = splitting.combiner
         self._dialect = dialect
         self._results: list[tuple[Any, list[Any], list[Any]]] = []
+        self._before: dict[int, Any] = {}  # the value of a variable before the step, by its id()
 
     def update(self, original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
         splitting, plan = self._splitting, self._splitting.plan
-        if splitting.in_function or tf.executing_eagerly() or self._dialect.is_container(metric):
+        if splitting.in_function or not splitting.in_step or self._dialect.is_container(metric):
             return original(metric, *args, **kwargs)
         if type(metric) is self._dialect.keras.metrics.Mean:
             original = partial(self.update_mean, original)
-        proof = splitting.enter(f"the metric `{metric.name}`", (args, kwargs))
         can_gather = splitting.at_top_level and id(metric) not in plan.unsendable_metrics
-        with splitting.in_function:
+        with splitting.function(f"The metric `{metric.name}`", (args, kwargs)):
             if can_gather and id(metric) in plan.whole_metrics:
                 return self._on_whole_batch(partial(original, metric), metric, args, kwargs)
+            self._note_values_before(plan.used_results.get(id(metric), []))
             with _recording() as access:
                 result = original(metric, *args, **kwargs)
-        if not self._adds_up(access, proof):
-            self.inexact.append(metric.name)
-            if can_gather:
+            if self._adds_up(access):
+                self._settle(access)
+            elif can_gather:
                 plan.whole_metrics[id(metric)] = access.summed
         return result
 
@@ -84,18 +85,18 @@ class Metrics:
         self, original: Any, metric: Any, values: Any, sample_weight: Any = None
     ) -> Any:
         """A single value stands for the replica's rows, so it counts as much as they do."""
-        combiner, splitting = self._combiner, self._splitting
+        splitting = self._splitting
+        if splitting.on_whole_batch or not splitting.in_step:
+            return original(metric, values, sample_weight)
         if splitting.in_compiled_loss and sample_weight is None:
             sample_weight, splitting.logs_output_losses = splitting.loss_log_weight, True
-        is_single = getattr(values, "shape", ()) == ()
-        if is_single and not self._splitting.on_whole_batch and not tf.executing_eagerly():
-            if combiner.is_local(values) and values.dtype.is_floating:
-                mean = combiner.as_mean(values, combiner.join_of(values))
-                combiner.guesses.assume(mean, MEAN)  # so that it is converted only once
-                values = mean
-            if not combiner.is_local(sample_weight):
+        if getattr(values, "shape", ()) == ():
+            is_number = splitting.is_local(values) and values.dtype.is_floating
+            if is_number and is_total(join := splitting.joins.join(values)):
+                values = splitting.as_mean(values, join)
+            if not splitting.is_local(sample_weight):
                 weight = tf.cast(1 if sample_weight is None else sample_weight, metric.dtype)
-                sample_weight = weight * tf.cast(combiner.share, metric.dtype)
+                sample_weight = weight * tf.cast(self._combiner.share, metric.dtype)
         return original(metric, values, sample_weight)
 
     def result(self, original: Any, metric: Any) -> Any:
@@ -104,12 +105,13 @@ class Metrics:
         if splitting.in_function or not splitting.at_top_level:
             return original(metric)
         variables = splitting.plan.used_results.get(id(metric), [])
-        own = [tf.identity(variable) for variable in variables]
-        self._sum_state(variables)
         with splitting.in_function, _recording() as access:
+            own = [tf.identity(variable) for variable in variables]
+            self._sum_state(variables)
             result = original(metric)
-        for variable, value in zip(variables, own, strict=True):
-            variable.assign(value)
+            for variable, value in zip(variables, own, strict=True):
+                variable.assign(value)
+        self._settle(access)
         self._results.append((metric, tf.nest.flatten(result), access.summed))
         return result
 
@@ -119,32 +121,49 @@ class Metrics:
             if any(tensor.consumers() for tensor in filter(tf.is_symbolic_tensor, results)):
                 self._splitting.plan.used_results[id(metric)] = variables
 
-    def _adds_up(self, access: _Access, proof: Analysis) -> bool:
+    def _settle(self, access: _Access) -> None:
+        self._splitting.settled.update(op for op, _, _ in access.uses)
+
+    def _note_values_before(self, variables: list[Any]) -> None:
+        if variables and self._splitting.at_top_level:
+            with _recording() as access:
+                for variable in variables:
+                    self._before.setdefault(id(variable), tf.identity(variable))
+            self._settle(access)
+
+    def _adds_up(self, access: _Access) -> bool:
         gathered = self._splitting.plan.gathered_variables()
-        for _, handle, variable in access.uses:
-            proof.assume(handle, SUM if is_summed(variable) else SAME)
-        return all(
-            op.type in _ASSIGNMENTS
-            and id(variable) not in gathered
-            and implies(proof.join(op.inputs[1]), SUM if is_summed(variable) else SAME)
-            for op, variable in access.writes
-        )
+        parts = [(handle, SUM) for _, handle, variable in access.uses if is_summed(variable)]
+        proof = self._splitting.joins.supposing(parts)
+
+        def is_right(op: Any, variable: Any) -> bool:
+            if op.type not in _ASSIGNMENTS or id(variable) in gathered:
+                return False
+            join = proof.join(op.inputs[1])
+            return is_sum(join) if is_summed(variable) else join is SAME
+
+        return all(is_right(op, variable) for op, variable in access.writes)
 
     def _on_whole_batch(self, update: Any, metric: Any, args: Any, kwargs: Any) -> Any:
         splitting = self._splitting
         variables = splitting.plan.whole_metrics[id(metric)]
-        self._sum_state(variables)
         with _recording() as access:
-            result = splitting.call_on_whole_batch(update, args, kwargs)
-        if any(self._combiner.locality.is_local(op) for op, _ in access.writes):
+            self._sum_state(variables)
+            with _recording() as own:
+                result = self._gatherer.call_on_whole_batch(update, args, kwargs)
+            for variable in variables:
+                value = tf.identity(variable)
+                is_first = self._combiner.group.replica < 1
+                variable.assign(tf.where(is_first, value, tf.zeros_like(value)))
+        self._settle(access)
+        if any(splitting.is_local(tensor) for op, _ in own.writes for tensor in op.inputs):
             splitting.plan.unsendable_metrics.add(id(metric))
-        for variable in variables:
-            value = tf.identity(variable)
-            is_first = self._combiner.group.replica < 1
-            variable.assign(tf.where(is_first, value, tf.zeros_like(value)))
         return result
 
     def _sum_state(self, variables: list[Any]) -> None:
-        totals = self._combiner.collectives.sum_all([tf.cast(v, tf.float64) for v in variables])
+        """What a spare row has added to a variable in this step is left out."""
+        has_rows = self._combiner.group.rows > 0
+        parts = [tf.where(has_rows, v, self._before.get(id(v), v)) for v in variables]
+        totals = self._combiner.collectives.sum_all([tf.cast(part, tf.float64) for part in parts])
         for variable, total in zip(variables, totals, strict=True):
             variable.assign(tf.cast(total, variable.dtype))

@@ -2,21 +2,35 @@
 
 A loss or a metric is first traced on the replica's own rows. Unless its graph proves that
 right, it is put in the `Plan`, and the step is traced again to give it the whole batch.
-What is neither proven nor given the whole batch leaves a `Claim`, which `check.py` tests.
+What is neither proven nor given the whole batch leaves a doubt, and the step is not split.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.backends.tensorflow.graph.combining import Combiner
-from kerasfleet.backends.tensorflow.rows.analysis import Analysis, has_rows
-from kerasfleet.backends.tensorflow.rows.gathering import Gatherer
-from kerasfleet.backends.tensorflow.rows.joins import ROWS, SAME, Join, implies
+from kerasfleet.backends.tensorflow.graph.collectives import Group
+from kerasfleet.backends.tensorflow.graph.combining import Combiner, scaled
+from kerasfleet.backends.tensorflow.rows.analysis import Analysis
+from kerasfleet.backends.tensorflow.rows.doubts import Doubts
+from kerasfleet.backends.tensorflow.rows.joins import (
+    MEAN,
+    ROWS,
+    SAME,
+    SUM,
+    UNKNOWN,
+    Count,
+    Join,
+    Rows,
+    Unknown,
+    is_batch,
+    is_total,
+)
 from kerasfleet.patching import Depth
 from kerasfleet.program.keras_private import TENSOR_TAGS
 
@@ -39,10 +53,6 @@ class Plan:
         """The `id()` of each that is updated from the whole batch."""
         return {id(variable) for each in self.whole_metrics.values() for variable in each}
 
-    def pooled_variables(self) -> set[int]:
-        """The `id()` of each that holds the sum of all replicas' copies while a result is read."""
-        return {id(variable) for each in self.used_results.values() for variable in each}
-
     @property
     def size(self) -> int:
         losses = len(self.whole_losses) + len(self.unsendable_losses) + self.exact_losses
@@ -50,71 +60,93 @@ class Plan:
         return losses + metrics
 
 
-@dataclass(frozen=True)
-class Claim:
-    """That `tensors` have a `join`. `part` is what to blame if they have not.
-
-    One that is not `decisive` only serves to find the first part that goes wrong.
-    """
-
-    part: str
-    tensors: tuple[Any, ...]
-    join: Join
-    decisive: bool = True
-    proven: bool = False
-    is_gradient: bool = False
-    about_reduction: bool = False  # whether `step_reduction` bears on it
-
-
 class Splitting:
-    def __init__(self, combiner: Combiner, plan: Plan) -> None:
-        self.combiner = combiner
+    """`step_reduction` is the user's. The step `is_custom` unless it is Keras's own."""
+
+    def __init__(
+        self, group: Group, batch: Sequence[Any], plan: Plan, step_reduction: str, is_custom: bool
+    ) -> None:
         self.plan = plan
-        self.gatherer = Gatherer(combiner)
-        self.proofs = Analysis(combiner.known)
-        self.claims: list[Claim] = []
+        self.has_word = step_reduction != "auto"  # whether the user vouches for the step
+        self.guess: Join = SUM if step_reduction == "sum" else MEAN
+        self.combiner = Combiner(group, sums=is_custom and self.guess is SUM)
+        self.joins = Analysis(guesses=self.has_word)
+        self.doubts = Doubts()
+        self.settled: set[Any] = set()  # operations whose effects a hook has made one device's
         self.in_function = Depth()  # of a loss or a metric
         self.on_whole_batch = Depth()
         self.in_compiled_loss = Depth()  # Keras's holder of the losses of all outputs
         self.loss_log_weight: Any = None  # of this batch, in the logged loss of each output
         self.logs_output_losses = False
-        self._graph = tf.compat.v1.get_default_graph()
+        self.graph = tf.compat.v1.get_default_graph()
+        for tensor in (group.rows, group.start, group.replica):
+            self.assume(tensor, UNKNOWN)
+        self.assume(self.combiner.active, SAME)  # Only totals and rows are multiplied by it.
+        self.assume(self.combiner.share, Count())
+        for array in batch:
+            self.assume(array, ROWS)
 
     @property
     def at_top_level(self) -> bool:
         """Whether the code is outside control flow, so that every replica is sure to run it."""
-        return bool(tf.compat.v1.get_default_graph() is self._graph)
+        return bool(tf.compat.v1.get_default_graph() is self.graph)
+
+    @property
+    def in_step(self) -> bool:
+        """Whether the code is recorded for this step alone, unlike that of a tf.function."""
+        graph = tf.compat.v1.get_default_graph()
+        while graph is not self.graph and getattr(graph, "is_control_flow_graph", False):
+            graph = graph.outer_graph
+        return graph is self.graph and not tf.executing_eagerly()
 
     def assume(self, tensor: Any, join: Join) -> Any:
-        """For a tensor that has this join by construction, if the earlier claims hold."""
-        self.proofs.assume(tensor, join)
-        self.combiner.guesses.assume(tensor, join)
-        return tensor
+        """For a tensor that has this join by construction, if no doubt is left."""
+        return self.joins.assume(tensor, join)
 
-    def proves(self, tensor: Any, join: Join) -> bool:
-        return implies(self.proofs.join(tensor), join)
+    def is_local(self, value: Any) -> bool:
+        """Whether this is a tensor that may differ between replicas."""
+        value = value.values if isinstance(value, tf.IndexedSlices) else value
+        return bool(tf.is_symbolic_tensor(value)) and self.joins.join(value) is not SAME
 
-    def claim(self, part: str, tensor: Any, join: Join, **details: bool) -> None:
-        if tensor.graph is self._graph:
-            proven = self.proves(tensor, join)
-            self.claims.append(Claim(part, (tensor,), join, proven=proven, **details))
+    def join_of(self, tensor: Any) -> Join:
+        """The join of a tensor that must have rows or be a total. It may be a guess."""
+        join = self.joins.join(tensor) if tf.is_symbolic_tensor(tensor) else SAME
+        if isinstance(join, Rows) or is_total(join):
+            return join
+        self.doubts.add_unproven(self.joins.explained(tensor))
+        return self.guess
 
-    def enter(self, name: str, arguments: Any) -> Analysis:
-        """Claims that a function's arguments are what they seem. Returns a proof from there."""
-        known = list(self.combiner.known)
-        for tensor in filter(self.combiner.is_local, _tensors(arguments)):
-            join = ROWS if has_rows(tensor) else self.combiner.join_of(tensor)
-            known.append((tensor, join))
-            self.claim(f"What the step gives to {name}", tensor, join, about_reduction=join != ROWS)
-        return Analysis(known)
+    def require_batch(self, tensor: Any) -> None:
+        if not is_batch(self.joins.join(tensor)):
+            self.doubts.add_unproven(self.joins.explained(tensor))
 
-    def call_on_whole_batch(self, function: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = tf.nest.map_structure(self.gatherer.whole, (args, kwargs))
-        for tensor in _tensors((args, kwargs)):
-            if not self.combiner.is_local(tensor):
-                self.assume(tensor, SAME)
-        with self.on_whole_batch:
-            return function(*args, **kwargs)
+    def totals(self, tensors: Sequence[Any]) -> list[Any]:
+        """One device's value of each of these sums or means over rows. Gradients flow back."""
+        joins = list(map(self.join_of, tensors))
+        for tensor in (t for t, join in zip(tensors, joins, strict=True) if not is_total(join)):
+            self.doubts.add_unproven(self.joins.explained(tensor))
+        weighted = map(scaled, tensors, map(self.combiner.weight_for, joins))
+        return [self.assume(total, SAME) for total in self.combiner.sum(list(weighted))]
+
+    def as_mean(self, value: Any, join: Join) -> Any:
+        """For a total: the value whose weighted average over the replicas is one device's."""
+        if join is SAME:
+            return value
+        mean = tf.identity(value) if join is MEAN else self.combiner.sum_as_mean(value)
+        return self.assume(mean, MEAN)
+
+    @contextlib.contextmanager
+    def function(self, name: str, arguments: Any) -> Iterator[None]:
+        """For a loss or a metric. Nothing in it is guessed, since it can have the whole batch."""
+        for tensor in _tensors(arguments):
+            if isinstance(self.joins.join(tensor), Unknown) and self.has_word:
+                self.assume(tensor, self.join_of(tensor))
+        outside, self.joins = self.joins, self.joins.supposing(guesses=False)
+        try:
+            with self.in_function, self.doubts.part(name):
+                yield
+        finally:
+            self.joins = outside
 
 
 def _tensors(arguments: Any) -> Iterator[Any]:
@@ -122,5 +154,3 @@ def _tensors(arguments: Any) -> Iterator[Any]:
     for tensor in filter(tf.is_symbolic_tensor, tf.nest.flatten(arguments)):
         yield tensor
         yield from _tensors([getattr(tensor, tag, None) for tag in TENSOR_TAGS])
-        if tensor.op.type in ("Softmax", "Sigmoid"):
-            yield tensor.op.inputs[0]

@@ -14,11 +14,13 @@ from kerasfleet.protocol import Cell, TensorType
 from kerasfleet.values import Array, aligned_empty
 
 
-def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int) -> Any:
+def chunk_dataset(
+    chunks: ChunkQueue, types: Sequence[TensorType], replicas: int, rank: int = 0
+) -> Any:
     """An element is a chunk's schedule, and then its arrays, with the batches joined by rows.
 
-    The schedule has four numbers for each batch and replica: where its rows start and stop,
-    how many of them count, and how many rows the batch has on all workers.
+    The schedule has five numbers for each batch and replica: where its rows start and stop, and
+    then the `rows`, `total` and `start` of its `Group`. This is worker number `rank`.
     """
 
     def next_chunk(_index: Array) -> list[Array]:
@@ -28,8 +30,9 @@ def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int
         for run in runs:
             parts, total = split_rows(run.rows, replicas), sum(run.all_rows)
             offsets = offset + run.rows * np.arange(run.batches)
-            first = [(start, stop, own, total) for start, stop, own in parts]
-            schedule.append(first + np.multiply.outer(offsets, [[1, 1, 0, 0]]))
+            before = sum(run.all_rows[:rank])
+            first = [(a, b, own, total, before + a if own else 0) for a, b, own in parts]
+            schedule.append(first + np.multiply.outer(offsets, [[1, 1, 0, 0, 0]]))
             offset += run.rows * run.batches
         # TensorFlow may write into what it is given. So it is given copies.
         arrays = [
@@ -43,7 +46,7 @@ def chunk_dataset(chunks: ChunkQueue, types: Sequence[TensorType], replicas: int
         # Chunk `index` is fetched once, and in order. Were this stateful in TensorFlow's eyes,
         # op determinism would turn the prefetching off.
         schedule, *arrays = tf.numpy_function(next_chunk, [index], dtypes, stateful=False)
-        schedule.set_shape((None, replicas, 4))
+        schedule.set_shape((None, replicas, 5))
         for array, type_ in zip(arrays, types, strict=True):
             array.set_shape((None, *type_.shape[1:]))  # A chunk has more rows than a batch.
         return (schedule, *arrays)

@@ -42,7 +42,9 @@ class ReplicatedStep:
         variables = (captured for captured in step.captures if isinstance(captured, Variable))
         self._per_row = [v.key for v in variables if v.per_row and v.key in step.writes]
         with tf.device(_HOST):
-            self._chunks = iter(chunk_dataset(queue, step.batch, len(replicas.devices)))
+            self._chunks = iter(
+                chunk_dataset(queue, step.batch, len(replicas.devices), replicas.rank)
+            )
         xla = step.xla.under(deterministic_on_gpu=strict)
         self._predicts = step.kind is Kind.PREDICT
         # Collectives in a loop are matched by its counter, so all workers need the same chunks.
@@ -92,7 +94,7 @@ class ReplicatedStep:
 
         def body(*arrays: Any) -> list[Any]:
             rows = tf.shape(arrays[0])[0]
-            return self._libraries[0].call(self._inputs(0, rows, rows, arrays))
+            return self._libraries[0].call(self._inputs(0, [rows, rows, tf.constant(0)], arrays))
 
         specs = [tf.TensorSpec(type_.shape, type_.dtype) for type_ in self._step.batch]
         compiled = XlaStep(body, specs, optional=xla is Xla.AUTO)
@@ -107,10 +109,11 @@ class ReplicatedStep:
 
         return call
 
-    def _inputs(self, replica: int, rows: Any, total: Any, arrays: Iterable[Any]) -> list[Any]:
+    def _inputs(self, replica: int, share: list[Any], arrays: Iterable[Any]) -> list[Any]:
+        """`share` has the `rows`, `total` and `start` of the replica's `Group`."""
         place = self._replicas.first + replica, self._replicas.total, self._group_key
         captures = [copies[replica] for copies in self._captures]
-        return [rows, total, *map(tf.constant, place), *arrays, *captures]
+        return [*share, *map(tf.constant, place), *arrays, *captures]
 
     def _predict_batches(self) -> tuple[Any, list[list[Any]]]:
         """Returns each output's rows, as `PackedRows` has them."""
@@ -152,8 +155,8 @@ class ReplicatedStep:
     def _on_replicas(self, schedule: Any, arrays: list[Any]) -> list[list[Any]]:
         inputs = []
         for replica, part in enumerate(tf.unstack(schedule)):
-            start, stop, rows, total = tf.unstack(part)
-            inputs.append(self._inputs(replica, rows, total, (a[start:stop] for a in arrays)))
+            start, stop, *share = tf.unstack(part)
+            inputs.append(self._inputs(replica, share, (a[start:stop] for a in arrays)))
         outputs: list[list[Any]] = [[] for _ in inputs]
 
         def on_replica(replica: int) -> None:

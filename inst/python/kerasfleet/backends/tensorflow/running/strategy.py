@@ -31,6 +31,7 @@ class Strategy:
 
     def __init__(self, start: Start) -> None:
         self.in_cluster = bool(start.peers)
+        self.rank = start.rank
         self.first = start.rank * len(start.devices)
         self.total = max(1, len(start.peers)) * len(start.devices)
         if self.in_cluster:

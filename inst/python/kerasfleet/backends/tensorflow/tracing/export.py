@@ -10,7 +10,6 @@ The step's inputs are the fields of `Group`, the batch's arrays, and then its ca
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,20 +26,10 @@ from kerasfleet.protocol import Constant, Kind, Step, Table, TensorType, Variabl
 from kerasfleet.values import Role
 
 
-@dataclass(frozen=True)
-class Export:
-    """A step, and what was seen in its graph that a user may need to hear of."""
-
-    step: Step
-    op_types: frozenset[str]
-    local_state: tuple[str, ...]  # variables that each replica updates from its own rows
-    odd_metrics: tuple[str, ...]  # metric variables that are not running sums
-
-
 def export(
     trace: Trace, number: int, kind: Kind, signature: Signature, state: State, statistics: set[str]
-) -> Export:
-    """`statistics` are the keys of the variables of plain batch normalisation."""
+) -> Step:
+    """`statistics` are the keys of the moving statistics that each replica keeps for itself."""
     call, graph_def = _as_single_call(trace.function)
     if calls := queries.python_calls(graph_def):
         raise ModelError(
@@ -53,12 +42,10 @@ def export(
     by_handle = {id(first_copy(variable).handle): variable for variable in variables}
     read_only = private.read_only_inputs(call)
     captures: list[Variable | Table | Constant] = []
-    writes, local_state, odd_metrics = set(), [], []
+    writes = set()
     splitting = trace.replicas.splitting if trace.replicas else None
     gathered = splitting.plan.gathered_variables() if splitting else set()
-    for index, (outside, inside) in enumerate(
-        graph.captures, len(graph.inputs) - len(graph.captures)
-    ):
+    for index, (outside, _) in enumerate(graph.captures, len(graph.inputs) - len(graph.captures)):
         variable = by_handle.get(id(outside))
         if variable is None:
             is_table = outside.dtype == tf.resource
@@ -68,15 +55,6 @@ def export(
         if index not in read_only:
             writes.add(key)
         summed = state.roles[key] is Role.SUMMED
-        # Keras's own step writes no local value into weights, and looking is slow.
-        if key in writes and splitting and (trace.custom or not _is_trained(key, variable)):
-            local = splitting.combiner.locality.local_writes(inside)
-            pooled = id(variable) in gathered | splitting.plan.pooled_variables()
-            if summed and not pooled and not all(map(queries.accumulates, local)):
-                odd_metrics.append(_name(variable))
-            elif local and not summed and key not in statistics:
-                state.set_role(key, Role.AVERAGED)
-                local_state.append(_name(variable))
         type_ = TensorType(variable.dtype.name, tuple(variable.shape))
         per_row = (summed and id(variable) not in gathered) or key in statistics
         captures.append(Variable(key, type_, state.roles[key], per_row))
@@ -86,7 +64,7 @@ def export(
             "The step changes a lookup table, and such changes cannot be kept.",
             "Fill the table before the fit, as adapt() does.",
         )
-    step = Step(
+    return Step(
         number,
         kind,
         graph_def.SerializeToString(),
@@ -95,17 +73,8 @@ def export(
         frozenset(writes),
         splitting.combiner.collectives.plan if splitting else "",
         entry=call.get_attr("f").name,
-        raw_random=bool(queries.raw_random_ops(op_types)),
+        raw_random=tuple(queries.raw_random_ops(op_types)),
     )
-    return Export(step, op_types, tuple(local_state), tuple(odd_metrics))
-
-
-def _is_trained(key: str, variable: Any) -> bool:
-    return bool(variable.trainable) or key.startswith("optimizer/")
-
-
-def _name(variable: Any) -> str:
-    return str(variable.name).removesuffix(":0")
 
 
 def _as_single_call(function: Any) -> tuple[Any, Any]:

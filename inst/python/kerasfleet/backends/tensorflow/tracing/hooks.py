@@ -5,25 +5,26 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.backends.tensorflow.graph.combining import Combiner, scaled
+from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph.patching import hooked, hooked_on_instances
-from kerasfleet.backends.tensorflow.rows.analysis import has_rows
-from kerasfleet.backends.tensorflow.rows.joins import ROWS, SAME
+from kerasfleet.backends.tensorflow.rows.effects import Effects
+from kerasfleet.backends.tensorflow.rows.gathering import Gatherer
+from kerasfleet.backends.tensorflow.rows.gradients import Gradients
 from kerasfleet.backends.tensorflow.rows.losses import Losses
 from kerasfleet.backends.tensorflow.rows.metrics import Metrics
-from kerasfleet.backends.tensorflow.rows.normalisation import Normalisation, Statistics
-from kerasfleet.backends.tensorflow.rows.splitting import Claim, Splitting
+from kerasfleet.backends.tensorflow.rows.noise import Noise
+from kerasfleet.backends.tensorflow.rows.normalisation import Normalisation
+from kerasfleet.backends.tensorflow.rows.row_wise import RowWise
+from kerasfleet.backends.tensorflow.rows.splitting import Splitting
 from kerasfleet.backends.tensorflow.tracing.scopes import ModelScope
-from kerasfleet.errors import ModelError
 from kerasfleet.patching import Depth, definers, replaced
 from kerasfleet.program.dialects import Keras3, Method
 from kerasfleet.program.keras_private import MOMENTS
-
-_SEED_STRIDE = 1_000_003
 
 Hook = Callable[..., Any]
 
@@ -34,7 +35,6 @@ class Notes:
     results: list[tuple[Any, Any, str | None]] = field(default_factory=list)  # tensor, metric, key
     classes: set[int] = field(default_factory=set)  # of each output whose targets are labels
     stale: bool = False  # A loss scaler was built only now, so its first scale is a constant.
-    refusal: ModelError | None = None  # kept here, since Keras rewrites errors in passing
 
 
 class Hooks:
@@ -107,22 +107,28 @@ class ReplicaHooks(Hooks):
         dialect: Keras3,
         scope: ModelScope,
         splitting: Splitting,
-        step_reduction: str,
-        statistics: Statistics,
+        sync_batch_norm: bool,
     ) -> None:
         super().__init__(model, dialect, scope)
+        gatherer = Gatherer(splitting)
         self.splitting = splitting
-        self.losses = Losses(splitting, dialect, step_reduction)
-        self.metrics = Metrics(splitting, dialect)
-        self.normalisation = Normalisation(dialect, statistics, self._combiner_for)
-        self._differentiating = Depth()
-        self._claimed: set[Any] = set()
+        self.losses = Losses(splitting, gatherer, dialect)
+        self.metrics = Metrics(splitting, gatherer, dialect)
+        self._normalisation = Normalisation(splitting, dialect, sync_batch_norm)
+        self._gradients = Gradients(splitting)
+        self._noise = Noise(splitting)
+        self._row_wise = RowWise(splitting, dialect.keras)
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        sums = self.splitting.combiner.sums
-        with super().installed(), self._sharing_penalties() if sums else contextlib.nullcontext():
+        layer = self._dialect.keras.layers.Layer
+        losses = property(partial(self.losses.added, layer.losses.fget))
+        with super().installed(), replaced(layer, "losses", losses):
             yield
+
+    def examine_effects(self) -> None:
+        """Call once the step has been traced."""
+        Effects(self.splitting, self._gradients.were_taken).examine()
 
     def _method_hooks(self) -> list[tuple[list[Method], Hook]]:
         dialect, keras = self._dialect, self._dialect.keras
@@ -133,102 +139,38 @@ class ReplicaHooks(Hooks):
             ([(keras.layers.Layer, "add_loss")], self.losses.add),
             (dialect.compiled_methods(self._model), self.losses.in_compiled),
             ([(keras.metrics.Mean, "update_state")], self.metrics.update_mean),
-            ([(keras.layers.BatchNormalization, MOMENTS)], self.normalisation.moments),
-            (fused, self.normalisation.fused),
+            ([(keras.layers.BatchNormalization, MOMENTS)], self._normalisation.moments),
+            (fused, self._normalisation.fused),
             ([(keras.layers.Layer, "__call__")], self._layer),
-            ([(tf.GradientTape, "gradient")], self._gradient),
+            ([(tf.GradientTape, "gradient")], self._gradients.of_tape),
+            ([(tf, "gradients")], self._gradients.of_graph),
+            ([(tf, "recompute_grad")], self._gradients.recomputing),
+            ([(tf, "map_fn"), (tf, "vectorized_map")], self._row_wise.mapped),
+            *(
+                ([method], partial(self._draw, getattr(*method)))
+                for method in private.noise_functions()
+            ),
             *super()._method_hooks(),
         ]
 
     def _metric_hooks(self) -> dict[str, Hook]:
         return {**super()._metric_hooks(), "update_state": self.metrics.update}
 
-    def _combiner_for(self, what: str) -> Combiner:
-        """Replicas might take different branches, and would then wait for each other for ever."""
-        if not self.splitting.at_top_level:
-            self.notes.refusal = ModelError(
-                f"The step has {what} inside control flow, where replicas cannot work together.",
-                "Move it out of the condition or loop, or use `devices = 1`.",
-            )
-            raise self.notes.refusal
-        return self.splitting.combiner
-
-    def _gradient(
-        self, original: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Sums gradients as they are made, so that all later code sees those of one device."""
-        variables, combiner = tf.nest.flatten(sources), self.splitting.combiner
-        if (
-            self._differentiating
-            or self.splitting.on_whole_batch
-            or args
-            or kwargs.get("output_gradients") is not None
-            or not self.splitting.at_top_level
-            or not all(isinstance(self._dialect.storage(v), tf.Variable) for v in variables)
-        ):
-            with self._differentiating:
-                return original(tape, target, sources, *args, **kwargs)
-        targets = [tf.convert_to_tensor(t) for t in tf.nest.flatten(target)]
-        with self._differentiating:
-            grads = combiner.backward(
-                targets,
-                lambda weights: original(
-                    tape, target, sources, **{**kwargs, "output_gradients": weights}
-                ),
-            )
-        summed = combiner.sum_gradients(tf.nest.flatten(grads), variables)
-        self._claim_gradients(
-            summed, all(self.splitting.proves(t, combiner.join_of(t)) for t in targets)
-        )
-        return tf.nest.pack_sequence_as(grads, summed)
+    def _draw(self, function: Any, _original: Any, _module: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._gradients.being_taken:  # No proof follows a backward pass.
+            return function(*args, **kwargs)
+        return self._noise.draw(function, *args, **kwargs)
 
     def _before_apply(self, optimizer: Any, grads: list[Any], variables: list[Any]) -> list[Any]:
         super()._before_apply(optimizer, grads, variables)
-        whole = self._combiner_for("an optimizer's `apply`").complete_gradients(grads, variables)
-        self._claim_gradients([a for a, b in zip(whole, grads, strict=True) if a is not b], False)
-        return whole
-
-    def _claim_gradients(self, grads: list[Any], proven: bool) -> None:
-        if grads := [grad for grad in grads if grad is not None]:
-            details = {"proven": proven, "is_gradient": True, "about_reduction": True}
-            self.splitting.claims.append(Claim("The gradient", tuple(grads), SAME, **details))
-        for grad in filter(tf.is_symbolic_tensor, grads):
-            self.splitting.assume(grad, SAME)
+        return self._gradients.completed(grads, variables)
 
     def _layer(self, original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Leaves a claim on each side of a layer, so that the check can name it."""
-        splitting = self.splitting
-        if splitting.in_function or not splitting.at_top_level:
-            return original(layer, *args, **kwargs)
-        self._claim_rows(f"The code before layer `{layer.name}`", (args, kwargs))
-        outputs = original(layer, *args, **kwargs)
-        if isinstance(layer, self._dialect.keras.layers.BatchNormalization) and args:
-            splitting.proofs.assume(outputs, splitting.proofs.join(args[0]))
-        is_model = layer is self._model
-        self._claim_rows("The model's own code" if is_model else f"Layer `{layer.name}`", outputs)
+        name = "The model's own code" if layer is self._model else f"Layer `{layer.name}`"
+        with self.splitting.doubts.part(name):
+            outputs = original(layer, *args, **kwargs)
+            self._row_wise.note_layer(layer, args, outputs)
         return outputs
-
-    def _claim_rows(self, part: str, values: Any) -> None:
-        for tensor in filter(tf.is_symbolic_tensor, tf.nest.flatten(values)):
-            is_new = tensor.ref() not in self._claimed
-            if is_new and has_rows(tensor) and self.splitting.combiner.is_local(tensor):
-                self._claimed.add(tensor.ref())
-                self.splitting.claim(part, tensor, ROWS, decisive=False)
-
-    def _sharing_penalties(self) -> contextlib.AbstractContextManager[None]:
-        """In a step that sums, each replica would add the whole of every regulariser."""
-        layer, share = self._dialect.keras.layers.Layer, self.splitting.combiner.share
-        losses = layer.losses.fget
-        shared = property(lambda self: [scaled(loss, share) for loss in losses(self)])
-        return replaced(layer, "losses", shared)
-
-    def _next_seed(self, original: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
-        """The generator's state stays the same on all replicas; what it yields does not."""
-        seed = super()._next_seed(original, generator, *args, **kwargs)
-        if tf.executing_eagerly() or self.splitting.on_whole_batch:
-            return seed
-        replica = self.splitting.combiner.group.replica
-        return seed + tf.cast(tf.stack([replica * _SEED_STRIDE, 0]), seed.dtype)
 
     def _result(self, original: Any, metric: Any) -> Any:
         return super()._result(lambda _: self.metrics.result(original, metric), metric)

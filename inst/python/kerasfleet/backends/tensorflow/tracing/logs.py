@@ -28,9 +28,7 @@ def log_outputs(
         value = tf.cast(value, tf.float32)
         value = value if value.shape.is_fully_defined() else tf.reduce_mean(value)
         if splitting is not None:
-            join = splitting.combiner.join_of(value)
-            splitting.claim(f"The log `{name}`", value, join, about_reduction=True)
-            value = scaled(value, splitting.combiner.weight_for(join))
+            value = scaled(value, splitting.combiner.weight_for(splitting.join_of(value)))
         by_name[name] = len(outputs)
         outputs.append(value)
     return outputs, LogSources(by_name, set(logs))

@@ -19,6 +19,8 @@ from kerasfleet.backends.tensorflow.graph import queries
 from kerasfleet.patching import replaced
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "kerasfleet")
+# Given an open length, this layer of Keras 3.15 takes the number of rows for it.
+_NEEDS_LENGTH = ".time_distributed"
 
 
 class ShapeWatch:
@@ -35,23 +37,26 @@ class ShapeWatch:
 
         def shape(tensor: Any) -> Any:
             own = original(tensor)
-            if not (_is_asked_by_user() and own.rank):
+            asker = _asking_module()
+            is_user = asker == collector.__name__ or asker.partition(".")[0] not in _LIBRARIES
+            if not (own.rank and (is_user or asker.endswith(_NEEDS_LENGTH))):
                 return own
             rows, *lengths = own
-            self.saw_open_rows |= rows is None
             self.saw_open_length |= None in lengths
+            if not is_user:
+                return own
+            self.saw_open_rows |= rows is None
             return tf.TensorShape([self.rows, *lengths]) if self._tells and rows is None else own
 
         return replaced(tensor_class, "shape", property(shape))
 
 
-def _is_asked_by_user() -> bool:
+def _asking_module() -> str:
     """R's code shows as the frame that has called R."""
     frame: Any = inspect.currentframe()
     frame = frame.f_back.f_back
     frame = frame.f_back if frame.f_code.co_name == "get_shape" else frame
-    module = frame.f_globals.get("__name__", "")
-    return bool(module == collector.__name__ or module.partition(".")[0] not in _LIBRARIES)
+    return str(frame.f_globals.get("__name__", ""))
 
 
 def operations_of(function: Any) -> Counter[object]:

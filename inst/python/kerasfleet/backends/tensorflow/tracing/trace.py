@@ -11,10 +11,7 @@ import tensorflow as tf
 
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph.collectives import Group
-from kerasfleet.backends.tensorflow.graph.combining import Combiner
 from kerasfleet.backends.tensorflow.graph.patching import hooked
-from kerasfleet.backends.tensorflow.rows.joins import ROWS
-from kerasfleet.backends.tensorflow.rows.normalisation import Statistics
 from kerasfleet.backends.tensorflow.rows.splitting import Plan, Splitting
 from kerasfleet.backends.tensorflow.tracing.hooks import Hooks, Notes, ReplicaHooks
 from kerasfleet.backends.tensorflow.tracing.logs import log_outputs
@@ -48,14 +45,15 @@ class Trace:
     prediction: Any = None  # the structure of what predict_step returns
     custom: bool = False
 
-    @property
-    def normalises_by_replica(self) -> bool:
-        return self.replicas is not None and self.replicas.normalisation.uses_own_rows
+    def refuse_if_unproven(self) -> None:
+        """Raises an `UnsplittableError` unless the replicas may share the step."""
+        splitting = self.replicas.splitting if self.replicas else None
+        if splitting and (error := splitting.doubts.first(splitting.has_word)):
+            raise error
 
 
 class Tracing:
-    def __init__(self, model: Any, dialect: Keras3, target: Target, statistics: Statistics) -> None:
-        self._statistics = statistics
+    def __init__(self, model: Any, dialect: Keras3, target: Target) -> None:
         self._model = model
         self._dialect = dialect
         self._target = target
@@ -68,14 +66,7 @@ class Tracing:
         try:
             return self._until_settled(kind, signature, watch, inline=self._target.several_replicas)
         except tf.errors.OperatorNotAllowedInGraphError:
-            trace = self._until_settled(kind, signature, watch, inline=False)
-        replicas = trace.replicas
-        if kind is Kind.TRAIN and replicas and not replicas.splitting.combiner.collectives.used:
-            raise ModelError(
-                "The step updates the weights inside a tf_function(), out of the replicas' reach.",
-                "Take tf_function() off that code: the whole step is compiled anyway.",
-            )
-        return trace
+            return self._until_settled(kind, signature, watch, inline=False)
 
     def _until_settled(
         self, kind: Kind, signature: Signature, watch: ShapeWatch, inline: bool
@@ -108,34 +99,38 @@ class Tracing:
             hooks = trace.replicas or Hooks(self._model, self._dialect, self._scope)
             trace.notes = hooks.notes
             watching = watch.watching(type(batch[0]))
-            with self._scope.tracing(), hooks.installed(), self._settings(inline), watching:
-                step = getattr(self._model, f"{kind.value}_step")
-                result = step(pack(signature.structure, batch))
-            if kind is Kind.PREDICT:
-                return self._predictions(trace, result)
-            if trace.replicas is None:
-                outputs, trace.logs = log_outputs(result, trace.notes.results, None)
-                return outputs
-            splitting = trace.replicas.splitting
-            trace.replicas.metrics.note_used_results()
-            outputs, trace.logs = log_outputs(result, trace.notes.results, splitting)
-            combiner = splitting.combiner
-            plan.exact_losses |= (
-                trace.replicas.losses.seen and combiner.has_guessed and not combiner.sums
-            )
-            return outputs
+            try:
+                with self._scope.tracing(), hooks.installed(), self._settings(inline), watching:
+                    step = getattr(self._model, f"{kind.value}_step")
+                    result = step(pack(signature.structure, batch))
+                return self._outputs(kind, trace, result)
+            finally:
+                private.forget_custom_gradients(tf.compat.v1.get_default_graph())
 
         specs = [tf.TensorSpec((), tf.int32)] * _GROUP_FIELDS
         specs += [tf.TensorSpec(type_.shape, type_.dtype) for type_ in signature.types]
-        try:
-            with private.outside_any_scope():
-                function = tf.function(replica_step, autograph=False)
-                trace.function = function.get_concrete_function(*specs)
-        except Exception:
-            if trace.notes.refusal is not None:
-                raise trace.notes.refusal from None
-            raise
+        with private.outside_any_scope():
+            function = tf.function(replica_step, autograph=False)
+            trace.function = function.get_concrete_function(*specs)
         return trace
+
+    def _outputs(self, kind: Kind, trace: Trace, result: Any) -> list[Any]:
+        """Those of the graph, for what the step has returned. This completes the proof."""
+        replicas = trace.replicas
+        if replicas is not None:
+            replicas.metrics.note_used_results()
+        if kind is Kind.PREDICT:
+            outputs = self._predictions(trace, result)
+        else:
+            splitting = replicas.splitting if replicas else None
+            outputs, trace.logs = log_outputs(result, trace.notes.results, splitting)
+        if replicas is not None:
+            splitting = replicas.splitting
+            with self._scope.tracing():
+                replicas.examine_effects()
+            may_help = trace.custom and replicas.losses.seen and not splitting.combiner.sums
+            splitting.plan.exact_losses |= may_help and bool(splitting.doubts)
+        return outputs
 
     def _loss_log_weight(self, kind: Kind, group: Group, watch: ShapeWatch) -> Any:
         """Keras weights the logged loss of each output by the static rows, if it has them."""
@@ -144,10 +139,9 @@ class Tracing:
         return group.total if self._target.in_cluster else watch.rows
 
     def _replica_hooks(self, group: Group, batch: Any, custom: bool, plan: Plan) -> ReplicaHooks:
-        reduction, statistics = self._target.step_reduction, self._statistics
-        splitting = Splitting(Combiner(group, batch, custom and reduction == "sum"), plan)
-        model, dialect = self._model, self._dialect
-        return ReplicaHooks(model, dialect, self._scope, splitting, reduction, statistics)
+        splitting = Splitting(group, batch, plan, self._target.step_reduction, custom)
+        synchronises = self._target.sync_batch_norm
+        return ReplicaHooks(self._model, self._dialect, self._scope, splitting, synchronises)
 
     @contextlib.contextmanager
     def _settings(self, inline: bool) -> Iterator[None]:
@@ -176,5 +170,5 @@ class Tracing:
         outputs = list(map(tf.convert_to_tensor, outputs))
         for output in outputs if trace.replicas else ():
             assert trace.replicas is not None
-            trace.replicas.splitting.claim("What `predict_step` returns", output, ROWS)
+            trace.replicas.splitting.require_batch(output)
         return outputs

@@ -45,9 +45,9 @@ tfdatasets; a Python iterator; or a Keras \code{PyDataset}.}
 \item{...}{Must be empty.}
 
 \item{batch_size, validation_batch_size}{The rows in a batch of arrays, before
-it is split over one machine's replicas. The default is 32, or what divides
-the rows into \code{steps_per_epoch} or \code{validation_steps} batches if that is
-given. A dataset makes its own batches.}
+it is split over the replicas, and over a cluster's workers. The default is
+32, or what divides the rows into \code{steps_per_epoch} or \code{validation_steps}
+batches if that is given. A dataset makes its own batches.}
 
 \item{epochs}{The number of the last epoch.}
 
@@ -105,12 +105,12 @@ model needs no \code{strategy$scope()}.
 \details{
 R code in a model thus runs while a step is traced, and not for each batch. A
 step may be traced again: for a new shape of batch, for a loss that needs the
-whole batch, to check that splitting a batch does not change the result, or
-after the model is compiled again.
+whole batch, or after the model is compiled again.
 
 Each batch is split by rows over the replicas, which together make the
-update that one device would. \code{vignette("moving-from-fit")} lists the few
-exceptions, and \code{vignette("recovery")} says what each kind of ending keeps.
+update that one device would. A step that cannot be split so runs on one
+device, with a message. \code{vignette("moving-from-fit")} has all that differs
+from \code{fit()}, and \code{vignette("recovery")} says what each kind of ending keeps.
 }
 \section{What the model gets}{
 

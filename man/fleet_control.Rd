@@ -20,7 +20,8 @@ fleet_control(
   resume = "auto",
   shard = FALSE,
   time_limit = NULL,
-  sync_batch_norm = FALSE
+  sync_batch_norm = TRUE,
+  trusted_network = NULL
 )
 }
 \arguments{
@@ -52,12 +53,12 @@ in between.}
 
 \item{checkpoint_every}{The time between checkpoints within an epoch.}
 
-\item{step_reduction}{What a loss that you compute in a \code{train_step},
-\code{test_step}, \code{compute_loss} or \code{add_loss()} does over the rows of a batch,
-where its trace does not show that: \code{"mean"}, which \code{"auto"} stands for, or
-\code{"sum"}. This is checked on the first batch, with a warning if it is wrong.
-Compiled losses and metrics need no setting, and neither does anything on
-JAX.}
+\item{step_reduction}{On TensorFlow, \code{"auto"} splits a step over several
+devices only where that is proven to give one device's answer, and
+otherwise runs it on one. \code{"mean"} or \code{"sum"} is your word that the step
+treats each row alone, and combines rows in that way. It is then split
+without proof. Compiled losses and metrics may still use several rows at
+once. JAX needs no proof.}
 
 \item{remedies}{Remedies to use from the start, as an earlier fit's
 incidents name them: any of \code{"no_p2p"}, \code{"no_nccl"}, \code{"deterministic"},
@@ -82,11 +83,17 @@ It needs the JAX backend; on TensorFlow, \code{TRUE} is an error.}
 with its work kept, and returns with the status \code{"stopped"}. \code{NULL} is no
 limit.}
 
-\item{sync_batch_norm}{Whether every batch normalisation layer uses the
-statistics of the whole batch, as on one device, and not those of each
-replica's rows. It holds for this call, and leaves the layers as they are.
-Each such layer then makes the replicas wait for each other. On JAX the
-statistics are always the whole batch's.}
+\item{sync_batch_norm}{Whether batch normalisation uses the statistics of the
+whole batch, as on one device. With \code{FALSE}, each replica on TensorFlow uses
+those of its own rows: the replicas wait less for each other, and the
+result is not one device's. On JAX the statistics are always the whole
+batch's.}
+
+\item{trusted_network}{Whether a cluster may open ports that other machines
+can reach. They have no password, and on TensorFlow whoever reaches one can
+run code as you. \code{NULL} is \code{TRUE} if the environment variable
+\code{KERASFLEET_TRUSTED_NETWORK} is \code{true}, and otherwise \code{FALSE}. See
+\code{vignette("clusters")}.}
 }
 \value{
 A list of class \code{kerasfleet_control}.

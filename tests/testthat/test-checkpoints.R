@@ -108,18 +108,46 @@ test_that("a damaged checkpoint is passed over, and another model's is left unto
   expect_identical(resumed, resumable(NULL))
 })
 
+# Reads a checkpoint of interrupted_fit() as the vignette describes it, and lets Keras train the rest.
+continued_by_keras <- function(file) {
+  numpy <- reticulate::import("numpy")
+  stored <- numpy$load(file)
+  withr::defer(stored$close())
+  manifest <- reticulate::import("json")$loads(stored$zip$read("manifest.json"))
+  model <- fragile_model()
+  model$optimizer$build(model$trainable_weights)
+  seeds <- list(model$layers[[4]]$seed_generator$state)
+  groups <- list(model = model$weights, optimizer = model$optimizer$variables, other = seeds)
+  for (group in names(groups)) {
+    for (i in seq_along(groups[[group]])) {
+      names <- grep(sprintf("^variables/%s/%d/", group, i - 1), stored$files, value = TRUE)
+      copies <- lapply(names, \(name) stored$get(name))
+      groups[[group]][[i]]$assign(Reduce(`+`, copies) / length(copies))
+    }
+  }
+  for (step in 10:18) {
+    request <- list(name = "training", seed = 1, epoch = (step + 5) %/% 6, index = (step - 1) %% 6 + 1)
+    set.seed(batch_spec(request, 6)$seed)
+    train_on_each(model, list(noisy_source()$fn(request$index, request$epoch)))
+  }
+  c(result_of(model), first_loss = manifest$logs[[1]][[2]]$loss)
+}
+
 # Each fixture is the newest file that interrupted_fit() left under that format.
 for (format in 1:3) {
   test_that(sprintf("a checkpoint of format %d opens whole, on its own backend", format), {
     use_keras()
     folder <- withr::local_tempdir()
-    file.copy(test_path("fixtures", paste0("format-", format), "checkpoint-000002.zip"), folder)
+    fixture <- test_path("fixtures", paste0("format-", format), "checkpoint-000002.zip")
+    file.copy(fixture, folder)
     if (on_jax()) {
       class <- "kerasfleet_error_checkpoint"
       return(expect_error(resumable(folder), "written on the TensorFlow backend", class = class))
     }
     expect_message(resumed <- resumable(folder), "epoch 2, after 3 of its steps")
-    expect_equal(resumed, resumable(NULL), tolerance = 1e-4)
+    expected <- continued_by_keras(fixture)
+    expect_equal(resumed[c("weights", "slots")], expected[c("weights", "slots")], tolerance = 1e-4)
+    expect_equal(resumed$metrics$loss[[1]], expected$first_loss)
   })
 }
 
@@ -291,7 +319,7 @@ test_in_full("in a cluster, the first worker's folder decides for all", {
   for (result in results) {
     expect_equal(result$other$class, "kerasfleet_error_checkpoint")
     expect_match(result$other$said, "other values")
-    expect_equal(result$resumed$report$steps, (40 - 8 * result$first$report$steps) / 4)
+    expect_equal(result$resumed$report$steps, (40 - 4 * result$first$report$steps) / 2)
     expect_equal(result$resumed$rate, 0.01, tolerance = 1e-6)
     expect_identical(result$resumed$state, results[[1]]$resumed$state)
   }

@@ -56,12 +56,12 @@ test_in_full("a model that preprocesses is given the batches of one machine", {
 
 test_on_tensorflow("a step that would need one device is refused in a cluster, in the same words", {
   results <- results_of(start_cluster({
-    with_layer <- \(f) small_model(\(x) layer_lambda(x, f, name = "odd"))
-    data <- list(numbers(16, 4), numbers(16, 1), batch_size = 8)
-    centred <- with_layer(\(x) x - op_mean(x, axis = 1))
-    result$mixing <- rlang::exec(outcome_of, centred, !!!data)[c("class", "said")]
-    by_rows <- with_layer(\(x) x / (x$shape[[1]] %||% 1))
-    result$static <- rlang::exec(outcome_of, by_rows, !!!data)[c("class", "said")]
+    attempt <- function(f) {
+      model <- small_model(\(x) layer_lambda(x, f, name = "odd"))
+      outcome_of(model, numbers(16, 4), numbers(16, 1), batch_size = 8)[c("class", "said")]
+    }
+    result$mixing <- attempt(\(x) x - op_mean(x, axis = 1))
+    result$static <- attempt(\(x) x / (x$shape[[1]] %||% 1))
   }))
   for (result in results) {
     expect_equal(c(result$mixing$class, result$static$class), rep("kerasfleet_error_model", 2))

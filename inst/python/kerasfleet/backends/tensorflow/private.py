@@ -130,7 +130,7 @@ def inner_graphs(op: Any) -> list[Any]:
     """
     if op.type.endswith("PartitionedCall"):
         function = op.graph._get_function(op.get_attr("f").name)
-        graphs = [getattr(function, "cached_graph", None)]
+        graphs = [getattr(function, "graph", None)]
     elif names := _GRAPHS.get(op.type.removeprefix("Stateless")):
         graphs = tf.nest.flatten([getattr(op, name, None) for name in names])
     else:

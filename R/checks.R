@@ -133,6 +133,16 @@ as_verbose <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   level
 }
 
+as_folder <- function(x, ..., null_ok = TRUE, arg = caller_arg(x), call = caller_env()) {
+  if (is.null(x) && null_ok) {
+    return(NULL)
+  }
+  if (!rlang::is_string(x) || !nzchar(x)) {
+    abort_must_be(x, "the path of a folder", arg = arg, call = call)
+  }
+  native_path(as.character(x))
+}
+
 as_callbacks <- function(callbacks) {
   if (grepl("keras.*[.]CallbackList$", class(callbacks)[[1]])) {
     callbacks <- callbacks$callbacks
@@ -234,8 +244,8 @@ common_arguments <- function(
     callbacks = as_callbacks(callbacks),
     verbose = as_verbose(verbose, call = call),
     env = environment_for_core(),
-    config_folder = tools::R_user_dir("kerasfleet", "config"),
-    temporary_folder = tempdir(check = TRUE)
+    config_folder = path_for_core(tools::R_user_dir("kerasfleet", "config")),
+    temporary_folder = path_for_core(tempdir(check = TRUE))
   )
   check_model(object, call = call)
   arguments

@@ -20,7 +20,7 @@ new_display <- function(verbose, epochs = NULL, record = do_nothing) {
 }
 
 epoch_title <- function(request, epochs) {
-  phase <- if (identical(request$phase, "validation")) " validation" else ""
+  phase <- if (isTRUE(request$phase != "training")) paste0(" ", request$phase) else ""
   sprintf("Epoch %d/%d%s", request$epoch, epochs, phase)
 }
 

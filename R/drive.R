@@ -170,7 +170,10 @@ draw_several <- function(state, request) {
 # A source that is not among the run's own is the generator of a generator_dataset().
 draw_batch <- function(state, request) {
   supplier <- state$suppliers[[request$source]]
-  if (is.null(supplier)) {
+  if (isTRUE(request$may_fail)) {
+    request$may_fail <- FALSE
+    tryCatch(draw_batch(state, request), error = function(condition) NULL)
+  } else if (is.null(supplier)) {
     drawn_as_core(the$generators[[request$source]]())
   } else {
     supplier$draw(request)
@@ -200,7 +203,7 @@ pass_on_interrupt <- function(job, outcome, on_interrupt, verbose) {
   }
 }
 
-# After SIGTERM or SIGUSR1, R exits, so that no later line of the script uses a half-trained
+# After SIGTERM, SIGUSR1 or SIGHUP, R exits, so that no later line of the script uses a half-trained
 # model as if it were finished. The status is the one that a shell gives for that signal.
 quit_after_signal <- function(outcome) {
   problem <- outcome$error$message

@@ -156,7 +156,7 @@ fit_distributed <- function(
     validation_split = as_fraction(validation_split),
     validation_freq = as_frequency(validation_freq),
     seed = as_seed(seed),
-    checkpoint = as_folder(checkpoint)
+    checkpoint = path_for_core(as_folder(checkpoint))
   )
   batch_size <- as_batch_size(batch_size)
   steps <- as_steps(steps_per_epoch)
@@ -187,8 +187,12 @@ fit_distributed <- function(
   arguments$data <- c(training$core, mixing)
   arguments$validation <- validation$core
   arguments <- within_limits(arguments, object)
-  arguments$loss_code <- if (!is.null(checkpoint)) loss_code(object)
   arguments$callbacks <- with_run_logs(arguments$callbacks, object)
+  if (!is.null(checkpoint)) {
+    arguments$loss_code <- loss_code(object)
+    arguments$private_members <- lapply(arguments$callbacks, private_members_access)
+    arguments$r_random_stream <- random_stream_access()
+  }
 
   result <- drive(
     "fit",
@@ -223,16 +227,6 @@ as_frequency <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   x <- from_python(x) %||% 1L
   epochs <- lapply(x, as_count, null_ok = FALSE, arg = arg, call = call)
   if (length(epochs) == 1 && !is.list(x)) epochs[[1]] else unname(epochs)
-}
-
-as_folder <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
-  if (is.null(x)) {
-    return(NULL)
-  }
-  if (!rlang::is_string(x) || !nzchar(x)) {
-    abort_must_be(x, "the path of a folder", arg = arg, call = call)
-  }
-  path.expand(as.character(x))
 }
 
 describe_split <- function(training, batch_size, steps, call = caller_env()) {

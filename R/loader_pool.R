@@ -15,7 +15,7 @@ pool_supplier <- function(source, control, call = caller_env()) {
   pool$loaders <- pool$orders <- list()
   list(
     open = function() {
-      for (i in seq_len(min(source$workers, source$n))) {
+      for (i in setdiff(seq_len(min(source$workers, source$n)), seq_along(pool$loaders))) {
         pool$loaders[[i]] <- take_idle_loader(fleet) %||%
           start_loader(pool$folder, orders_per_loader, call)
       }

@@ -13,6 +13,19 @@ environment_for_core <- function() {
   replace(as.list(env), as_bytes, lapply(env[as_bytes], charToRaw))
 }
 
+# A path that no locale translates: text of a known encoding becomes its bytes in UTF-8.
+native_path <- function(path) {
+  if (.Platform$OS.type == "unix") {
+    path <- rawToChar(charToRaw(if (Encoding(path) == "latin1") enc2utf8(path) else path))
+  }
+  path.expand(path)
+}
+
+# reticulate would translate a string from the locale's encoding.
+path_for_core <- function(path) {
+  if (is.null(path) || .Platform$OS.type != "unix") path else charToRaw(path)
+}
+
 check_not_forked <- function(call = caller_env()) {
   if (reticulate::py_available() && core()$is_fork_without_jax_threads()) {
     cli::cli_abort(

@@ -1,7 +1,7 @@
 # A supplier gives a run the batches of one source: an R generator or a batch_source(). It is
 # a list of three functions:
 #
-# * `open()` starts the processes that it needs, if any.
+# * `open()` starts the processes that it needs, unless it has them.
 # * `draw(request)` returns the batch that the core asks for, or NULL at the end of a pass.
 # * `close()` ends those processes. It is safe to call without `open()`.
 new_supplier <- function(source, control, call = caller_env()) {

@@ -126,7 +126,12 @@ continued_by_keras <- function(file) {
     }
   }
   for (step in 10:18) {
-    request <- list(name = "training", seed = 1, epoch = (step + 5) %/% 6, index = (step - 1) %% 6 + 1)
+    request <- list(
+      name = "training",
+      seed = 1,
+      epoch = (step + 5) %/% 6,
+      index = (step - 1) %% 6 + 1
+    )
     set.seed(batch_spec(request, 6)$seed)
     train_on_each(model, list(noisy_source()$fn(request$index, request$epoch)))
   }

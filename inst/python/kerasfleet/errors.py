@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 
+def printable(text: str) -> str:
+    """A path in it may have bytes that are no text in Python's locale, which R cannot take."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
 class FleetError(Exception):
     """What went wrong, then hints on what to do. `kind` names the R class."""
 
@@ -15,10 +20,10 @@ class FleetError(Exception):
 
     def describe(self) -> dict[str, object]:
         """What R makes its condition from."""
-        hints = list(self.hints)
+        hints = list(map(printable, self.hints))
         return {
             "kind": self.kind,
-            "message": self.message,
+            "message": printable(self.message),
             "hints": hints,
             "parent": self.__cause__,
         }

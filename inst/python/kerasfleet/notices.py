@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
+from kerasfleet.errors import printable
 from kerasfleet.requests import Inform, Request, ShowEpoch, ShowPass, ShowProgress, Warn
 
 
@@ -33,7 +34,7 @@ class Notices:
             self.post(progress)
 
     def inform(self, kind: str, text: str) -> None:
-        self.post(Inform(kind, text))
+        self.post(Inform(kind, printable(text)))
 
     def inform_once(self, kind: str, text: str, topic: str) -> None:
         """Once in this run for each `topic`."""
@@ -45,4 +46,4 @@ class Notices:
         """Once in this run for each `text`."""
         if text not in self._said:
             self._said.add(text)
-            self.post(Warn(kind, text))
+            self.post(Warn(kind, printable(text)))

@@ -18,9 +18,9 @@ from typing import IO
 
 AVAILABLE = os.name == "posix"
 
-SCHEDULER_SIGNALS = (signal.SIGTERM, signal.SIGUSR1) if AVAILABLE else ()
+ENDING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP) if AVAILABLE else ()
 JOB_CONTROL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT) if AVAILABLE else ()
-_SESSION_SIGNALS = (signal.SIGINT, *SCHEDULER_SIGNALS)
+_SESSION_SIGNALS = (signal.SIGINT, *ENDING_SIGNALS)
 _PR_SET_PDEATHSIG = 1
 _children: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
@@ -148,6 +148,11 @@ def free_bytes(file: IO[bytes]) -> int:
     return stats.f_bavail * stats.f_frsize
 
 
+def is_under_nohup(number: int) -> bool:
+    """Whether this is SIGHUP, and the process was started to outlast it."""
+    return number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+
+
 @contextlib.contextmanager
 def handling(number: int, handler: Callable[[int, object], None]) -> Iterator[None]:
     """Handles a signal in Python, then puts back R's handler, which Python cannot see."""
@@ -171,24 +176,42 @@ def _keeping_handler(number: int) -> Iterator[ctypes.CDLL]:
 
 
 @contextlib.contextmanager
-def locking(folder: Path) -> Iterator[None]:
+def locking(folder: Path) -> Iterator[Callable[[], bool]]:
     """Holds a folder's lock, if its file system has locks. Raises BlockingIOError if it is taken.
+
+    It gives a function that tells whether the lock is still that of the folder at this path.
 
     A record lock ends with its process, and no fork inherits it. But it does not keep a
     process out of its own locks, so the process's open files are searched too.
     """
-    path = folder.resolve() / ".lock"
+    path, file = folder.resolve() / ".kerasfleet-lock", None
+
+    def is_held() -> bool:
+        return file is not None and not file.closed and _is_at(file, path)
+
     with contextlib.ExitStack() as stack:
         try:
             if AVAILABLE:
                 _refuse_if_open(path)
-                _lock(stack.enter_context(path.open("ab")), path)
-                stack.callback(path.unlink, missing_ok=True)
+                file = stack.enter_context(path.open("ab"))
+                _lock(file, path)
         except BlockingIOError:
             raise
         except OSError:
             pass  # A folder that is read-only, or cannot be locked, can still be used.
-        yield
+        try:
+            yield is_held
+        finally:
+            with contextlib.suppress(OSError):
+                if is_held():
+                    path.unlink()
+
+
+def _is_at(file: IO[bytes], path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError:
+        return False
 
 
 def _refuse_if_open(path: Path) -> None:
@@ -206,10 +229,11 @@ def _lock(file: IO[bytes], path: Path) -> None:
 
     try:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        is_current = os.path.samestat(os.fstat(file.fileno()), path.stat())
-    except (PermissionError, FileNotFoundError):
-        is_current = False
-    if not is_current:  # Its last holder has just removed it, and another may have a new one.
+    except PermissionError:
+        raise BlockingIOError from None
+    if not _is_at(
+        file, path
+    ):  # Its last holder has just removed it, and another may have a new one.
         raise BlockingIOError
 
 

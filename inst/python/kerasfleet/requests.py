@@ -33,6 +33,7 @@ class Draw(Request):
     seed: int = 0
     stride: int = 1
     last: int = 0
+    may_fail: bool = False  # whether an error is to be answered with no batch
 
 
 @dataclass(frozen=True)

@@ -54,12 +54,13 @@ class Data:
         return value
 
 
+def decoded(text: str | bytearray) -> str:
+    """R sends a path or a variable as its bytes, unless these are valid text in its locale."""
+    return text if isinstance(text, str) else os.fsdecode(bytes(text))
+
+
 def decoded_environment(env: Mapping[str, str | bytearray]) -> dict[str, str]:
-    """R sends a value that is not valid text as its bytes."""
-    return {
-        name: value if isinstance(value, str) else os.fsdecode(bytes(value))
-        for name, value in env.items()
-    }
+    return {name: decoded(value) for name, value in env.items()}
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,9 @@ class Settings:
     seed: int | None = None
     checkpoint: str | None = None
     loss_code: Sequence[str] = ()  # R's description of each R function in the loss
+    # Pairs of R functions, which get and set what a checkpoint keeps of R's own state:
+    private_members: Sequence[Any] = ()  # for each callback, or None
+    r_random_stream: Any = None
     config_folder: str = ""
     temporary_folder: str | None = None
     fleet: Any = None  # the `Fleet` of the with_fleet() that the call is in
@@ -85,10 +89,12 @@ class Settings:
     @classmethod
     def from_r(cls, arguments: Mapping[str, Any]) -> Settings:
         validation = arguments.get("validation")
-        parts = {
+        parts: dict[str, Any] = {
             "env": decoded_environment(arguments["env"]),
             "control": Control(**arguments["control"]),
             "data": Data(**arguments["data"]),
             "validation": validation and Data(**validation),
         }
+        paths = ("checkpoint", "config_folder", "temporary_folder")
+        parts |= {name: decoded(arguments[name]) for name in paths if arguments.get(name)}
         return cls(**{**arguments, **parts})

@@ -22,10 +22,6 @@ ROWS = 53
 class AsTheyAre:
     preprocesses = False
 
-    def from_rows(self, rows, number):
-        yield from ()
-        return rows
-
 
 def result_of(routine):
     try:

@@ -9,21 +9,30 @@ from __future__ import annotations
 import io
 import json
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from kerasfleet.checkpoint.frozen import Elsewhere
-from kerasfleet.checkpoint.identity import Fingerprint, Identity, Setup, Trainable
+from kerasfleet.checkpoint.frozen import Elsewhere, FrozenFiles
+from kerasfleet.checkpoint.identity import (
+    Call,
+    Fingerprint,
+    FirstWeights,
+    Identity,
+    Samples,
+    Setup,
+    Trainable,
+)
 from kerasfleet.checkpoint.members import member_name, read_member, write_member
-from kerasfleet.checkpoint.record import Cursor, Position, Rebuild, Record, Stage
+from kerasfleet.checkpoint.record import Cursor, Moment, Passage, Position, Rebuild, Record, Stage
 from kerasfleet.errors import CheckpointError
 from kerasfleet.values import Array
 
-VERSION = 3
+FORMAT, VERSION = "kerasfleet checkpoint", 3
+MANIFEST = "manifest.json"
 
 
 class DamagedError(Exception):
@@ -66,7 +75,7 @@ def write(
 
         position = record.position
         manifest = {
-            "format": "kerasfleet checkpoint",
+            "format": FORMAT,
             "version": VERSION,
             "position": {
                 "epoch": position.epoch,
@@ -85,13 +94,16 @@ def write(
             "identity": record.identity and asdict(record.identity),
             "names": record.names,
             "rate_key": record.rate_key,
-            "counters": record.counters,
-            "rebuilds": list(map(asdict, record.rebuilds)),
+            "callbacks": record.callbacks,
+            "awaits_hook": record.awaits_hook,
+            "rebuilds": [{**vars(each), "moment": each.moment.value} for each in record.rebuilds],
+            "passages": list(map(vars, record.passages)),
             "elsewhere": elsewhere and asdict(elsewhere),
             "variables": store("variables", record.variables),
-            "best_weights": store("best_weights", record.best_weights),
+            "callback_arrays": store("callback_arrays", record.callback_arrays),
+            "randomness": store("randomness", record.randomness),
         }
-        with archive.open("manifest.json", "w", force_zip64=True) as text:
+        with archive.open(MANIFEST, "w", force_zip64=True) as text:
             text.write(json.dumps(manifest).removesuffix("}").encode() + b', "logs": [\n')
             text.write((logs or LogEncoder()).encode(record.logs))
             text.write(b"\n]}\n")
@@ -107,47 +119,47 @@ def from_array(array: Array) -> Record:
     return read(io.BytesIO(array.data))
 
 
-def read(path: Path | IO[bytes], warn: Callable[[str], None] = lambda _: None) -> Record:
+def read(
+    path: Path | IO[bytes], frozen: FrozenFiles | None = None, only_weights: bool = False
+) -> Record:
+    """`frozen` provides what the checkpoint has left out."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read(archive, path, warn)
+            return _read(archive, path, frozen, only_weights)
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:  # Changed bytes can surface as almost any error.
         raise DamagedError(str(error)) from None
 
 
-def files_needed_by(path: Path) -> list[str]:
-    """The names of the files that hold a whole checkpoint's frozen variables."""
-    with zipfile.ZipFile(path) as archive:
-        elsewhere = json.loads(archive.read("manifest.json")).get("elsewhere")
-    return list(elsewhere["files"]) if elsewhere else []
-
-
-def _read(archive: zipfile.ZipFile, path: object, warn: Callable[[str], None]) -> Record:
-    manifest = json.loads(archive.read("manifest.json"))
+def _read(
+    archive: zipfile.ZipFile, path: object, frozen: FrozenFiles | None, only_weights: bool
+) -> Record:
+    manifest = json.loads(archive.read(MANIFEST))
     if manifest["version"] > VERSION:
         raise CheckpointError(
             f"{path} has format version {manifest['version']}, and this kerasfleet reads up to "
             f"version {VERSION}.",
             "Update kerasfleet, or use another folder.",
         )
-
-    elsewhere = Elsewhere(**(manifest.get("elsewhere") or {"files": [], "members": {}}))
+    left_out = {}
+    if frozen is not None and manifest.get("elsewhere"):
+        left_out = frozen.read(Elsewhere(**manifest["elsewhere"]))
 
     def array(name: str, dtype: str) -> Array:
-        if isinstance(path, Path) and name in elsewhere.members:
-            return elsewhere.read(path.parent, name, warn).astype(dtype, copy=False)
-        return read_member(archive, name).astype(dtype, copy=False)
+        stored = left_out[name] if name in left_out else read_member(archive, name)
+        return stored.astype(dtype, copy=False)
 
     def load(folder: str) -> dict[str, list[Array]]:
         return {
             key: [array(member_name(folder, key, i), dtype) for i, dtype in enumerate(dtypes)]
-            for key, dtypes in manifest[folder].items()
+            for key, dtypes in manifest.get(folder, {}).items()
+            if key.startswith("model/") or not only_weights
         }
 
     position, identity = manifest["position"], manifest.get("identity")
-    cursor = position.get("cursor")
+    cursor, is_old = position.get("cursor"), manifest["version"] < 3
+    arrays = load("best_weights" if is_old else "callback_arrays")
     return Record(
         position=Position(
             position["epoch"],
@@ -164,21 +176,54 @@ def _read(archive: zipfile.ZipFile, path: object, warn: Callable[[str], None]) -
         variables={key: tuple(copies) for key, copies in load("variables").items()},
         latest=(manifest["latest"][0], manifest["latest"][1]),
         logs=[(epoch, logs) for epoch, logs in manifest["logs"]],
-        counters=manifest["counters"],
-        best_weights=load("best_weights"),
-        rebuilds=[Rebuild(**fields) for fields in manifest.get("rebuilds", ())],
+        callbacks=_from_counters(manifest["counters"], arrays) if is_old else manifest["callbacks"],
+        callback_arrays=arrays,
+        rebuilds=list(map(_rebuild, manifest.get("rebuilds", ()))),
         identity=identity and _identity(identity),
         names=manifest.get("names", {}),
         rate_key=manifest.get("rate_key"),
         backend=manifest.get("backend", Record.backend),
+        passages=[
+            Passage(**{**fields, "first": tuple(map(tuple, fields["first"]))})
+            for fields in manifest.get("passages", ())
+        ],
+        randomness=load("randomness"),
+        awaits_hook=manifest.get("awaits_hook", False),
     )
 
 
+def _from_counters(
+    counters: dict[str, dict[str, Any]], best_weights: Mapping[str, Sequence[Array]]
+) -> dict[str, dict[str, Any]]:
+    """Versions 1 and 2 kept the numbers of three kinds of callback, and the best weights apart."""
+    for key, weights in best_weights.items():
+        counters[key]["best_weights"] = [{"array": i} for i in range(len(weights))]
+    return counters
+
+
+def _rebuild(fields: dict[str, Any]) -> Rebuild:
+    """Version 2 has the name of the hook, which must be that of a moment."""
+    moment = Moment.of(fields.pop("hook")) if "hook" in fields else Moment(fields["moment"])
+    return Rebuild(**{**fields, "moment": moment})
+
+
 def _identity(fields: dict[str, Any]) -> Identity:
-    setup, training, validation = fields["setup"], fields["training"], fields["validation"]
+    def part(name: str, cls: Any) -> Any:
+        return fields.get(name) and cls(**fields[name])
+
+    setup = fields["setup"]
     return Identity(
         Setup(**{**setup, "trainable": Trainable(**setup["trainable"])}),
         fields["class_weight"],
-        training and Fingerprint(**training),
-        validation and Fingerprint(**validation),
+        part("training", Fingerprint),
+        part("validation", Fingerprint),
+        fields.get("shuffle"),
+        part("call", Call),
+        [Call(**call) for call in fields.get("earlier_calls", ())],
+        fields.get("settings", {}),
+        part("first_weights", FirstWeights),
+        {
+            name: Samples(samples["n"], list(map(tuple, samples["batches"])))
+            for name, samples in fields.get("samples", {}).items()
+        },
     )

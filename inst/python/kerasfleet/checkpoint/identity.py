@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Settings = Mapping[str, Mapping[str, Any]]
+"""For each part of a model, under its label, the settings that it reports."""
+
+_SHOWN = 3  # differences of one kind, at most
+# Some layers report the seed that Keras has drawn for them, from 1 to a billion.
+_DRAWN_SEEDS_FROM = 10**6
 
 
 @dataclass(frozen=True)
@@ -32,25 +42,125 @@ class Fingerprint:
 
 
 @dataclass(frozen=True)
+class Call:
+    """What may change while a fit has steps left. `rows` is the `batch_size` of arrays."""
+
+    epochs: int
+    rate: str
+    rows: int | None
+    steps: int | None
+    workers: int
+
+
+@dataclass(frozen=True)
+class FirstWeights:
+    """The checksum of each weight that was set at the start, and how the session had trained it."""
+
+    checksums: dict[str, str]
+    training: str
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Of a batch_source() of `n`: the `i`, the `epoch` and the checksum of a few batches."""
+
+    n: int
+    batches: list[tuple[int, int, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Identity:
-    """A source that is not arrays has no fingerprint."""
+    """A source that is not arrays has no fingerprint. Older formats lack what has a default."""
 
     setup: Setup
     class_weight: str | None
     training: Fingerprint | None
     validation: Fingerprint | None
+    shuffle: bool | None = None
+    call: Call | None = None
+    earlier_calls: list[Call] = field(default_factory=list)  # that one script made on its model
+    settings: Settings = field(default_factory=dict)
+    first_weights: FirstWeights | None = None
+    samples: dict[str, Samples] = field(default_factory=dict)  # by the name of the data
 
 
 def differences(stored: Identity, ours: Identity) -> list[str]:
-    """A sentence for each thing that makes `ours` another fit. The learning rate is none."""
+    """A sentence for each thing that makes `ours` another fit, however far that has got."""
     found = setup_differences(stored.setup, ours.setup)
+    if stored.setup.optimizer == ours.setup.optimizer:
+        found += settings_differences(stored.settings, ours.settings)
     if stored.class_weight != ours.class_weight:
-        before, now = stored.class_weight or "NULL", ours.class_weight or "NULL"
-        found.append(f"`class_weight` was {before}, and is now {now}.")
+        found.append(_change("`class_weight`", stored.class_weight, ours.class_weight))
     found += _data_differences("training", stored.training, ours.training)
     if stored.validation and ours.validation:  # Validation may be added or left out.
         found += _data_differences("validation", stored.validation, ours.validation)
+    if stored.shuffle not in (None, ours.shuffle) and ours.shuffle is not None:
+        found.append(_change("`shuffle`", stored.shuffle, ours.shuffle))
+    before, now = stored.call, ours.call
+    if before and now and (before.rows, before.workers) == (now.rows, now.workers):
+        found += [_change("`steps_per_epoch`", before.steps, now.steps)] * (
+            before.steps != now.steps
+        )
     return found
+
+
+def call_differences(stored: Identity, ours: Identity, epochs_begun: int) -> list[str]:
+    """What makes `ours` another fit if it has no step left to train."""
+    before, now = stored.call, ours.call
+    if now in stored.earlier_calls:
+        return []
+    found = []
+    if stored.setup.rate != ours.setup.rate:
+        found.append(_change("The learning rate", stored.setup.rate, ours.setup.rate))
+    if before and now and before.rows != now.rows:
+        found.append(_change("`batch_size`", before.rows, now.rows))
+    found += ["No step is left for which that could hold."] * bool(found)
+    if before and now and epochs_begun > now.epochs:
+        found.append(f"It has been trained in epoch {epochs_begun}, and `epochs` is {now.epochs}.")
+    return found
+
+
+def settings_differences(stored: Settings, ours: Settings) -> list[str]:
+    """A part or a setting that only one of them has is passed over: Keras may have added it."""
+    found = [
+        _change(f"`{'$'.join(path)}` of {label}", before, now)
+        for label in stored
+        if label in ours
+        for path, before, now in _unequal(stored[label], ours[label], ())
+    ]
+    return shortened(found)
+
+
+def shortened(sentences: list[str]) -> list[str]:
+    more = len(sentences) - _SHOWN
+    return sentences[:_SHOWN] + [f"{more} more differ in that way."] * (more > 0)
+
+
+def _unequal(before: Any, now: Any, path: tuple[str, ...]) -> Iterator[tuple[Any, Any, Any]]:
+    if isinstance(before, Mapping) and isinstance(now, Mapping):
+        for key in (key for key in before if key in now):
+            yield from _unequal(before[key], now[key], path if key == "config" else (*path, key))
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        for pair in zip(before, now, strict=True):
+            yield from _unequal(*pair, path)
+    elif before != now and json.dumps(before) != json.dumps(now):  # NaN is not equal to itself.
+        are_numbers = isinstance(before, int) and isinstance(now, int)
+        if not (path[-1] == "seed" and are_numbers and max(before, now) >= _DRAWN_SEEDS_FROM):
+            yield path, before, now
+
+
+def _change(subject: str, before: Any, now: Any) -> str:
+    return f"{subject} was {_as_r(before)}, and is now {_as_r(now)}."
+
+
+def _as_r(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return str(value.get("class_name", value))
+    return (
+        {None: "NULL", True: "TRUE", False: "FALSE"}[value]
+        if isinstance(value, bool | None)
+        else str(value)
+    )
 
 
 def setup_differences(stored: Setup, ours: Setup) -> list[str]:

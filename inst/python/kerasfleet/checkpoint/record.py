@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from kerasfleet.checkpoint.identity import Identity
 from kerasfleet.values import Array, Copies
@@ -38,11 +41,50 @@ class Position:
 
 
 @dataclass(frozen=True)
+class Passage:
+    """One pass over a source that cannot be rewound."""
+
+    data: str  # "training" or "validation"
+    epoch: int
+    steps: int = 0
+    ran_out: bool = False  # whether the source has signalled its end
+    # For each of its first batches, the checksum of each worker's, or None if it had none.
+    first: tuple[tuple[str | None, ...], ...] = ()
+
+
+class Moment(enum.Enum):
+    """When callbacks are called in a fit."""
+
+    TRAIN_BEGIN = "train begin"
+    TRAIN_END = "train end"
+    EPOCH_BEGIN = "epoch begin"
+    EPOCH_END = "epoch end"
+    TRAIN_BATCH_BEGIN = "train batch begin"
+    TRAIN_BATCH_END = "train batch end"
+    TEST_BEGIN = "test begin"
+    TEST_END = "test end"
+    TEST_BATCH_BEGIN = "test batch begin"
+    TEST_BATCH_END = "test batch end"
+    PREDICT_BEGIN = "predict begin"
+    PREDICT_END = "predict end"
+    PREDICT_BATCH_BEGIN = "predict batch begin"
+    PREDICT_BATCH_END = "predict batch end"
+
+    @classmethod
+    def of(cls, hook: str) -> Moment:
+        return cls(hook.removeprefix("on_").replace("_", " "))
+
+    @property
+    def hook(self) -> str:
+        return f"on_{self.name.lower()}"
+
+
+@dataclass(frozen=True)
 class Rebuild:
     """The call of a callback that changed how the model trains, and what it left."""
 
     callback: str
-    hook: str
+    moment: Moment
     arguments: str  # as JSON
     traced: bool  # whether a step had been traced before, and so had built the optimizer
     trainable: list[bool]  # for each layer, and then each weight
@@ -60,11 +102,31 @@ class Record:
     variables: dict[str, Copies]
     latest: tuple[int | None, list[Any]]  # the last step that ran, and its outputs
     logs: list[tuple[int, dict[str, Any]]]
-    counters: dict[str, dict[str, Any]]
-    best_weights: dict[str, list[Array]]
+    callbacks: dict[str, dict[str, Any]]  # see `CallbackStates`
+    callback_arrays: dict[str, list[Array]]
     rebuilds: list[Rebuild] = field(default_factory=list)
     names: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # the fields of `Names`
     identity: Identity | None = None
     rate_key: str | None = None  # the learning rate's variable, unless it is a schedule
     backend: str = "TensorFlow"
     frozen: frozenset[str] = frozenset()  # the variables that no step changes; a hint for writing
+    passages: list[Passage] = field(default_factory=list)  # in the order in which they began
+    randomness: dict[str, list[Array]] = field(default_factory=dict)  # see `Randomness`
+    awaits_hook: bool = False  # whether callbacks have yet to hear of the last step's end
+
+    def has_diverged(self, trainable: Sequence[bool] | None) -> bool:
+        """Whether a weight is NaN, or one that is `trainable` infinite, as another may well be."""
+        for key, copies in self.variables.items():
+            group, _, place = key.partition("/")
+            if group == "model" and key not in self.frozen:
+                must_be_finite = any((trainable or [])[int(place) :][:1])
+                if any(_is_bad(copy, must_be_finite) for copy in copies):
+                    return True
+        return False
+
+
+def _is_bad(array: Array, must_be_finite: bool) -> bool:
+    with np.errstate(all="ignore"):
+        if array.dtype.kind not in "fV" or np.isfinite(array.sum()):
+            return False
+        return bool(np.isnan(array).any() or (must_be_finite and np.isinf(array).any()))

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kerasfleet.batches.batch import Batch
 from kerasfleet.cluster.team import OPT_OUT_HINT
 from kerasfleet.errors import ArgumentError
 from kerasfleet.routines import Routine
 from kerasfleet.sources.arrays import Arrays
-from kerasfleet.sources.fingerprint import checksum_of
+from kerasfleet.sources.fingerprint import checksum_if_any, checksum_of
 from kerasfleet.sources.indexed import RIndexed
 from kerasfleet.sources.stream import Stream
 
@@ -66,11 +65,15 @@ def _insist_on_same_source(
     place = source.cursor(epoch, step)
     if place.offset >= source.length:
         return
-    own = yield from _checksum((yield from source.sample(place)))
+    own = yield from checksum_if_any(
+        (yield from source.sample(place.offset, place.epoch, source.seed))
+    )
     checksums = yield from gather(own)
     if len(set(checksums)) == 1 or None in checksums:
         return
-    again = yield from _checksum((yield from source.sample(place)))
+    again = yield from checksum_if_any(
+        (yield from source.sample(place.offset, place.epoch, source.seed))
+    )
     if all((yield from gather(again == own))):
         _insist_on_same(
             checksums, f"The {name} batch_source() has another batch {place.offset + 1}"
@@ -84,7 +87,9 @@ def _insist_on_shares(
     seen: list[str | None] = []
     twins = None
     for distance in range(most):
-        seen.append((yield from _checksum((yield from stream.look_ahead(epoch, step, distance)))))
+        seen.append(
+            (yield from checksum_if_any((yield from stream.look_ahead(epoch, step, distance))))
+        )
         if not (twins := _twins_among((yield from gather(seen)))):
             return
     if twins:
@@ -102,7 +107,3 @@ def _twins_among(offers: list[list[str | None]]) -> tuple[int, int] | None:
         if any(theirs) and (first := offers.index(theirs)) < rank:
             return first + 1, rank + 1
     return None
-
-
-def _checksum(batch: Batch | None) -> Routine[str | None]:
-    return None if batch is None else (yield from checksum_of(batch))

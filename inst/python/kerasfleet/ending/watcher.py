@@ -65,8 +65,9 @@ class Watcher:
             stack.callback(self._stop_hearing)
             if threading.current_thread() is threading.main_thread():
                 stack.enter_context(signals.listening())
-                for number in posix.SCHEDULER_SIGNALS:
-                    stack.enter_context(posix.handling(number, self.take))
+                for number in posix.ENDING_SIGNALS:
+                    if not posix.is_under_nohup(number):
+                        stack.enter_context(posix.handling(number, self.take))
                 if NAMES_WRITERS:
                     stack.enter_context(posix.deferring_ctrl_z())
             thread = threading.Thread(target=self._watch, args=(signals,), daemon=True)
@@ -144,7 +145,7 @@ class Watcher:
         for number in self._signals.take() if self._signals else ():
             if number == signal.SIGINT:
                 self._interrupts.hear(time.monotonic())
-            elif number in posix.SCHEDULER_SIGNALS:
+            elif number in posix.ENDING_SIGNALS:
                 self.take(number)
             elif number in posix.JOB_CONTROL_SIGNALS:
                 self._wants_suspending = number == signal.SIGTSTP

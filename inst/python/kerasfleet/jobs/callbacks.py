@@ -9,6 +9,7 @@ from typing import Any
 
 from kerasfleet.errors import ArgumentError, CallbackError
 from kerasfleet.program import keras_private
+from kerasfleet.program.layout import is_of_keras
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import Call
 from kerasfleet.routines import Routine
@@ -45,6 +46,11 @@ class Callbacks:
         keras_private.check_callbacks(callbacks, builtin)
         self.all = list(callbacks)
         self.builtin = builtin
+        self.of_user = [
+            c
+            for c in callbacks
+            if not is_of_keras(type(c)) or isinstance(c, builtin.LambdaCallback)
+        ]
         self.seconds = 0.0
         self.watches_for_nan = any(isinstance(c, builtin.TerminateOnNaN) for c in callbacks)
         self.lock_step = {kind.value for kind in Kind if self._has_batch_hooks(kind)}
@@ -83,6 +89,10 @@ class Callbacks:
     def count_seconds(self, seconds: float) -> None:
         """Adds time that was spent because of the callbacks, though not in them."""
         self.seconds += seconds
+
+    def may_prepare_source(self, hook: str) -> bool:
+        """Whether code of the user's runs in `hook`."""
+        return any(_overrides(callback, hook, [self.builtin.Callback]) for callback in self.of_user)
 
     def key_of(self, callback: Any) -> str:
         """What finds the same callback in another run of the script."""

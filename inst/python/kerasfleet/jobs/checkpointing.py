@@ -6,26 +6,32 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 from kerasfleet.batches.names import Names
 from kerasfleet.checkpoint import archive
 from kerasfleet.checkpoint.folder import Folder
-from kerasfleet.checkpoint.identity import Identity
+from kerasfleet.checkpoint.identity import Identity, settings_differences
 from kerasfleet.checkpoint.record import Position, Record
 from kerasfleet.errors import CheckpointError
 from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
+from kerasfleet.jobs.identifying import Identifier
 from kerasfleet.jobs.rebuilds import Rebuilds
 from kerasfleet.jobs.restoring import Restorer, Terms, rate_key
-from kerasfleet.jobs.resuming import announcement, decide, for_backend
+from kerasfleet.jobs.resuming import announcement, another_fit, decide, for_backend
 from kerasfleet.jobs.setups import Setups
-from kerasfleet.program.counters import read_counters, write_counters
-from kerasfleet.program.describing import Describer
+from kerasfleet.jobs.trail import Trail
+from kerasfleet.program.callback_state import CallbackStates
 from kerasfleet.program.facts import outline
 from kerasfleet.routines import Routine
-from kerasfleet.sources.fingerprint import fingerprint
 from kerasfleet.sources.stream import Stream
+
+# An epoch's end gets a checkpoint if that is small, or if the fit has run for so many times as
+# long as the last one took to write.
+_SMALL_BYTES = 1 << 22
+_PACE = 10
 
 
 @dataclass
@@ -38,63 +44,89 @@ class Progress:
     names: Names
     stopped: bool = False
     logs: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
+    awaits_hook: bool = False  # as in `Record`
 
 
 class Checkpointer:
-    def __init__(self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds) -> None:
+    def __init__(
+        self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds, trail: Trail
+    ) -> None:
         self._context = context
         self._settings, self._notices = context.settings, context.notices
         self._program, self._engine, self._team = context.program, context.engine, context.team
         self._callbacks = callbacks
         self._rebuilds = rebuilds
+        self._trail = trail
         self._due_at = math.inf
+        self._affordable_at = 0.0
         self._folder: Folder | None = None
+        self._identifier: Identifier | None = None
         self._identity: Identity | None = None
         self._setups: Setups | None = None  # once the fit is known to go ahead
         self._restorer: Restorer | None = None
+        self._states: CallbackStates | None = None
         self._unwritten: Record | None = None
 
-    def resume(self, streams: Sequence[Stream]) -> Routine[Progress | None]:
+    @property
+    def restored(self) -> Record | None:
+        """The checkpoint that is resumed, until training goes on."""
+        return self._restorer.record if self._restorer else None
+
+    def resume(self, streams: Sequence[Stream], seed: int) -> Routine[Progress | None]:
         """Puts the newest checkpoint into the model, if there is one.
 
-        `streams` has the training data, and then any validation data.
+        `streams` has the training data, and then any validation data. `seed` is for a new fit.
         """
         settings, program = self._settings, self._program
         if settings.checkpoint is None and self._team.size == 1:
             return None
         setups = Setups(program.model, program.dialect, settings.loss_code)
-        found = yield from self._agree(streams, setups)
+        found = yield from self._agree(streams, setups, seed)
         if found is None:
             self._setups = setups
             return None
         record, terms = found
         self._rebuilds.start_from(record.rebuilds if setups.prepare_for(record.rebuilds) else [])
-        self._restorer = Restorer(record, terms, self._context, self._rebuilds)
+        if len(record.model) > len(outline(program.model, program.dialect)):
+            yield from streams[0].rehearse_preprocessing(settings.initial_epoch)
+        check = partial(self._insist_on_same_settings, record.identity)
+        self._restorer = Restorer(record, terms, self._context, self._rebuilds, check)
         if not record.rebuilds:  # Otherwise the callbacks have to prepare the model first.
             yield from self._restorer.restore()
         self._setups = setups
+        self._trail.passages = list(record.passages)
         if self._team.rank == 0:
-            self._notices.inform(
-                "resume", announcement(record, settings, streams[0].source.rewinds)
-            )
-        names = Names(**record.names)
+            self._notices.inform("resume", announcement(record, settings))
         return Progress(
-            record.position, record.seed, record.epochs, names, record.stopped, record.logs
+            record.position,
+            record.seed,
+            record.epochs,
+            Names(**record.names),
+            record.stopped,
+            record.logs,
+            record.awaits_hook,
         )
 
-    def restore_model(self) -> Routine[None]:
-        assert self._restorer is not None
-        yield from self._restorer.restore()
-
     def prepare_callbacks(self) -> None:
+        if self._identifier is not None:
+            self._identifier.note_new_parts()
         if self._restorer is not None:
             self._callbacks.append_to_files()
 
-    def restore_callbacks(self) -> Routine[None]:
-        if self._restorer is not None:
+    def begin_training(self) -> Routine[None]:
+        """Call once `on_train_begin` has run."""
+        if self._folder is not None or self._restorer is not None:
+            pairs = zip(self._settings.callbacks, self._settings.private_members, strict=False)
+            privates = {id(callback): functions for callback, functions in pairs if functions}
+            self._states = CallbackStates(self._callbacks.all, self._program.model, privates)
+        yield from self.restore()
+
+    def restore(self) -> Routine[None]:
+        """Puts the model and the callbacks as the checkpoint has them, if one is resumed."""
+        if self._restorer is not None and self._states is not None:
             yield from self._restorer.restore()
-            callbacks, record = self._callbacks, self._restorer.record
-            write_counters(callbacks.all, callbacks.builtin, record.counters, record.best_weights)
+            record = self._restorer.record
+            self._states.write(record.callbacks, record.callback_arrays)
 
     def forget_restored(self) -> None:
         """Frees the checkpoint that was read, once training goes on."""
@@ -103,11 +135,13 @@ class Checkpointer:
     def mark(self, progress: Progress) -> None:
         """Notes that the snapshot is at `progress`, for the next write."""
         program, latest = self._program, self._engine.latest
-        if self._folder is None or not program.steps:
+        if not (self._identifier and self._states and program.steps):
             return
+        self._identifier.note_new_parts()
         known = {key: (value,) for key, value in program.state.known.items()}
-        counters, best_weights = read_counters(self._callbacks.all, self._callbacks.builtin)
-        self._unwritten = Record(
+        callbacks, callback_arrays = self._states.read()
+        passages, randomness = self._trail.at(progress.position)
+        record = Record(
             position=progress.position,
             epochs=progress.epochs,
             stopped=progress.stopped,
@@ -117,61 +151,91 @@ class Checkpointer:
             variables={**known, **self._engine.snapshot()},
             latest=(latest.step, [output.tolist() for output in latest.outputs]),
             logs=list(progress.logs),
-            counters=counters,
-            best_weights=best_weights,
+            callbacks=callbacks,
+            callback_arrays=callback_arrays,
             rebuilds=list(self._rebuilds.history),
             identity=self._identity,
             names=vars(progress.names.copy()),
             rate_key=rate_key(program),
             backend=program.backend.title,
             frozen=frozenset(known).difference(*(traced.step.writes for traced in program.steps)),
+            passages=passages,
+            randomness=randomness,
+            awaits_hook=progress.awaits_hook,
         )
+        if record.has_diverged([weight.trainable for weight in program.model.weights]):
+            self._warn(
+                "The model's weights are no longer finite, and no checkpoint is made of them. "
+                "The script can be run again, such as with a lower learning rate."
+            )
+        else:
+            self._unwritten = record
 
     def write_if_due(self) -> None:
         if time.monotonic() >= self._due_at:
             self.write()
 
+    def write_if_affordable(self) -> None:
+        if time.monotonic() >= min(self._affordable_at, self._due_at):
+            self.write()
+
     def write(self, last: bool = False) -> None:
         """A failure is only a warning while the fit can go on and try again."""
         if self._folder is None or self._unwritten is None:
+            self._schedule()
             return
         began = time.monotonic()
         try:
             with self._context.writing:
                 self._folder.write(self._unwritten)
                 self._unwritten = None
-        except OSError as error:
-            problem = f"Could not write a checkpoint to {self._folder.path}: {error.strerror}."
+        except CheckpointError as error:
             if last:
-                raise CheckpointError(
-                    problem, "Earlier checkpoints are whole, and the model holds all its steps."
-                ) from None
-            self._notices.warn("checkpoint", f"{problem} The fit goes on, and will try again.")
+                kept = "An earlier" if self._folder.has_checkpoint else "No"
+                state = f"{kept} checkpoint of this fit is there. The model holds all its steps."
+                raise CheckpointError(error.message, *error.hints, state) from None
+            self._warn(f"{error.message} The fit goes on, and will try again.")
         finally:
-            self._engine.count_keeping(time.monotonic() - began)
+            seconds = time.monotonic() - began
+            self._engine.count_keeping(seconds)
+            is_small = self._folder.last_bytes < _SMALL_BYTES
+            self._affordable_at = 0.0 if is_small else time.monotonic() + _PACE * seconds
             self._schedule()
 
     def close(self) -> None:
-        self._unwritten = self._restorer = None
+        self._unwritten = self._restorer = self._states = None
         if self._folder is not None:
             self._folder.close()
         if self._setups is not None:
             self._setups.remember(self._rebuilds.history)
+            if self._identifier and self._identity:
+                self._identifier.remember(self._identity)
+
+    def _warn(self, text: str) -> None:
+        self._notices.warn("checkpoint", text)
 
     def _schedule(self) -> None:
-        self._due_at = time.monotonic() + self._settings.control.checkpoint_every
-        self._engine.snapshot_by(self._due_at)
+        if self._folder is not None:
+            self._due_at = time.monotonic() + self._settings.control.checkpoint_every
+            self._engine.snapshot_by(self._due_at)
+
+    def _insist_on_same_settings(self, stored: Identity | None) -> None:
+        """For the layers that the model has made as it was built."""
+        if stored and self._identifier and self._identity:
+            self._identifier.note_new_parts()
+            if found := settings_differences(stored.settings, self._identity.settings):
+                raise another_fit(str(self._settings.checkpoint), found)
 
     def _agree(
-        self, streams: Sequence[Stream], setups: Setups
+        self, streams: Sequence[Stream], setups: Setups, seed: int
     ) -> Routine[tuple[Record, Terms] | None]:
         """The first worker reads the folder and decides. The others need not see it."""
         team = self._team
         if team.size == 1:
-            return (yield from self._open(streams, setups))
+            return (yield from self._open(streams, setups, seed))
         offer: dict[str, Any] = {}
         try:
-            if team.rank == 0 and (found := (yield from self._open(streams, setups))):
+            if team.rank == 0 and (found := (yield from self._open(streams, setups, seed))):
                 offer = {"record": archive.to_array(found[0]), "terms": asdict(found[1])}
         except CheckpointError as error:
             offer = {"refusal": [error.message, *error.hints]}
@@ -186,27 +250,31 @@ class Checkpointer:
         return record, Terms(**offer["terms"])
 
     def _open(
-        self, streams: Sequence[Stream], setups: Setups
+        self, streams: Sequence[Stream], setups: Setups, seed: int
     ) -> Routine[tuple[Record, Terms] | None]:
-        settings, record = self._settings, None
+        settings, record, found = self._settings, None, None
         if settings.checkpoint is None:
             return None
-        self._folder = Folder(settings.checkpoint)
+        folder = self._folder = Folder(settings.checkpoint, self._warn)
         if settings.control.resume == "never":
-            self._folder.supersede()
+            folder.supersede()
         else:
-            record = self._folder.read(self._notices.warn)
+            record = folder.read()
         if record and record.identity:
             setups.recall(record.identity.setup)
-        training, validation = (yield from fingerprint(streams[0].source)), None
-        if settings.validation and settings.validation.kind != "split":
-            validation = yield from fingerprint(streams[1].source)
-        weights = (
-            Describer().describe(settings.data.class_weight) if settings.data.class_weight else None
+        identifier = self._identifier = Identifier(
+            self._context, streams, self._trail, str(folder.path), bool(self._callbacks.of_user)
         )
-        self._identity = Identity(setups.setup, weights, training, validation)
+        self._identity = yield from identifier.identify(setups)
         self._schedule()
-        if record is None:
-            return None
-        record = for_backend(record, self._program.backend.title, settings)
-        return decide(record, self._identity, settings, self._notices)
+        if record is not None:
+            record = for_backend(record, self._program.backend.title, settings)
+            differences = yield from identifier.differences(record, self._identity)
+            found, seed = (
+                decide(record, self._identity, differences, settings, self._notices),
+                record.seed,
+            )
+            if record.identity and not differences:
+                self._identity = identifier.continuing(record.identity, self._identity)
+        yield from identifier.sample_sources(seed)
+        return found

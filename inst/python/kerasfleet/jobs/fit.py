@@ -8,12 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.checkpoint.record import Position, Stage
+from kerasfleet.checkpoint.record import Position, Record, Stage
 from kerasfleet.jobs.checkpointing import Checkpointer, Progress
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass
+from kerasfleet.jobs.passing_over import PassingOver
+from kerasfleet.jobs.trail import Trail
+from kerasfleet.program import first_weights
 from kerasfleet.program.layout import keep_fitted_names
+from kerasfleet.program.randomness import SEEDS
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import ShowEpoch
 from kerasfleet.routines import Routine, Status
@@ -41,7 +45,12 @@ class Fit(Job):
         self._progress = Progress(
             Position(settings.initial_epoch), seed, settings.epochs, self.names
         )
-        self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds)
+        trail = Trail(self.randomness, self.engine.gather)
+        if settings.checkpoint is not None or context.team.size > 1:
+            self.passes.trail, self.randomness.is_watching = trail, True
+        self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds, trail)
+        self._passing_over: PassingOver | None = None
+        self._pass: Pass | None = None  # of the latest training
         self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
         self._ran_out = self._finished = False
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
@@ -57,7 +66,7 @@ class Fit(Job):
     def run(self) -> Routine[Status]:
         settings, model = self.settings, self.model
         self._progress.seed, *_ = yield from self.engine.gather(self._progress.seed)
-        if resumed := (yield from self._checkpointer.resume(self.streams)):
+        if resumed := (yield from self._checkpointer.resume(self.streams, self._progress.seed)):
             self.names.update(resumed.names)
             keep_fitted_names(model, self.names)
             self._progress = replace(resumed, names=self.names)
@@ -75,9 +84,11 @@ class Fit(Job):
         self._checkpointer.prepare_callbacks()
         model.stop_training = False
         model.history = self.callbacks.builtin.History()
+        if settings.checkpoint is not None:
+            first_weights.note_checkpoint(model.history)
         yield from self.callbacks.attach(model, self.params())
         yield from self.passes.call("on_train_begin", {})
-        yield from self._checkpointer.restore_callbacks()
+        yield from self._checkpointer.begin_training()
         while self._work_left():
             yield from self._epoch()
         # The checkpoint is from before the last hooks, so a call that loads it runs them again.
@@ -119,17 +130,18 @@ class Fit(Job):
     def _epoch(self) -> Routine[None]:
         progress, began = self._progress, time.monotonic()
         epoch = progress.position.epoch
-        self.engine.reset_metrics()
-        yield from self.passes.call("on_epoch_begin", epoch, {})
-        if progress.position.stage is not Stage.START:
-            # The hooks have run for this epoch before, and the checkpoint has what they did.
-            yield from self._checkpointer.restore_model()
-        self._checkpointer.forget_restored()
+        if record := self._checkpointer.restored:
+            yield from self._resume_epoch(record)
+        else:
+            yield from self._begin_epoch()
+        del record
         trained = yield from self._train(epoch)
         if not trained.step:
             return
         validation_logs = {}
         if self._validation is not None and self._validates(epoch):
+            if self._passing_over is not None:
+                yield from self._passing_over.validation_passes()
             validated = Pass(Kind.TEST, self._validation, epoch, counted=False)
             yield from self.evaluate(validated)
             validation_logs = validated.logs
@@ -143,15 +155,50 @@ class Fit(Job):
         progress.position = self._position(epoch + 1, 0, Stage.START)
         progress.stopped = bool(self.model.stop_training)
         self._checkpointer.mark(progress)
-        self._checkpointer.write()
+        self._checkpointer.write_if_affordable()
         self.advise_on_input()
         seconds = time.monotonic() - began
         logs = progress.logs[-1][1]
         self.notices.show(ShowEpoch(epoch + 1, trained.step, seconds, trained.step_seconds, logs))
 
+    def _begin_epoch(self) -> Routine[None]:
+        position = self._progress.position
+        self.engine.reset_metrics()
+        yield from self.passes.call("on_epoch_begin", position.epoch, {})
+        if position.stage is not Stage.START:
+            # The hooks have run for this epoch before, and the checkpoint has what they did.
+            yield from self._checkpointer.restore()
+
+    def _resume_epoch(self, record: Record) -> Routine[None]:
+        """As `_begin_epoch`, and brings the sources and the preprocessing to the same place."""
+        source, prepares = self._training.source, self.callbacks.may_prepare_source
+        over = PassingOver(record, self.streams, self.context, prepares("on_test_begin"))
+        # The other workers' generators must not go on with the first one's random numbers.
+        is_own = self.context.team.rank == 0 or source.divisible
+        states = {name: its for name, its in record.randomness.items() if is_own or name == SEEDS}
+        if source.rewinds:
+            self.randomness.write(states)
+        yield from self._begin_epoch()
+        has_passed_over = yield from over.earlier_passes()
+        # A callback that prepares the source has to do so after the earlier epochs' batches.
+        needs_hook = has_passed_over and prepares("on_epoch_begin")
+        if (
+            any((yield from self.engine.gather(needs_hook)))
+            and self.rebuilds.history == record.rebuilds
+        ):
+            yield from self._checkpointer.restore()
+            yield from self._begin_epoch()
+        yield from over.current_pass()
+        if not source.rewinds or record.position.stage is not Stage.START:
+            self.randomness.write(states)
+        self._passing_over = over
+        self._checkpointer.forget_restored()
+
     def _train(self, epoch: int) -> Routine[Pass]:
         progress = self._progress
-        this = Pass(Kind.TRAIN, self._training, epoch, progress.position.step)
+        this = self._pass = Pass(Kind.TRAIN, self._training, epoch, progress.position.step)
+        this.awaits_hook = progress.awaits_hook and this.kind.value in self.callbacks.lock_step
+        progress.awaits_hook = False
         if progress.position.stage is Stage.VALIDATING:
             this.logs = self.program.logs(self.engine.latest, at_end=True)
             return this
@@ -179,11 +226,14 @@ class Fit(Job):
         if self.engine.steps_held:  # A fit that has trained nothing leaves no names behind.
             keep_fitted_names(self.model, self.names)
         position = self._progress.position
-        if position.stage is Stage.TRAINING:
+        if position.stage is Stage.TRAINING and self._pass is not None:
             step = self.engine.steps_held + self._steps_offset
             self._progress.position = self._position(position.epoch, step, Stage.TRAINING)
-            self._checkpointer.mark(self._progress)
-            self._checkpointer.write_if_due()
+            self._progress.awaits_hook = self._pass.awaits_hook
+            # Otherwise callbacks have begun a step that was not taken, and the last mark holds.
+            if step >= max(1, self._pass.begun):
+                self._checkpointer.mark(self._progress)
+                self._checkpointer.write_if_due()
 
 
 def _with_matrices(logs: dict[str, Any]) -> dict[str, Any]:

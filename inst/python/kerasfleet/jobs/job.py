@@ -15,6 +15,7 @@ from kerasfleet.jobs.passes import Pass, Passes
 from kerasfleet.jobs.rebuilds import Rebuilds
 from kerasfleet.program.facts import model_facts
 from kerasfleet.program.layout import fitted_names
+from kerasfleet.program.randomness import Randomness, of_r
 from kerasfleet.protocol import Kind
 from kerasfleet.routines import Routine, Status
 from kerasfleet.settings import Data
@@ -48,6 +49,10 @@ class Job:
         self.rebuilds = Rebuilds(self.program, self.callbacks, self.kind)
         self.passes = Passes(context, self.callbacks, self.rebuilds)
         self.streams: list[Stream] = []
+        shared = self.program.backend.random_streams()
+        if self.settings.r_random_stream:
+            shared["r"] = of_r(*self.settings.r_random_stream)
+        self.randomness = Randomness(self.program.dialect, shared)
         self.names = fitted_names(self.model).copy()
         self.open_stream(self.name, self.kind, self.settings.data)
 
@@ -66,7 +71,7 @@ class Job:
         layout = self.program.layout(kind)
         naming = Naming(layout, self.names, kind is Kind.TRAIN, inform)
         conformer = Conformer(layout, self.settings.control.allow_na, self.notices.warn, naming)
-        preprocessing = preprocessing_of(self.model, self.program.backend)
+        preprocessing = preprocessing_of(self.model, self.program.backend, self.randomness)
         return Reader(name, conformer, kind is Kind.PREDICT, preprocessing)
 
     def open_stream(self, name: str, kind: Kind, data: Data) -> Stream:

@@ -12,6 +12,7 @@ from kerasfleet.errors import BatchError
 from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.rebuilds import Rebuilds
+from kerasfleet.jobs.trail import Trail
 from kerasfleet.program.backend import Traced
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import ShowProgress
@@ -38,6 +39,8 @@ class Pass:
     step: int = 0  # batches submitted in this epoch, earlier runs included
     counted: bool = True
     left_over: Batch | None = None  # of a bundle, since other workers had fewer batches
+    begun: int = 0  # the steps whose beginning callbacks have been told of
+    awaits_hook: bool = False  # whether they have yet to hear of the last one's end
     drained: bool = False  # whether this worker's data has ended
     ran_out: bool = False  # whether that of all workers has
     entries: list[Entry] = field(default_factory=list)  # kept for predictions only
@@ -48,6 +51,7 @@ class Pass:
 class Passes:
     def __init__(self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds) -> None:
         self.tracing_seconds = 0.0  # after the first step, and so while the trainer waits
+        self.trail: Trail | None = None  # if a checkpoint may need one
         self._program, self._engine = context.program, context.engine
         self._notices = context.notices
         self._callbacks = callbacks
@@ -78,11 +82,13 @@ class Passes:
         yield from stream.begin(this.epoch)
         if self._cluster is not None:
             yield from self._cluster.begin(stream, this.epoch, this.step, limit)
-        while limit is None or this.step < limit:
+        if self.trail is not None:
+            self.trail.begin(stream, this.epoch, this.step)
+        goes_on = not this.awaits_hook or (yield from self._end_batch(this, None))
+        while goes_on and (limit is None or this.step < limit):
             most = yield from engine.make_room(this.kind)
             most = most if limit is None else min(most, limit - this.step)
-            if engine.guard_tripped or not (yield from self._step(this, most)):
-                break
+            goes_on = not engine.guard_tripped and (yield from self._step(this, most))
         yield from engine.barrier()
         self._current, this.step_seconds = None, engine.step_seconds
         if engine.guard_tripped:  # The loss is NaN, and the trainer has skipped the later batches.
@@ -91,6 +97,8 @@ class Passes:
             yield from self.call("on_train_batch_end", this.step - 1, logs)
         if this.step:
             this.logs = self._program.logs(engine.latest, at_end=True)
+        if self.trail is not None:
+            self.trail.end(stream, this.step, this.ran_out)
         yield from stream.end()
 
     def _step(self, this: Pass, most: int) -> Routine[bool]:
@@ -98,10 +106,8 @@ class Passes:
         engine, program = self._engine, self._program
         lock_step = this.kind.value in self._callbacks.lock_step
         guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
-        batch = this.left_over
-        if batch is None and not this.drained:
-            most = 1 if lock_step or guarded else most  # Any step may then be the last.
-            batch = yield from this.stream.draw(this.epoch, this.step, most)
+        # In lock-step or under the guard, any step may be the last.
+        batch = this.left_over or (yield from self._draw(this, 1 if lock_step or guarded else most))
         this.drained, rows = batch is None, batch.rows if batch else 0
         batch = batch and self._as_taken(this, batch)
         if self._cluster is not None:
@@ -114,6 +120,7 @@ class Passes:
             this.ran_out = True
             return False
         if lock_step:
+            this.begun = this.step + 1
             yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
         try:
             if (traced := program.find(this.kind, traced_for)) is None:
@@ -135,9 +142,17 @@ class Passes:
         if this.kind is Kind.PREDICT:
             this.entries.append(entry)
         if lock_step or (guarded and guard is None):
-            yield from self._end_batch(this, entry)
-            return not getattr(program.model, _STOP_FLAGS[this.kind], False)
+            return (yield from self._end_batch(this, entry))
         return True
+
+    def _draw(self, this: Pass, most: int) -> Routine[Batch | None]:
+        stream, trail, batch = this.stream, self.trail, None
+        if not this.drained:
+            is_single = trail is not None and trail.needs_single_batch(stream, this.step)
+            batch = yield from stream.draw(this.epoch, this.step, 1 if is_single else most)
+        if trail is not None:
+            yield from trail.note_draw(stream, this.epoch, this.step, batch is not None)
+        return batch
 
     def _as_taken(self, this: Pass, batch: Batch) -> Batch:
         if self._cluster is None or batch.adaptation is None:
@@ -147,13 +162,17 @@ class Passes:
         without_pending_calls(lambda: self._program.try_out(this.kind, batch.first(), fixed_rows))
         return replace(self._program.as_taken(this.kind, batch), adaptation=None)
 
-    def _end_batch(self, this: Pass, entry: Entry) -> Routine[None]:
+    def _end_batch(self, this: Pass, entry: Entry | None) -> Routine[bool]:
+        """Returns whether the pass goes on. There is no `entry` if an earlier run took the step."""
+        this.awaits_hook = True
         yield from self._engine.barrier()
         logs = self._program.logs(self._engine.latest)
-        if isinstance(entry.result, tuple):
+        if entry is not None and isinstance(entry.result, tuple):
             logs = self._program.dialect.prediction_logs(self._program.predictions([entry.result]))
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
+        this.awaits_hook = False
         self._engine.announce_snapshot()  # What the callbacks have changed belongs to this step.
+        return not getattr(self._program.model, _STOP_FLAGS[this.kind], False)
 
     def _trace(self, this: Pass, batch: Batch) -> Routine[Traced]:
         first, began = not self._program.steps, time.monotonic()

@@ -2,7 +2,8 @@
 
 A resumed script builds the model as it was at the start, and the moment for the callback has
 passed. So its hook is called again, with the same arguments. Should it do nothing this time,
-because it went by variables of its own, the model is compiled from its stored settings.
+because it went by variables of its own, the model is compiled from its stored settings. These
+may name only what Keras has, or what the model has already.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.checkpoint.record import Rebuild
+from kerasfleet.checkpoint.record import Moment, Rebuild
 from kerasfleet.errors import CheckpointError
 from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.program import compiling
@@ -42,7 +43,7 @@ class Rebuilds:
             self.history.append(
                 Rebuild(
                     self._callbacks.key_of(callback),
-                    hook,
+                    Moment.of(hook),
                     json.dumps(args, default=lambda value: np.asarray(value).tolist()),
                     bool(self._program.steps),
                     self._trainable,
@@ -66,14 +67,14 @@ class Rebuilds:
         """`trace` traces the steps of the model as it is at that moment."""
         model, dialect = self._program.model, self._program.dialect
         for rebuild in history:
-            if rebuild.hook == "on_train_begin":
+            if rebuild.moment is Moment.TRAIN_BEGIN:
                 continue  # A resumed fit calls it anyway.
             if rebuild.traced:
                 yield from trace()
             for callback in self._callbacks.all:
                 if self._callbacks.key_of(callback) == rebuild.callback:
                     args = json.loads(rebuild.arguments)
-                    yield from self._callbacks.call(callback, rebuild.hook, *args)
+                    yield from self._callbacks.call(callback, rebuild.moment.hook, *args)
             compiling.set_trainable_flags(model, dialect, rebuild.trainable)
             if rebuild.compiled is not None and dialect.compilation(model) is self._compilation:
                 self._compile(rebuild)
@@ -88,8 +89,8 @@ class Rebuilds:
                 raise ValueError("The model has a compile() method of its own.")
         except Exception as error:
             raise CheckpointError(
-                f"Before the checkpoint, `{rebuild.hook}` of a callback compiled the model again. "
-                "It does not do so now, and Keras cannot restore those settings.",
+                f"Before the checkpoint, `{rebuild.moment.hook}` of a callback compiled the model "
+                "again. It does not do so now, and Keras cannot restore those settings.",
                 "Give the same callback, and have it decide by the epoch's number and logs.",
             ) from error
 

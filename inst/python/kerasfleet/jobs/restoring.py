@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -36,9 +37,17 @@ def rate_key(program: Program) -> str | None:
 
 
 class Restorer:
+    """`check` is called once the model is built, and before any of its weights is set."""
+
     def __init__(
-        self, record: Record, terms: Terms, context: RunContext, rebuilds: Rebuilds
+        self,
+        record: Record,
+        terms: Terms,
+        context: RunContext,
+        rebuilds: Rebuilds,
+        check: Callable[[], None],
     ) -> None:
+        self._check = check
         self.record = record
         self._terms = terms
         self._context = context
@@ -92,6 +101,7 @@ class Restorer:
             variables = self._those_that_fit(variables)
         else:
             self._insist_on_same(variables)
+            self._check()
         if new_rate and record.identity:
             self._inform(
                 f"The learning rate was {record.identity.setup.rate} when this fit began, and is "

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from kerasfleet.checkpoint.identity import (
     Identity,
-    differences,
+    call_differences,
     setup_differences,
     trainable_differences,
 )
-from kerasfleet.checkpoint.record import Record
+from kerasfleet.checkpoint.record import Record, Stage
 from kerasfleet.errors import CheckpointError
 from kerasfleet.jobs.restoring import Terms
 from kerasfleet.notices import Notices
@@ -32,25 +32,27 @@ def for_backend(record: Record, backend: str, settings: Settings) -> Record:
 
 
 def decide(
-    record: Record, ours: Identity, settings: Settings, notices: Notices
+    record: Record, ours: Identity, found: list[str], settings: Settings, notices: Notices
 ) -> tuple[Record, Terms]:
-    """What to resume, and how. Raises CheckpointError if the checkpoint is refused."""
+    """What to resume, and how. Raises CheckpointError if the checkpoint is refused.
+
+    `found` has the differences that do not depend on how far the fit has got.
+    """
+    stored, position = record.identity, record.position
     terms = Terms(str(settings.checkpoint), lenient=settings.control.resume == "always")
-    if (stored := record.identity) is None:  # Format 1 does not say what its fit was.
-        return record, terms
-    if found := differences(stored, ours):
-        text = f"The checkpoint in {terms.folder} is of another fit. {' '.join(found)}"
-        if not terms.lenient:
-            raise CheckpointError(
-                text,
-                "Give each fit a folder of its own, such as one for each fold or phase.",
-                'Or use `fleet_control(resume = "never")` to start afresh and replace the '
-                'checkpoint, or `resume = "always"` to go on from it.',
-            )
-        if record.rebuilds and setup_differences(stored.setup, ours.setup):
+    trained = position.epoch + (position.stage is Stage.VALIDATING)
+    if stored and (trained >= settings.epochs or _is_finished(record, settings)):
+        found = found + call_differences(stored, ours, position.epoch + bool(position.step))
+    if found and not terms.lenient:
+        raise another_fit(terms.folder, found)
+    if found:
+        text = another_fit(terms.folder, found).message
+        if record.rebuilds and stored and setup_differences(stored.setup, ours.setup):
             record = replace(record, rebuilds=[])
             text += " What its callbacks had frozen, unfrozen or compiled is not done again."
         notices.inform("resume", text)
+    if stored is None:
+        return record, terms
     return record, replace(
         terms,
         same_trainable=not trainable_differences(stored.setup.trainable, ours.setup.trainable),
@@ -58,12 +60,26 @@ def decide(
     )
 
 
-def announcement(record: Record, settings: Settings, rewinds: bool) -> str:
-    position, epochs = record.position, settings.epochs
-    if position.epoch >= epochs or (record.stopped and epochs <= record.epochs):
+def another_fit(folder: str, differences: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint in {folder} is of another fit. {' '.join(differences)}",
+        "Give each fit a folder of its own, such as one for each fold or phase.",
+        'Or use `fleet_control(resume = "never")` to start afresh and replace the checkpoint, or '
+        '`resume = "always"` to go on from it. `load_checkpoint()` takes only its weights.',
+    )
+
+
+def _is_finished(record: Record, settings: Settings) -> bool:
+    epochs = settings.epochs
+    return record.position.epoch >= epochs or (record.stopped and epochs <= record.epochs)
+
+
+def announcement(record: Record, settings: Settings) -> str:
+    position = record.position
+    if position.epoch + bool(position.step) > settings.epochs:
+        text = "has been trained beyond this call's `epochs`, and is loaded as it is."
+    elif _is_finished(record, settings):
         text = "holds a finished fit, and its result is loaded. A larger `epochs` continues it."
     else:
         text = f"is resumed at epoch {position.epoch + 1}, after {position.step} of its steps."
-        if not rewinds:
-            text += " The data cannot be rewound, so the fit goes on with what it yields next."
     return f"The checkpoint in {settings.checkpoint} {text}"

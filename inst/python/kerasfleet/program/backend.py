@@ -11,6 +11,7 @@ from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.errors import ModelError
 from kerasfleet.notices import Notices
 from kerasfleet.program.logs import LogSources
+from kerasfleet.program.randomness import Shared
 from kerasfleet.program.state import State, Variables
 from kerasfleet.protocol import Kind, Start, Step, Variable
 from kerasfleet.values import Array
@@ -108,6 +109,9 @@ class Backend(Protocol):
 
     def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
         """One for the model as it now is. It adds the variables of its steps to `state`."""
+
+    def random_streams(self) -> dict[str, Shared]:
+        """Those of the backend's own that code in the session may draw from."""
 
     def as_tensor(self, array: Array) -> Any:
         """What the model's `preprocess_samples` is given for an array."""

@@ -37,6 +37,13 @@ def r_losses_by_name(model: Any) -> dict[str, Any]:
     return {name: fn for name, fn in named if fn is not None and names.count(name) == 1}
 
 
+def r_methods_of(instance: Any) -> list[Any]:
+    """The R functions that are methods of an object's classes."""
+    members = (member for cls in type(instance).__mro__ for member in vars(cls).values())
+    found = map(_r_function_in, filter(inspect.isfunction, members))
+    return [function for function in found if function is not None]
+
+
 def is_r_function(function: Any) -> bool:
     return _r_function_in(function) is not None
 

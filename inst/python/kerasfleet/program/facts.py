@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import zlib
 from typing import Any
 
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.reports import checksum_of_learnt
 
 _PERSONAL = ("name", "seed")
 
@@ -36,11 +36,7 @@ def model_facts(model: Any, dialect: Keras3) -> dict[str, str]:
                 if name not in _PERSONAL and _is_plain(value):
                     facts[f"`{name}` of {label}"] = str(value)
         if hasattr(part, "adapt"):  # What it has learnt is baked into the step.
-            learnt = (
-                part.get_vocabulary() if hasattr(part, "get_vocabulary") else part.get_weights()
-            )
-            digest = zlib.crc32(b"".join(map(_as_bytes, learnt)))
-            facts[f"the checksum of what adapt() gave {label}"] = str(digest)
+            facts[f"the checksum of what adapt() gave {label}"] = checksum_of_learnt(part)
     return facts
 
 
@@ -48,7 +44,3 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(isinstance(item, int | float) for item in value)
     return value is None or isinstance(value, str | int | float)
-
-
-def _as_bytes(value: Any) -> bytes:
-    return bytes(value.tobytes()) if hasattr(value, "tobytes") else repr(value).encode()

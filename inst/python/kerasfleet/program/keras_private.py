@@ -23,8 +23,8 @@ TENSOR_TAGS = (MASK_TAG, "_keras_logits")
 MOMENTS = "_moments"
 """The method in which batch normalisation takes its statistics."""
 
-CHECKPOINT_COUNTERS = ("_batches_seen_since_last_saving", "_last_batch_seen")
-"""Where ModelCheckpoint counts batches."""
+TRANSIENT_STATE = ("_is_tracing", "_model", "_profiler_started")
+"""What a callback holds that means nothing in another call."""
 
 
 def require(owner: Any, name: str, library: str = "Keras") -> Any:
@@ -82,9 +82,6 @@ def check_callbacks(callbacks: Sequence[Any], builtin: Any) -> None:
     for callback in callbacks:
         if isinstance(callback, builtin.TensorBoard):
             profiles(callback)
-        if isinstance(callback, builtin.ModelCheckpoint):
-            for name in CHECKPOINT_COUNTERS:
-                require(callback, name)
         monitors = builtin.EarlyStopping, builtin.ReduceLROnPlateau, builtin.ModelCheckpoint
         if isinstance(callback, monitors) and getattr(callback, "monitor_op", True) is None:
             require(callback, "_set_monitor_op")
@@ -96,6 +93,17 @@ def check_callbacks(callbacks: Sequence[Any], builtin: Any) -> None:
 def all_layers(model: Any) -> list[Any]:
     """The model, and then all its layers, however nested."""
     return list(require(model, "_flatten_layers")())
+
+
+def inner_layers(layer: Any) -> list[Any]:
+    """Those that a layer holds itself, in the order in which it got them."""
+    return list(require(layer, "_flatten_layers")(include_self=False, recursive=False))
+
+
+def has_random_seed(keras: Any) -> bool:
+    """Whether set_random_seed() is known to have been called. Older versions do not record that."""
+    read = keras.utils.set_random_seed.__globals__.get("get_random_seed")
+    return read is not None and read() is not None
 
 
 def compile_config(model: Any) -> Any:

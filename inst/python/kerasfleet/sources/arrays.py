@@ -18,7 +18,7 @@ from kerasfleet.requests import Wait
 from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
 from kerasfleet.sources.indexed import Indexed
-from kerasfleet.sources.reader import Reader
+from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.values import Array, PickedRows
 
 _BATCH_SIZE = 32
@@ -101,7 +101,7 @@ class Arrays(Indexed):
         is_fixed = not (self.size % self.width or self._reader.preprocesses)
         return (len(self._share(self.width)) or 1) if is_fixed else None
 
-    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
         place, share = self.locate(epoch, step), self._share(self.width)
         full_batches = (self.size - place.offset) // self.width
         count = min(most, full_batches, self._most_in_a_bundle(place))
@@ -114,17 +114,20 @@ class Arrays(Indexed):
             places = np.add.outer(starts, np.arange(share.start, share.stop)).ravel()
         return (yield from self._take(place, places, count))
 
-    def batch(self, place: Cursor, number: int) -> Routine[Batch | None]:
+    def batch(self, place: Cursor, number: int) -> Routine[Drawn | None]:
         """None if the batch has too few rows for this worker to get any."""
         start, rows = place.offset, min(self.width, self.size - place.offset)
         if self._reader.preprocesses:  # That may pad or mix rows, so it gets the whole batch.
-            given = yield from self._take(place, slice(start, start + rows))
-            whole = yield from self._reader.from_rows(given, number)
-            share = self._share(whole.rows)
-            return whole.take(slice(share.start, share.stop)) if share else None
+            return self._reader.from_rows(
+                (yield from self._take(place, slice(start, start + rows)))
+            )
         if not (share := self._share(rows)):
             return None
         return (yield from self._take(place, slice(start + share.start, start + share.stop)))
+
+    def share_of(self, processed: Batch) -> Batch | None:
+        share = self._share(processed.rows)
+        return processed.take(slice(share.start, share.stop)) if share else None
 
     def close(self) -> None:
         del self.all_rows, self.whole, self._for_shuffling  # R's memory is freed on R's thread.

@@ -45,7 +45,7 @@ def open_stream(kind: Kind, data: Data, reader: Reader, allocate: Allocate) -> S
     stride = data.steps if kind is Kind.TRAIN else None
     source = _source(data, data.take_value(), stride, reader, allocate)
     weights = {int(label): weight for label, weight in (data.class_weight or {}).items()}
-    return Stream(reader.name, source, data.steps, weights or None, data.capped)
+    return Stream(reader, source, data.steps, weights or None, data.capped)
 
 
 def _source(
@@ -84,4 +84,4 @@ def split_off(training: Stream, validation: Data, fraction: float, reader: Reade
     arrays.keep_rows(range(cut))
     rest = Arrays(arrays.all_rows, validation, None, reader, arrays.allocate)
     rest.keep_rows(range(cut, whole.rows))
-    return Stream(reader.name, rest, validation.steps, None, validation.capped)
+    return Stream(reader, rest, validation.steps, None, validation.capped)

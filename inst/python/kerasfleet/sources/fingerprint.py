@@ -12,9 +12,11 @@ from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.identity import Fingerprint
+from kerasfleet.program.nesting import leaves
 from kerasfleet.requests import Wait
 from kerasfleet.routines import SLICE, Routine
 from kerasfleet.sources.arrays import Arrays
+from kerasfleet.sources.reader import Drawn
 from kerasfleet.sources.stream import Source
 from kerasfleet.values import Array
 
@@ -30,7 +32,15 @@ def fingerprint(source: Source) -> Routine[Fingerprint | None]:
     return Fingerprint(f"arrays of shape {shapes}", (yield from checksum_of(source.whole)))
 
 
-def checksum_of(batch: Batch) -> Routine[str]:
+def checksum_if_any(drawn: Drawn | None) -> Routine[str | None]:
+    return None if drawn is None else (yield from checksum_of(drawn))
+
+
+def checksum_of(batch: Drawn) -> Routine[str]:
+    if not isinstance(batch, Batch):
+        arrays = map(np.asarray, leaves(batch.arguments))
+        parts = (repr(a.tolist()).encode() if a.dtype == object else a.tobytes() for a in arrays)
+        return f"{zlib.crc32(b''.join(parts)):08x}"
     # In the form that the model declares, a vector equals a matrix of one column.
     batch, checksum, yielded_at = batch.adapted(), 0, time.monotonic()
     for array, type_ in zip(batch.arrays, batch.types, strict=True):

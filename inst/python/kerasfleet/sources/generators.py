@@ -9,7 +9,7 @@ from typing import Any
 from kerasfleet.batches.batch import Batch
 from kerasfleet.requests import Call, Draw, DrawSeveral
 from kerasfleet.routines import Routine
-from kerasfleet.sources.reader import Reader
+from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import Source
 
 
@@ -31,19 +31,21 @@ class RGenerator(Source):
     def close(self) -> None:
         self._waiting.clear()  # R's memory is let go here, on R's thread.
 
-    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
         waiting, reader = self._waiting, self._reader
         if most > 1 and not waiting and self._ahead is None and not reader.preprocesses:
             yield DrawSeveral(self._source, reader.name, number, most, waiting)
         first = yield from self.draw(epoch, step, number)
-        return reader.bundle_from_r(first, waiting, most) if first and waiting else first
+        if isinstance(first, Batch) and waiting:
+            return reader.bundle_from_r(first, waiting, most)
+        return first
 
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
         if drawn := self._ahead or self._waiting:
             raw = drawn.popleft()
         else:
-            raw = yield Draw(self._source, self._reader.name, number)
-        return None if raw is None else (yield from self._reader.from_r(raw, number))
+            raw = yield Draw(self._source, self._reader.name, number, may_fail=self.may_fail)
+        return None if raw is None else self._reader.from_r(raw)
 
 
 class PythonIterator(Source):
@@ -53,6 +55,6 @@ class PythonIterator(Source):
         self._iterator = iterator
         self._reader = reader
 
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
         raw = yield Call(lambda: next(self._iterator, None), f"the {self._reader.name} iterator")
-        return None if raw is None else (yield from self._reader.from_python(raw, number))
+        return None if raw is None else self._reader.from_python(raw)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kerasfleet.batches.batch import Batch
 from kerasfleet.checkpoint.record import Cursor, Position, Stage
 from kerasfleet.errors import BatchError
 from kerasfleet.requests import Call, Draw
 from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
-from kerasfleet.sources.reader import Reader
+from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import Source
 from kerasfleet.values import Array
 
@@ -46,7 +44,7 @@ class Indexed(Source):
         """The units in one pass, if known."""
         return self.length
 
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
         place = self.locate(epoch, step)
         if self.size is not None and place.offset >= self.size:
             return None
@@ -99,7 +97,7 @@ class Indexed(Source):
             place = Cursor(self.unit, 0, start.epoch, self._shuffle)
         return start, place
 
-    def batch(self, place: Cursor, number: int) -> Routine[Batch | None]:
+    def batch(self, place: Cursor, number: int) -> Routine[Drawn | None]:
         raise NotImplementedError
 
     def order(self, size: int, epoch: int) -> Array:
@@ -123,16 +121,16 @@ class RIndexed(Indexed):
     def describe(self) -> str:
         return f"a batch_source() of {self.length}"
 
-    def sample(self, place: Cursor) -> Routine[Batch | None]:
-        """A batch before any preprocessing, to compare sources by. No step is to train on it."""
-        index = place.offset + 1
-        request = index, place.epoch + 1, self.seed, 1, index
-        raw = yield Draw(self._source, self._reader.name, 1, *request)
-        with contextlib.suppress(BatchError):  # The draw for its step will say what is wrong.
-            return None if raw is None else self._reader.unprocessed(raw)
-        return None
+    def sample(self, index: int, epoch: int, seed: int) -> Routine[Drawn | None]:
+        """A batch that no step is to train on, or None if it cannot be had. Counts are from 0."""
+        request = index + 1, epoch + 1, seed, 1, index + 1
+        raw = yield Draw(self._source, self._reader.name, 1, *request, may_fail=True)
+        try:
+            return None if raw is None else self._reader.from_r(raw)
+        except BatchError:  # The draw for its step will say what is wrong.
+            return None
 
-    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
+    def batch(self, place: Cursor, number: int) -> Routine[Drawn]:
         index, epoch, last = place.offset, place.epoch, self.length
         if self._steps and not self.steps_in(self.epoch):
             last = min(last, self.locate(self.epoch, self._steps - 1).offset + 1)
@@ -143,7 +141,7 @@ class RIndexed(Indexed):
                 f"`fn({index + 1}, {epoch + 1})` returned NULL.",
                 "The function of a batch_source() must return a batch for every `i` up to `n`.",
             )
-        return (yield from self._reader.from_r(raw, number))
+        return self._reader.from_r(raw)
 
 
 class KerasDataset(Indexed):
@@ -165,12 +163,12 @@ class KerasDataset(Indexed):
         if hasattr(self._dataset, "on_epoch_begin"):
             yield Call(self._dataset.on_epoch_begin, self._name)
 
-    def batch(self, place: Cursor, number: int) -> Routine[Batch]:
+    def batch(self, place: Cursor, number: int) -> Routine[Drawn]:
         index = place.offset
         if place.shuffled and self.length:
             index = int(self.order(self.length, place.epoch)[index])
         raw = yield Call(lambda: self._dataset[index], self._name)
-        return (yield from self._reader.from_python(raw, number))
+        return self._reader.from_python(raw)
 
     def end(self) -> Routine[None]:
         yield Call(self._dataset.on_epoch_end, self._name)

@@ -15,6 +15,7 @@ from kerasfleet.batches.leaves import kind_of
 from kerasfleet.batches.matching import Parts
 from kerasfleet.batches.origins import map_leaves
 from kerasfleet.errors import ModelError
+from kerasfleet.program.randomness import Randomness
 from kerasfleet.requests import Call
 from kerasfleet.routines import Routine
 from kerasfleet.values import Array
@@ -34,11 +35,12 @@ class Tensors(Protocol):
 class Preprocessing:
     method: Callable[..., Any]
     tensors: Tensors
+    randomness: Randomness
 
 
-def preprocessing_of(model: Any, tensors: Tensors) -> Preprocessing | None:
+def preprocessing_of(model: Any, tensors: Tensors, randomness: Randomness) -> Preprocessing | None:
     method = getattr(model, "preprocess_samples", None)
-    return Preprocessing(method, tensors) if callable(method) else None
+    return Preprocessing(method, tensors, randomness) if callable(method) else None
 
 
 class Preprocessor:
@@ -46,6 +48,7 @@ class Preprocessor:
 
     def __init__(self, preprocessing: Preprocessing, name: str, conformer: Conformer) -> None:
         self._method, self._tensors = preprocessing.method, preprocessing.tensors
+        self._randomness = preprocessing.randomness
         self._name = name
         self._conformer = conformer
 
@@ -67,7 +70,7 @@ class Preprocessor:
     def apply(self, arguments: Sequence[Any], number: int) -> Routine[Any]:
         def call() -> Any:
             with self._tensors.on_host():
-                return self._method(*arguments)
+                return self._randomness.run(lambda: self._method(*arguments))
 
         try:
             return (yield Call(call, f"the model's {_NAME}"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kerasfleet.batches.batch import Batch, most_in_a_bundle
@@ -19,8 +19,19 @@ from kerasfleet.routines import Routine
 from kerasfleet.sources.preprocessing import Preprocessing, Preprocessor
 
 
+@dataclass(frozen=True)
+class Unprocessed:
+    """A batch as the model's `preprocess_samples` is to get it."""
+
+    arguments: tuple[Any, ...]
+    count = 1
+
+
+Drawn = Batch | Unprocessed
+
+
 class Reader:
-    """`preprocess` is the model's `preprocess_samples`. A batch's `number` is for messages."""
+    """`preprocess` is the model's `preprocess_samples`."""
 
     def __init__(
         self,
@@ -30,6 +41,7 @@ class Reader:
         preprocess: Preprocessing | None = None,
     ) -> None:
         self.name = name
+        self.randomness = preprocess.randomness if preprocess else None
         self._conformer = conformer
         self._predicting = predicting
         self._custom_step = conformer.layout.custom_step
@@ -57,18 +69,13 @@ class Reader:
             message = f"The {self.name} data cannot be used. {error.message}"
             raise BatchError(message, *error.hints) from None
 
-    def from_rows(self, rows: Batch, number: int) -> Routine[Batch]:
+    def from_rows(self, rows: Batch) -> Drawn:
         if self._preprocessor is None:
             return rows
-        return (yield from self.from_tensors(self._preprocessor.arguments(rows.made()), number))
+        return Unprocessed(self._preprocessor.arguments(rows.made()))
 
-    def from_r(self, raw: Any, number: int) -> Routine[Batch]:
-        return (yield from self._from_parts(self._r_parts(mark_within_r(raw)), number))
-
-    def unprocessed(self, raw: Any) -> Batch:
-        """As `from_r`, without the model's `preprocess_samples`."""
-        parts = self._r_parts(mark_within_r(raw))
-        return self._preprocessor.check(parts) if self._preprocessor else self._conform(parts)
+    def from_r(self, raw: Any) -> Drawn:
+        return self._from_parts(self._r_parts(mark_within_r(raw)))
 
     def bundle_from_r(self, first: Batch, waiting: deque[Any], most: int) -> Batch:
         """Joins the batch that was just read with those at the front of `waiting` that are like it.
@@ -104,17 +111,22 @@ class Reader:
             return Parts([raw], bare=True)
         return split_parts(raw, self._custom_step and not self.preprocesses)
 
-    def from_python(self, raw: Any, number: int) -> Routine[Batch]:
+    def from_python(self, raw: Any) -> Drawn:
         raw = mark_python(raw)
         if self.preprocesses and not isinstance(raw, list):
-            return (yield from self._from_parts(Parts([raw], bare=True), number))
-        return (yield from self._from_parts(self._python_parts(raw), number))
+            return self._from_parts(Parts([raw], bare=True))
+        return self._from_parts(self._python_parts(raw))
 
-    def from_tensors(self, raw: Any, number: int) -> Routine[Batch]:
+    def from_tensors(self, raw: Any) -> Drawn:
         """For a model that preprocesses, which gets the tensors just as they are."""
+        return Unprocessed(raw if isinstance(raw, tuple) else (raw,))
+
+    def processed(self, drawn: Drawn, number: int) -> Routine[Batch]:
+        """The batch's `number` is for messages."""
+        if isinstance(drawn, Batch):
+            return drawn
         assert self._preprocessor is not None
-        arguments = raw if isinstance(raw, tuple) else (raw,)
-        prepared = yield from self._preprocessor.apply(arguments, number)
+        prepared = yield from self._preprocessor.apply(drawn.arguments, number)
         try:
             return self._conform(self._python_parts(mark_python(prepared)))
         except BatchError as error:
@@ -133,10 +145,10 @@ class Reader:
             return split_parts(raw, self._custom_step)
         return Parts([raw], bare=True)
 
-    def _from_parts(self, parts: Parts, number: int) -> Routine[Batch]:
+    def _from_parts(self, parts: Parts) -> Drawn:
         if self._preprocessor is None:
             return self._conform(parts)
-        return (yield from self.from_rows(self._preprocessor.check(parts), number))
+        return self.from_rows(self._preprocessor.check(parts))
 
     def _conform(self, parts: Parts) -> Batch:
         return self._conformer.conform(self._for_the_step(parts))

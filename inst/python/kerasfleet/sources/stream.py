@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from kerasfleet.checkpoint.record import Cursor, Position, Stage
 from kerasfleet.errors import BatchError, FleetError, GeneratorError
 from kerasfleet.protocol import TensorType
 from kerasfleet.routines import Routine
+from kerasfleet.sources.reader import Drawn, Reader
+
+T = TypeVar("T")
 
 
 class Source:
@@ -23,6 +27,9 @@ class Source:
     is_indexed = False  # whether drawing a batch does not use it up
     is_plain_data = False  # whether drawing a batch runs none of the user's code
     rank, workers = 0, 1  # this worker's place, if the workers take turns at the batches
+    may_fail = (
+        False  # whether an error of R's in the next draw is only to mean that there is no batch
+    )
     resumed: Position | None = None
     seed = 0
     first_epoch = 0
@@ -64,13 +71,17 @@ class Source:
     def begin(self, epoch: int) -> Routine[None]:
         yield from ()
 
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
         """The batch for a step of an epoch, or None at the end. `number` is for messages."""
         raise NotImplementedError
 
-    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
         """As `draw`, but a source that can may join up to `most` batches."""
         return (yield from self.draw(epoch, step, number))
+
+    def share_of(self, processed: Batch) -> Batch | None:
+        """This worker's rows of what the model's `preprocess_samples` has made."""
+        return processed
 
     @property
     def waiting(self) -> int:
@@ -89,22 +100,26 @@ class Stream:
 
     def __init__(
         self,
-        name: str,
+        reader: Reader,
         source: Source,
         steps: int | None,
         class_weight: Mapping[int, float] | None,
         capped: bool = False,
     ) -> None:
-        self.name = name
+        self.name = reader.name
+        self.reader = reader
         self.source = source
         self.drawn = 0
+        self.latest: Drawn | None = None  # what `draw` last took from the source
         self.steps_given = steps is not None
         self.capped = capped
         self._steps = steps
         self._steps_this_epoch: int | None = None
         self._in_mid_pass = False
         self._class_weight = class_weight
-        self._ahead: list[Batch | None] = []  # drawn early, and kept for `draw`
+        self._has_begun = False  # whether the source is in a pass
+        self._ahead: list[Drawn | None] = []  # drawn early, and kept for `draw`
+        self._peeked: Batch | None = None  # the first of those, as `draw` will return it
 
     @property
     def steps(self) -> int | None:
@@ -122,55 +137,84 @@ class Stream:
             self._steps_this_epoch = None
 
     def begin(self, epoch: int) -> Routine[None]:
-        if not self._ahead:
+        if not self._has_begun:
+            self._has_begun = True
             yield from self._guarded(self.source.begin(epoch))
 
     def peek(self, epoch: int, step: int) -> Routine[Batch | None]:
         """The first batch, before its pass has begun. The pass will still get it."""
         yield from self.begin(epoch)
         if not self.source.is_indexed:
-            return (yield from self.look_ahead(epoch, step, 0))
+            if self._peeked is None:
+                self._peeked = yield from self.finished(
+                    (yield from self.look_ahead(epoch, step, 0))
+                )
+            return self._peeked
         batch = yield from self.draw(epoch, step)
-        self.drawn, self._in_mid_pass = 0, False
+        self.drawn, self._in_mid_pass, self._has_begun = 0, False, False
         return batch
 
-    def look_ahead(self, epoch: int, step: int, distance: int) -> Routine[Batch | None]:
-        """The batch so many after the next one, which is for `step`. `draw` will still get it."""
+    def look_ahead(self, epoch: int, step: int, distance: int) -> Routine[Drawn | None]:
+        """What comes so far after the next batch, which is for `step`. `draw` will still get it."""
         while len(self._ahead) <= distance and all(self._ahead):
-            batch = yield from self._from_source(epoch, step + len(self._ahead), 1)
-            # The source may fill the same arrays again, as a callback may have it do.
-            self._ahead.append(batch and replace(batch, arrays=tuple(map(np.copy, batch.arrays))))
+            drawn = yield from self._from_source(epoch, step + len(self._ahead), 1)
+            if isinstance(drawn, Batch):  # The source may fill the same arrays again.
+                drawn = replace(drawn, arrays=tuple(map(np.copy, drawn.arrays)))
+            self._ahead.append(drawn)
         return self._ahead[min(distance, len(self._ahead) - 1)]
 
+    def rehearse_preprocessing(self, epoch: int) -> Routine[None]:
+        """Has a model's `preprocess_samples` make the layers that it makes at its first call."""
+        if self.reader.randomness is None:
+            return
+        yield from self.begin(epoch)
+        drawn = yield from self.look_ahead(epoch, 0, 0)
+        with self.reader.randomness.keeping_shared():
+            yield from self.finished(drawn)
+        if self.source.is_indexed:
+            self.forget_ahead()
+            self.drawn, self._in_mid_pass = 0, False
+
+    def forget_ahead(self) -> None:
+        """Drops what was drawn early, and the pass that it began."""
+        self._ahead.clear()
+        self._peeked, self._has_begun = None, False
+
     def end(self) -> Routine[None]:
+        self._has_begun = False
         yield from self._guarded(self.source.end())
 
     def close(self) -> None:
         self.drawn += self.source.waiting
-        self._ahead.clear()  # R's memory is freed here, on R's thread.
+        self.latest = None  # R's memory is freed here, on R's thread.
+        self.forget_ahead()
         self.source.close()
 
     def draw(self, epoch: int, step: int, most: int = 1) -> Routine[Batch | None]:
         """The next batch, or a bundle of up to `most`."""
-        if self._ahead:
-            return self._ahead.pop(0)
-        return (yield from self._from_source(epoch, step, most))
+        peeked = self._peeked
+        self.latest = yield from self.take(epoch, step, most)
+        return peeked or (yield from self.finished(self.latest))
 
-    def _from_source(self, epoch: int, step: int, most: int) -> Routine[Batch | None]:
+    def take(self, epoch: int, step: int, most: int = 1) -> Routine[Drawn | None]:
+        """As `draw`, but just what the source yields."""
+        self._peeked = None
+        return (
+            self._ahead.pop(0) if self._ahead else (yield from self._from_source(epoch, step, most))
+        )
+
+    def finished(self, drawn: Drawn | None) -> Routine[Batch | None]:
+        """Preprocesses and weights what was last taken."""
         try:
-            bundle = self.source.draw_bundle(epoch, step, self.drawn + 1, most)
-            batch = yield from self._guarded(bundle)
-            if batch is None and self.capped and self._in_mid_pass and not step:
-                # The cap ended the last epoch just before the source would have.
-                batch = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
-            self._in_mid_pass = batch is not None
-            if batch is not None and self._class_weight is not None:
-                batch = _weighted_by_class(batch, self._class_weight)
+            if drawn is None or isinstance(drawn, Batch):
+                batch = drawn
+            else:
+                batch = self.source.share_of((yield from self.reader.processed(drawn, self.drawn)))
+            if batch is None or self._class_weight is None:
+                return batch
+            return _weighted_by_class(batch, self._class_weight)
         except BatchError as error:
-            self.drawn += 1
-            raise self.about_latest(error) from None
-        self.drawn += batch.count if batch else 0
-        return batch
+            raise self.about_latest(error, drawn.count if drawn else 1) from None
 
     def about_latest(self, error: BatchError, count: int = 1) -> BatchError:
         """Names the first of the last `count` batches as the error's cause."""
@@ -178,7 +222,21 @@ class Stream:
         message = f"Batch {number} of the {self.name} data cannot be used. {error.message}"
         return BatchError(message, *error.hints)
 
-    def _guarded(self, routine: Routine[Batch | None] | Routine[None]) -> Routine[Batch | None]:
+    def _from_source(self, epoch: int, step: int, most: int) -> Routine[Drawn | None]:
+        try:
+            bundle = self.source.draw_bundle(epoch, step, self.drawn + 1, most)
+            drawn = yield from self._guarded(bundle)
+            if drawn is None and self.capped and self._in_mid_pass and not step:
+                # The cap ended the last epoch just before the source would have.
+                drawn = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
+        except BatchError as error:
+            self.drawn += 1
+            raise self.about_latest(error) from None
+        self._in_mid_pass = drawn is not None
+        self.drawn += drawn.count if drawn else 0
+        return drawn
+
+    def _guarded(self, routine: Routine[T]) -> Routine[T]:
         try:
             return (yield from routine)
         except FleetError:

@@ -20,6 +20,7 @@ from kerasfleet.notices import Notices
 from kerasfleet.program.backend import SessionDevices, Target
 from kerasfleet.program.describing import is_r_function
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.randomness import Shared
 from kerasfleet.program.state import State
 from kerasfleet.protocol import Start
 from kerasfleet.values import Array
@@ -90,6 +91,9 @@ class Session:
 
     def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
         return Tracer(self._model, self._dialect, state, target, notices)
+
+    def random_streams(self) -> dict[str, Shared]:
+        return {}
 
     def as_tensor(self, array: Array) -> Any:
         """JAX has no text, so that comes as a list of Python's strings."""

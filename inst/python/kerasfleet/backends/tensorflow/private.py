@@ -86,6 +86,11 @@ def has_global_seed() -> bool:
     return _module("eager.context").global_seed() is not None
 
 
+def source_of_operation_seeds() -> Any:
+    """Once there is a global seed, this `random.Random` seeds each eager random operation."""
+    return getattr(_module("eager.context").context(), "_rng", None) if has_global_seed() else None
+
+
 @contextlib.contextmanager
 def determinism() -> Iterator[None]:
     tf.config.experimental.enable_op_determinism()

@@ -17,6 +17,7 @@ from kerasfleet.notices import Notices
 from kerasfleet.program import keras_private
 from kerasfleet.program.backend import SessionDevices, Target
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.randomness import Shared, of_python
 from kerasfleet.program.state import State
 from kerasfleet.protocol import Start
 from kerasfleet.values import Array
@@ -68,6 +69,10 @@ class Session:
 
     def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
         return Tracer(self._model, self._dialect, state, target, notices)
+
+    def random_streams(self) -> dict[str, Shared]:
+        seeds = private.source_of_operation_seeds()
+        return {"tensorflow": of_python(seeds)} if seeds else {}
 
     def as_tensor(self, array: Array) -> Any:
         return tf.constant(array, tf.string if array.dtype == object else None)

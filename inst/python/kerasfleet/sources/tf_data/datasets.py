@@ -19,7 +19,7 @@ from kerasfleet.requests import Wait
 from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
 from kerasfleet.sources.pending import CALLER_THREAD
-from kerasfleet.sources.reader import Reader
+from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import Source
 from kerasfleet.sources.tf_data.generator_dataset import Supply
 
@@ -90,18 +90,18 @@ class TfDataset(Source):
             self._start_over()
         yield from ()
 
-    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Batch | None]:
+    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
         # An R generator's error ends the run at once, and would drop the batches before it.
         if self._reader.preprocesses or self._supply.has_feeders:
             return (yield from self.draw(epoch, step, number))
         yield from self._have_some(most)
-        if (first := (yield from self.draw(epoch, step, number))) is None:
-            return None
+        if not isinstance(first := (yield from self.draw(epoch, step, number)), Batch):
+            return first
         bundle = self._reader.bundle_from_python(first, self._waiting, most)
         self._used += bundle.count - 1
         return bundle
 
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Batch | None]:
+    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
         raw = yield from self._next()
         if raw is None and not step and self._used:  # It ended just with the last epoch.
             self._start_over()
@@ -111,7 +111,7 @@ class TfDataset(Source):
             return None
         self._used += 1
         read = self._reader.from_tensors if self._reader.preprocesses else self._reader.from_python
-        return (yield from read(raw, number))
+        return read(raw)
 
     def end(self) -> Routine[None]:
         if not self.stride and self._used == self.length:

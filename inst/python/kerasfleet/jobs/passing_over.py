@@ -1,0 +1,169 @@
+"""Brings a source that has started again from its beginning to where a resumed fit goes on.
+
+A source is known to have done so by its first batches. Its passes are then made again, without the
+trainer. A source that yields anything else goes on by itself, and loses no batch to the comparison.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Sequence
+
+from kerasfleet.checkpoint.record import Passage, Record, Stage
+from kerasfleet.errors import BatchError, GeneratorError
+from kerasfleet.jobs.context import RunContext
+from kerasfleet.program.randomness import SEEDS
+from kerasfleet.requests import ShowProgress
+from kerasfleet.routines import Routine
+from kerasfleet.sources.fingerprint import checksum_if_any
+from kerasfleet.sources.stream import Stream
+
+_PROGRESS_SECONDS = 0.2
+_MOST_AT_ONCE = 256
+
+
+class PassingOver:
+    """With `prepares_validation`, a callback may set that source back before each pass."""
+
+    def __init__(
+        self,
+        record: Record,
+        streams: Sequence[Stream],
+        context: RunContext,
+        prepares_validation: bool,
+    ) -> None:
+        self._engine, self._team, self._notices = context.engine, context.team, context.notices
+        self._streams = {stream.name: stream for stream in streams if not stream.source.rewinds}
+        self._training = streams[0]
+        self._prepares_validation = prepares_validation
+        self._position = record.position
+        self._earlier = [each for each in record.passages if each.data in self._streams]
+        self._current: Passage | None = None
+        last = self._earlier[-1] if self._earlier else None
+        if last and last.data == self._training.name and record.position.stage is not Stage.START:
+            self._current = self._earlier.pop()
+        # A generator may draw from the same random stream as the preprocessing.
+        self._shares_noise = bool(record.randomness.keys() - {SEEDS})
+        self._has_matched = False
+        self._done = self._total = 0
+        self._shown_at = 0.0 if context.settings.verbose == 1 else math.inf
+
+    def earlier_passes(self) -> Routine[bool]:
+        """Call once the epoch has begun. Returns whether the training data was passed over.
+
+        Validation passes are then made in their old order, since two sources may share a state.
+        """
+        own = [each for each in self._earlier if each.data == self._training.name]
+        if not own or not (yield from self._matches(self._training, own[0])):
+            return False
+        passages, self._earlier, self._has_matched = self._earlier, [], True
+        if _repeats(self._training, [*own, *filter(None, [self._current])]):
+            self._earlier = [each for each in passages if each not in own]
+            if self._training.source.is_indexed:
+                self._training.forget_ahead()
+            return False
+        self._announce([*passages, *filter(None, [self._current])])
+        yield from self._repeat(passages, self._shares_noise)
+        return True
+
+    def current_pass(self) -> Routine[None]:
+        """Passes over the steps that the resumed epoch has trained."""
+        stream, current = self._training, self._current
+        if stream.source.rewinds:
+            return
+        if current and (yield from self._matches(stream, current)):
+            if not self._total:
+                self._announce([current])
+            yield from self._pass_over(stream, current, self._shares_noise)
+            if self._position.stage is Stage.VALIDATING:
+                yield from stream.end()
+        elif not self._has_matched and self._team.rank == 0 and not stream.source.is_indexed:
+            self._notices.inform(
+                "resume",
+                "The training data cannot be rewound, and has not started again from its "
+                "beginning. So the fit goes on with what it yields next.",
+            )
+
+    def validation_passes(self) -> Routine[None]:
+        """Call before a validation. It does what `earlier_passes` has left."""
+        passages = [each for each in self._earlier if each.data != self._training.name]
+        self._earlier = []
+        yield from self._repeat(passages, preprocesses=False)
+
+    def _repeat(self, passages: Sequence[Passage], preprocesses: bool) -> Routine[None]:
+        left_alone = {
+            name
+            for name, stream in self._streams.items()
+            if _repeats(stream, [each for each in passages if each.data == name])
+            and stream is not self._training
+        }
+        begun = {self._training.name} if self._has_matched else set()
+        for passage in passages:
+            if passage.data in left_alone:
+                continue
+            stream = self._streams[passage.data]
+            # Where a callback sets a source back, its later passes do not follow by themselves.
+            on_trial = passage.data in begun or self._prepares_validation
+            if (yield from self._matches(stream, passage, on_trial)):
+                yield from self._pass_over(stream, passage, preprocesses)
+                yield from stream.end()
+                begun.add(passage.data)
+            else:
+                left_alone.add(passage.data)
+
+    def _matches(self, stream: Stream, passage: Passage, on_trial: bool = False) -> Routine[bool]:
+        """Whether the next batches are the first of `passage`. A trial leaves nothing behind."""
+        ignored = (BatchError, GeneratorError) if on_trial else ()
+        stream.source.may_fail, matches = on_trial, False
+        with contextlib.suppress(*ignored):
+            matches = yield from self._begins_with(stream, passage)
+        stream.source.may_fail = False
+        if not matches and (on_trial or stream.source.is_indexed):
+            stream.forget_ahead()
+        return matches
+
+    def _begins_with(self, stream: Stream, passage: Passage) -> Routine[bool]:
+        if not passage.first or len(passage.first[0]) != self._team.size:
+            return False
+        yield from stream.begin(passage.epoch)
+        for distance, checksums in enumerate(passage.first):
+            drawn = yield from stream.look_ahead(passage.epoch, 0, distance)
+            if (yield from checksum_if_any(drawn)) != checksums[self._team.rank]:
+                return False
+        return True
+
+    def _pass_over(self, stream: Stream, passage: Passage, preprocesses: bool) -> Routine[None]:
+        step, draws = 0, passage.steps + passage.ran_out
+        while step < draws:
+            drawn = yield from stream.take(passage.epoch, step, min(_MOST_AT_ONCE, draws - step))
+            if drawn is None:
+                return
+            if preprocesses:
+                yield from stream.finished(drawn)
+            step += drawn.count
+            self._show_progress(drawn.count)
+            yield from self._engine.poll(0)
+
+    def _announce(self, passages: Sequence[Passage]) -> None:
+        self._total = sum(each.steps for each in passages)
+        steps = sum(each.steps for each in passages if each.data == self._training.name)
+        if self._team.rank == 0:
+            self._notices.inform(
+                "resume",
+                f"The training data has started again from its beginning. Passing over the "
+                f"batches of {steps} steps, which have been trained.",
+            )
+
+    def _show_progress(self, count: int) -> None:
+        self._done += count
+        if self._done <= self._total and time.monotonic() > self._shown_at + _PROGRESS_SECONDS:
+            self._shown_at, epoch = time.monotonic(), self._position.epoch + 1
+            self._notices.show(ShowProgress("passing over", epoch, self._done, self._total, {}))
+
+
+def _repeats(stream: Stream, passages: Sequence[Passage]) -> bool:
+    """Whether each pass opens the source anew, and all have begun alike. None is then needed."""
+    source, beginnings = stream.source, {passage.first[:1] for passage in passages}
+    return source.restarts and not source.stride and len(passages) > 1 and len(beginnings) == 1

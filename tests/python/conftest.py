@@ -13,7 +13,9 @@ import pytest
 ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
 ANY_BACKEND = {
     "test_bit_for_bit.py",
+    "test_identity.py",
     "test_large_state.py",
+    "test_pacing.py",
     "test_resuming.py",
     "test_same_answer.py",
     "test_shuffling.py",

@@ -81,8 +81,35 @@ test_that("another number of devices is fine, and a generator goes on with what 
     model
   }
   expect_error(run(replaying(c(batches[1:2], "broken")), 3), class = "kerasfleet_error_batch")
-  expect_message(model <- run(cycling(batches[3:6]), 2), "cannot be rewound")
+  expect_match(capture_messages(model <- run(cycling(batches[3:6]), 2))[[2]], "cannot be rewound")
   expect_same_weights(model, train_on_each(small_model(), batches))
+})
+
+test_that("a generator that starts again is passed over, and one that goes on loses no batch", {
+  use_keras()
+  batches <- some_batches(c(7, 8, 1, 5, 6, 4))
+  counting <- function(broken_at = 0) {
+    i <- 0
+    function() {
+      if (i + 1 == broken_at) {
+        broken_at <<- 0
+        stop("power cut")
+      }
+      batches[[i <<- i + 1]]
+    }
+  }
+  for (starts_again in c(TRUE, FALSE)) {
+    folder <- withr::local_tempdir()
+    run <- function(data, model = small_model()) {
+      fit_here(model, data, steps_per_epoch = 2, epochs = 3, checkpoint = folder)
+      model
+    }
+    first <- counting(broken_at = 4)
+    expect_error(run(first), "power cut")
+    said <- capture_messages(model <- run(if (starts_again) counting() else first))
+    expect_match(said[[2]], if (starts_again) "Passing over the batches of 3 steps" else "goes on")
+    expect_same_weights(model, train_on_each(small_model(), batches))
+  }
 })
 
 test_that("a damaged checkpoint is passed over, and another model's is left untouched", {
@@ -240,8 +267,8 @@ preemptible <- function(folder, pause, frame = parent.frame()) {
   start_resumable(folder, before, frame)
 }
 
-signals <- list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group", 600))
-for (case in sampled(signals, 2)) {
+signals <- list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group", 600), c("HUP", "group", 1))
+for (case in sampled(signals, c(2, 4))) {
   test_that(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
     use_keras()
     folder <- withr::local_tempdir()
@@ -268,6 +295,15 @@ for (case in sampled(signals, 2)) {
   })
 }
 
+test_that("under nohup, a fit outlasts SIGHUP", {
+  script <- start_script(prefix = "nohup", {
+    hanging_up <- noisy_source(before = \(i, epoch) tools::pskill(Sys.getpid(), tools::SIGHUP))
+    fit_here(small_model(), hanging_up, devices = 1)
+    stopifnot(fit_report()$status == "completed")
+  })
+  expect_script_succeeds(script)
+})
+
 test_in_full("after a fit, R handles SIGUSR1 as it did before", {
   script <- start_script({
     fit_here(small_model(), cycling(), steps_per_epoch = 1, devices = 1)
@@ -280,18 +316,109 @@ test_in_full("after a fit, R handles SIGUSR1 as it did before", {
   expect_true(file.exists(file.path(script$folder, ".RData")))
 })
 
-test_that("a full disk is a warning, and the next checkpoint is written", {
+test_that("a folder that fails is a warning, and an error only if it stays so to the end", {
   use_keras()
-  skip_if_not(file.exists("/dev/full"))
-  folder <- withr::local_tempdir()
-  file.symlink("/dev/full", file.path(folder, "checkpoint.partial"))
-  expect_warning(
-    first <- resumable(folder),
-    "No space left",
-    class = "kerasfleet_warning_checkpoint"
-  )
+  folder <- file.path(withr::local_tempdir(), "saved")
+  blocking <- function(until) {
+    callback_lambda(on_epoch_begin = function(epoch, logs) {
+      unlink(folder, recursive = TRUE)
+      if (epoch < until) file.create(folder)
+      NULL
+    })
+  }
+  warned <- \(code) expect_warning(code, "in the way", class = "kerasfleet_warning_checkpoint")
+  warned(first <- resumable(folder, callbacks = blocking(3)))
   expect_message(loaded <- resumable(folder), "finished")
   expect_identical(loaded, first)
+  warned(expect_error(
+    suppressMessages(resumable(folder, epochs = 4, callbacks = blocking(9))),
+    "No checkpoint of this fit is there",
+    class = "kerasfleet_error_checkpoint"
+  ))
+})
+
+test_that("a path means the same folder in any locale", {
+  use_keras()
+  skip_on_os("windows")
+  parent <- withr::local_tempdir()
+  bytes <- c(charToRaw("j"), as.raw(c(0xc3, 0xb6)), charToRaw("rg"))
+  spellings <- c(rawToChar(bytes), "j\u00f6rg", iconv("j\u00f6rg", "UTF-8", "latin1"))
+  withr::local_dir(parent)
+  withr::local_locale(LC_CTYPE = "C")
+  resumable(spellings[[1]], epochs = 1)
+  for (path in spellings) {
+    expect_message(resumable(path, epochs = 1), "finished")
+  }
+  expect_equal(lapply(dir(parent), charToRaw), list(bytes))
+})
+
+test_that("a model whose preprocessor makes a noisy layer at its first call resumes exactly", {
+  use_keras()
+  preprocessor <- Layer(
+    "Preprocessor",
+    build = function(input_shape) self$packer <- layer_gaussian_noise(stddev = 1),
+    call = function(x) self$packer(x, training = TRUE)
+  )
+  task <- Model(
+    "Task",
+    initialize = function() {
+      super$initialize()
+      self$dense <- layer_dense(units = 1)
+      self$preprocessor <- preprocessor()
+    },
+    call = function(x) self$dense(x),
+    preprocess_samples = \(x, y = NULL, sample_weight = NULL) tuple(self$preprocessor(x), y)
+  )
+  run <- function(folder, epochs) {
+    set_random_seed(1)
+    model <- compile(task(), "adam", "mse")
+    suppressMessages(resumable(folder, cycling(), steps_per_epoch = 3, epochs = epochs, model = model))
+  }
+  folder <- withr::local_tempdir()
+  expect_identical(run(folder, 1), run(folder, 1))
+  expect_identical(run(folder, 3), run(NULL, 3))
+})
+
+test_that("a batch_source() is compared where it repeats, and as the script has made it", {
+  use_keras()
+  run <- function(folder, fn, n = 3, ...) {
+    fit_here(small_model(), batch_source(fn, n), checkpoint = folder, devices = 1, ...)
+  }
+  by <- \(last) \(i, epoch) list(numbers(4, 4) + stats::rnorm(1), numbers(4, 1) * last^(i == 3))
+  folder <- withr::local_tempdir()
+  run(folder, by(1))
+  expect_error(run(folder, by(2)), "another batch 3", class = "kerasfleet_error_checkpoint")
+  expect_error(run(folder, by(1), 4), "had 3 batches", class = "kerasfleet_error_checkpoint")
+  expect_message(run(folder, by(1)), "finished")
+
+  folder <- withr::local_tempdir()
+  by_clock <- \(i, epoch) list(numbers(4, 4), numbers(4, 1) + as.numeric(Sys.time()) %% 1)
+  run(folder, by_clock)
+  expect_message(run(folder, by_clock), "finished")
+
+  folder <- withr::local_tempdir()
+  for (epochs in 1:2) {
+    shift <- 0
+    shifting <- callback_lambda(on_epoch_begin = \(epoch, logs) shift <<- epoch)
+    shifted <- \(i, epoch) list(numbers(4, 4) + shift, numbers(4, 1))
+    suppressMessages(run(folder, shifted, epochs = epochs, callbacks = shifting))
+    expect_equal(fit_report()$steps, 3)
+  }
+})
+
+test_that("a callback's private values come back with their types and attributes", {
+  values <- list(
+    NULL, c(a = 1.5, b = NA, c = NaN), factor(c("x", NA)), c("\u00e9", NA), list(), iris[1:2, ],
+    matrix(c(TRUE, NA)), Sys.Date(), 1i, as.raw(1), character()
+  )
+  expect_true(is_plain(values))
+  expect_false(is_plain(list(1, structure(1, code = sum))))
+  use_keras()
+  json <- reticulate::import("json", convert = FALSE)
+  plain <- reticulate::import_from_path("kerasfleet.program.plain", python_dir(), FALSE)
+  text <- json$dumps(plain$to_json(as_parts(values), list()))
+  parts <- reticulate::py_to_r(plain$from_json(json$loads(text), list()))
+  expect_identical(from_parts(parts), values)
 })
 
 test_that("a session that is killed in mid-epoch resumes from its timed checkpoint", {
@@ -328,6 +455,21 @@ test_in_full("in a cluster, the first worker's folder decides for all", {
     expect_equal(result$resumed$rate, 0.01, tolerance = 1e-6)
     expect_identical(result$resumed$state, results[[1]]$resumed$state)
   }
+})
+
+test_in_full("in a cluster, each worker's generator is passed over as far as it had got", {
+  results <- results_of(start_cluster({
+    run <- function(folder, broken_at = 0) {
+      share <- replaying(some_batches(rank + seq_len(2 + rank)))
+      draws <- 0
+      batches <- \() if ((draws <<- draws + 1) == broken_at && rank == 2) stop("cut") else share()
+      outcome_of(fragile_model(), batches, epochs = 3, seed = 1, checkpoint = folder)
+    }
+    run("saved", broken_at = 9)
+    result <- list(resumed = run("saved"), unbroken = run(NULL))
+  }))
+  expect_equal(results[[1]]$resumed$report$steps, 5)
+  expect_identical(results[[2]]$resumed$state, results[[1]]$unbroken$state)
 })
 
 test_that("a long fit's metrics are written out now and then, and whole at its end", {

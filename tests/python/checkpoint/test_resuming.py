@@ -3,26 +3,8 @@
 import numpy as np
 import pytest
 
-from driving import assert_same_weights, dense, drive, keras, regression, twins
-
-((X, Y),) = regression((24,))
-SGD, Adam = keras.optimizers.SGD, keras.optimizers.Adam
-
-
-def run(model, folder, arrays=(X, Y), resume="auto", data=None, **arguments):
-    data = {"kind": "arrays", "value": list(arrays), "batch_size": 8, **(data or {})}
-    arguments = {"devices": 1, "seed": 1, "checkpoint": folder and str(folder), **arguments}
-    return drive("fit", model, [], {"resume": resume}, data=data, **arguments)
-
-
-def trained(*args, **kwargs):
-    outcome = run(*args, **kwargs)
-    assert "error" not in outcome, outcome["error"]
-    return outcome
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+from checkpointed import SGD, Adam, X, Y, at_epoch_end, contents, fail, run, trained
+from driving import assert_same_weights, dense, keras, twins
 
 
 def rate(model):
@@ -33,14 +15,6 @@ def frozen():
     model = dense()
     model.layers[1].trainable = False
     return model
-
-
-def at_epoch_end(epoch, act):
-    return keras.callbacks.LambdaCallback(on_epoch_end=lambda e, _: e == epoch and act())
-
-
-def fail():
-    raise RuntimeError("power cut")
 
 
 def test_another_fit_is_refused_and_nothing_is_touched(tmp_path):

@@ -151,7 +151,7 @@ class Folder:
         if self._frozen is None or not self._frozen.files or not self._has_room_for_two:
             return False
         self._has_room_for_two = False
-        for name in self._frozen.files[1:]:
+        for name in sorted(self._frozen.files)[1:]:
             (self.path / name).unlink(missing_ok=True)
         return True
 

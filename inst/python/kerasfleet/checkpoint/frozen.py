@@ -75,7 +75,7 @@ class Frozen:
             for callback, arrays in record.callback_arrays.items():
                 if _are_same(array, arrays[place : place + 1]):
                     members[member_name("callback_arrays", callback, place)] = name
-        return Elsewhere(list(self.files), members)
+        return Elsewhere(sorted(self.files), members)
 
 
 class FrozenFiles:

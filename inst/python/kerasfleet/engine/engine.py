@@ -333,8 +333,13 @@ class Engine:
             self.update_model()
 
     def _write_and_assign(self, values: Mapping[str, Copies]) -> None:
-        self._program.state.write(values)
-        self._assign(values)
+        """The trainer gets the model's own arrays, so `update_model` will not write them again.
+
+        That would set back a seed which only the preprocessing moves on.
+        """
+        state = self._program.state
+        state.write(values)
+        self._assign({k: its if len(its) > 1 else (state.known[k],) for k, its in values.items()})
 
     def _assign(self, values: Mapping[str, Copies]) -> None:
         if values := {key: copies for key, copies in values.items() if key in self._loaded}:

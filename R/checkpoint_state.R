@@ -8,6 +8,9 @@ random_stream_access <- function() {
     function(state) {
       if (length(state)) {
         rlang::env_poke(globalenv(), ".Random.seed", as.integer(state))
+        # When a call of Python returns, Rcpp overwrites the variable with the state that R last
+        # loaded from it. Drawing nothing has R load it.
+        sample.int(1, 0)
       }
       NULL
     }

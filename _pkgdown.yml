@@ -16,4 +16,4 @@ reference:
 articles:
   - title: Guides
     navbar: ~
-    contents: [moving-from-fit, examples, tuning, backends, recovery, performance, clusters]
+    contents: [moving-from-fit, examples, tuning, backends, recovery, checkpoints, performance, clusters]

@@ -1,12 +1,14 @@
 #' Make batches by their number
 #'
 #' A source whose function makes any batch on request. Unlike a generator, it
-#' can be resumed exactly from a checkpoint, divided among machines, and run in
-#' several R processes at once.
+#' can be resumed from a checkpoint at no cost, divided among machines, and run
+#' in several R processes at once.
 #'
 #' Batches arrive in order. Each is made with a random stream of its own, which
 #' follows from the fit's `seed`, the epoch and the index, so the result is the
 #' same for any number of `workers`. The session's stream is left as it was.
+#' A fit with a `checkpoint` may ask for a few batches more than once, to tell
+#' whether the source is the same.
 #'
 #' @section Loaders:
 #' With `workers`, batches are made by that many R processes, the loaders. They

@@ -103,7 +103,8 @@
 #'   The most is 64 on each worker, so the numbers in names go up to 63.
 #' @param checkpoint A folder for checkpoints. If it has one of the same fit,
 #'   the fit resumes from there. One of another fit is an error, unless
-#'   `resume` in [fleet_control()] says otherwise.
+#'   `resume` in [fleet_control()] says otherwise. See `vignette("checkpoints")`
+#'   and [load_checkpoint()].
 #' @param seed A whole number that makes shuffling, dropout and the random
 #'   numbers of a [batch_source()] repeatable, bit for bit. The initial weights
 #'   and a generator's own random numbers follow [keras3::set_random_seed()].

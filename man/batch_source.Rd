@@ -22,13 +22,15 @@ An object of class \code{kerasfleet_batch_source}, for the \code{x} or the
 }
 \description{
 A source whose function makes any batch on request. Unlike a generator, it
-can be resumed exactly from a checkpoint, divided among machines, and run in
-several R processes at once.
+can be resumed from a checkpoint at no cost, divided among machines, and run
+in several R processes at once.
 }
 \details{
 Batches arrive in order. Each is made with a random stream of its own, which
 follows from the fit's \code{seed}, the epoch and the index, so the result is the
 same for any number of \code{workers}. The session's stream is left as it was.
+A fit with a \code{checkpoint} may ask for a few batches more than once, to tell
+whether the source is the same.
 }
 \section{Loaders}{
 

@@ -85,7 +85,8 @@ The most is 64 on each worker, so the numbers in names go up to 63.}
 
 \item{checkpoint}{A folder for checkpoints. If it has one of the same fit,
 the fit resumes from there. One of another fit is an error, unless
-\code{resume} in \code{\link[=fleet_control]{fleet_control()}} says otherwise.}
+\code{resume} in \code{\link[=fleet_control]{fleet_control()}} says otherwise. See \code{vignette("checkpoints")}
+and \code{\link[=load_checkpoint]{load_checkpoint()}}.}
 
 \item{seed}{A whole number that makes shuffling, dropout and the random
 numbers of a \code{\link[=batch_source]{batch_source()}} repeatable, bit for bit. The initial weights

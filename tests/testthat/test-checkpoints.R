@@ -267,7 +267,12 @@ preemptible <- function(folder, pause, frame = parent.frame()) {
   start_resumable(folder, before, frame)
 }
 
-signals <- list(c("TERM", "R", 600), c("USR1", "group", 1), c("TERM", "group", 600), c("HUP", "group", 1))
+signals <- list(
+  c("TERM", "R", 600),
+  c("USR1", "group", 1),
+  c("TERM", "group", 600),
+  c("HUP", "group", 1)
+)
 for (case in sampled(signals, c(2, 4))) {
   test_that(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
     use_keras()
@@ -322,7 +327,9 @@ test_that("a folder that fails is a warning, and an error only if it stays so to
   blocking <- function(until) {
     callback_lambda(on_epoch_begin = function(epoch, logs) {
       unlink(folder, recursive = TRUE)
-      if (epoch < until) file.create(folder)
+      if (epoch < until) {
+        file.create(folder)
+      }
       NULL
     })
   }
@@ -372,7 +379,13 @@ test_that("a model whose preprocessor makes a noisy layer at its first call resu
   run <- function(folder, epochs) {
     set_random_seed(1)
     model <- compile(task(), "adam", "mse")
-    suppressMessages(resumable(folder, cycling(), steps_per_epoch = 3, epochs = epochs, model = model))
+    suppressMessages(resumable(
+      folder,
+      cycling(),
+      steps_per_epoch = 3,
+      epochs = epochs,
+      model = model
+    ))
   }
   folder <- withr::local_tempdir()
   expect_identical(run(folder, 1), run(folder, 1))
@@ -408,8 +421,17 @@ test_that("a batch_source() is compared where it repeats, and as the script has 
 
 test_that("a callback's private values come back with their types and attributes", {
   values <- list(
-    NULL, c(a = 1.5, b = NA, c = NaN), factor(c("x", NA)), c("\u00e9", NA), list(), iris[1:2, ],
-    matrix(c(TRUE, NA)), Sys.Date(), 1i, as.raw(1), character()
+    NULL,
+    c(a = 1.5, b = NA, c = NaN),
+    factor(c("x", NA)),
+    c("\u00e9", NA),
+    list(),
+    iris[1:2, ],
+    matrix(c(TRUE, NA)),
+    Sys.Date(),
+    1i,
+    as.raw(1),
+    character()
   )
   expect_true(is_plain(values))
   expect_false(is_plain(list(1, structure(1, code = sum))))

@@ -81,7 +81,10 @@ def test_a_write_that_finds_no_room_leaves_the_previous_one(tmp_path):
 
 
 def test_each_file_has_the_whole_history_though_only_new_epochs_are_encoded(tmp_path):
-    folder, logs = Folder(str(tmp_path), print), [(epoch, {"loss": epoch / 2}) for epoch in range(4)]
+    folder, logs = (
+        Folder(str(tmp_path), print),
+        [(epoch, {"loss": epoch / 2}) for epoch in range(4)],
+    )
     for history in (logs[:1], logs[:1], logs, logs[:2], [(0, {}), (1, {}), (2, {})], []):
         folder.write(dataclasses.replace(record(1), logs=history))
         assert archive.read(max(tmp_path.iterdir())).logs == history

@@ -222,6 +222,10 @@ def test_a_checkpoint_chooses_no_code(change, tmp_path, capfd):
     if change in (naming_a_method, naming_a_module):
         assert (outcome["error"]["kind"], contents(tmp_path)) == ("checkpoint", before)
     else:
-        assert (outcome["status"], calls[-1], type(model.loss)) == ("completed", 2, keras.losses.Huber)
+        assert (outcome["status"], calls[-1], type(model.loss)) == (
+            "completed",
+            2,
+            keras.losses.Huber,
+        )
     assert "wiped" not in calls
     assert "Zen of Python" not in capfd.readouterr().out

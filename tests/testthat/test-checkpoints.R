@@ -81,7 +81,8 @@ test_that("another number of devices is fine, and a generator goes on with what 
     model
   }
   expect_error(run(replaying(c(batches[1:2], "broken")), 3), class = "kerasfleet_error_batch")
-  expect_match(capture_messages(model <- run(cycling(batches[3:6]), 2))[[2]], "cannot be rewound")
+  messages <- capture_messages(model <- run(cycling(batches[3:6]), 2))
+  expect_match(messages[[2]], "cannot be rewound")
   expect_same_weights(model, train_on_each(small_model(), batches))
 })
 
@@ -149,7 +150,9 @@ continued_by_keras <- function(file) {
     for (i in seq_along(groups[[group]])) {
       names <- grep(sprintf("^variables/%s/%d/", group, i - 1), stored$files, value = TRUE)
       copies <- lapply(names, \(name) stored$get(name))
-      groups[[group]][[i]]$assign(Reduce(`+`, copies) / length(copies))
+      variable <- groups[[group]][[i]]
+      mean <- Reduce(`+`, copies) / length(copies)
+      variable$assign(op_cast(if (variable$ndim) mean else c(mean), variable$dtype))
     }
   }
   for (step in 10:18) {

@@ -1,5 +1,5 @@
 # KERASFLEET_SCRIPTS=1:100 runs the scripts with those seeds, in place of a few.
-seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SCRIPTS", "sampled(1:24, 1:8)")))
+seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SCRIPTS", "c(sampled(1:23, 1:7), 43)")))
 
 # Breaks off each script in another process, which is only replaced where a script has killed it.
 broken_folders <- function(seeds, frame = parent.frame()) {

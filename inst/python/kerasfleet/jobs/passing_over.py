@@ -128,7 +128,8 @@ class PassingOver:
         if not passage.first or len(passage.first[0]) != self._team.size:
             return False
         yield from stream.begin(passage.epoch)
-        for distance, checksums in enumerate(passage.first):
+        # With shared noise, the second batch can depend on the preprocessing of the first.
+        for distance, checksums in enumerate(passage.first[: 1 if self._shares_noise else None]):
             drawn = yield from stream.look_ahead(passage.epoch, 0, distance)
             if (yield from checksum_if_any(drawn)) != checksums[self._team.rank]:
                 return False

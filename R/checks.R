@@ -215,15 +215,11 @@ check_no_dots <- function(dots, call = caller_env()) {
   )
 }
 
-# The core has no defaults, so it gets every field. One that `x` lacks, as when it was saved by
-# an older release, gets the default of fleet_control().
 as_control <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   if (!inherits(x, "kerasfleet_control")) {
     abort_must_be(x, "made by fleet_control()", arg = arg, call = call)
   }
-  fields <- unclass(fleet_control())
-  fields[names(x)] <- unclass(x)
-  fields
+  unclass(x)
 }
 
 # The arguments that the three *_distributed() functions share.

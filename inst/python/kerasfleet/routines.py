@@ -1,4 +1,4 @@
-"""How the core asks R's main thread for things without ever calling into R.
+"""How the core asks R's main thread for things, so that no thread that trains waits for R.
 
 A routine is a Python generator. Wherever it needs R, or has waited a moment, it yields a
 request from `requests.py`, and R's loop answers. So R is never more than a moment from its
@@ -18,6 +18,12 @@ SLICE = 0.05  # the longest that R goes without looking for an interrupt
 
 T = TypeVar("T")
 Routine = Generator[Request, Any, T]
+
+
+def at_once(result: T) -> Routine[T]:
+    """A routine that needs nothing from R."""
+    yield from ()
+    return result
 
 
 class Status(enum.Enum):

@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from defaults import SETTINGS
 from kerasfleet import protocol
+from kerasfleet.cluster.peers import Share
 from kerasfleet.cluster.team import Team
 from kerasfleet.ending.ending import Ending
 from kerasfleet.ending.states import Event, Phase
@@ -131,21 +132,21 @@ class AnyOrder(RuleBasedStateMachine):
     def teardown(self):
         """Every ending comes to its end, with the model at the position that is saved."""
         try:
-            if self.ending.phase is Phase.RUNNING:
+            if self.ending.state.phase is Phase.RUNNING:
                 self.ending.take(Event.INTERRUPT)
             for _ in range(50):
                 self.session_goes_on(100)
-            assert self.ending.phase is Phase.ENDED
+            assert self.ending.state.phase is Phase.ENDED
             steps = self.supervisor.log.steps
             assert self.saved == [steps]
             assert list(self.model["w"][0]) == list(range(steps))
             if self.causes == {"error"}:
-                assert (self.ending.status, steps) == (Status.FAILED, self.submitted)
+                assert (self.ending.state.status, steps) == (Status.FAILED, self.submitted)
         finally:
             self.patch.stop()
 
     def is_free(self):
-        return self.ending.phase is Phase.RUNNING and self.job is None
+        return self.ending.state.phase is Phase.RUNNING and self.job is None
 
     @precondition(is_free)
     @rule(count=st.integers(1, 5), bundled=st.integers(1, 3))
@@ -154,7 +155,8 @@ class AnyOrder(RuleBasedStateMachine):
         traced = SimpleNamespace(step=step, signature=SimpleNamespace(dtypes=()))
         for _ in range(count):
             batch = SimpleNamespace(arrays=self.submitted, rows=1, count=bundled)
-            self.engine.submit(traced, batch, True, None)
+            batch.first = lambda _, batch=batch: batch
+            list(self.engine.submit(traced, Share(batch, 1, batch), True, None))
             self.submitted += bundled
 
     @precondition(is_free)
@@ -167,24 +169,26 @@ class AnyOrder(RuleBasedStateMachine):
     @precondition(is_free)
     @rule()
     def end_epoch(self):
-        self.job = self.engine.barrier()
+        self.engine.request_snapshot()
+        self.job = self.engine.wait_for_snapshot()
 
     @rule(commands=st.integers(0, 6))
     def session_goes_on(self, commands):
         self.trainer.work(commands)
-        if self.ending.phase is Phase.RUNNING:
+        if self.ending.state.phase is Phase.RUNNING:
             try:
                 if self.job is None:
-                    list(self.engine.poll(0.01))
+                    list(self.engine.poll(wait=True))
                 elif next(self.job, None) is None:
                     self.job = None
+                    self.engine.update_model()
                     assert list(self.model["w"][0]) == list(range(self.submitted))
             except TrainerError as error:
                 self.ending.fail(error)
             return
         if self.winding_down is None:
             log = self.supervisor.log
-            job = SimpleNamespace(engine=self.engine, save=lambda: self.saved.append(log.steps))
+            job = mock.Mock(engine=self.engine, save=lambda: self.saved.append(log.steps))
             self.winding_down = WindingDown(self.ending, None, self.team, job, self.notices).run()
         next(self.winding_down, None)
 

@@ -26,6 +26,10 @@ def after(*names):
         ("INTERRUPT INTERRUPT", "SAVING", "INTERRUPTED"),
         ("INTERRUPT SIGNAL SIGNAL", "HALTING", "PREEMPTED"),
         ("SIGNAL OVERDUE ERROR", "LEAVING", "PREEMPTED"),
+        ("ALARM PEER_ERROR", "DRAINING", "FAILED"),
+        ("ALARM PEER_INTERRUPT DONE", "SAVING", "INTERRUPTED"),
+        ("ALARM PEER_TIME_UP", "DRAINING", "STOPPED"),
+        ("ALARM PEER_SIGNAL ERROR", "SAVING", "PREEMPTED"),
     ],
 )
 def test_what_events_lead_to(events, phase, status):

@@ -13,17 +13,13 @@ ROWS = [3 if number in (70, 71, 130) else 4 for number in range(200)]
 @pytest.fixture(autouse=True)
 def bundles(monkeypatch):
     """Has bundles of up to 16 asked for however slow the machine is, and lists their sizes."""
-    sizes, make_room, submit = [], Engine.make_room, Engine.submit
+    sizes, room_for, submit = [], Engine.room_for, Engine.submit
 
-    def room_for_sixteen(engine, kind):
-        yield from make_room(engine, kind)
-        return 16
+    def noting(engine, traced, share, *others):
+        sizes.append(share.batch.count)
+        return submit(engine, traced, share, *others)
 
-    def noting(engine, traced, batch, *others):
-        sizes.append(batch.count)
-        return submit(engine, traced, batch, *others)
-
-    monkeypatch.setattr(Engine, "make_room", room_for_sixteen)
+    monkeypatch.setattr(Engine, "room_for", lambda engine, kind: room_for(engine, kind) and 16)
     monkeypatch.setattr(Engine, "submit", noting)
     return sizes
 

@@ -12,14 +12,14 @@ from kerasfleet.routines import Status
 def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
     if job is None:
         return {"status": status.value}
-    engine = job.engine
+    activity = job.engine.activity
     return {
         "status": status.value,
-        "steps": engine.steps_held,
+        "steps": activity.steps_held,
         "drawn": [stream.drawn for stream in job.streams],
-        "devices": list(engine.devices),
+        "devices": list(activity.devices),
         "timing": _timing(job, began),
-        "starting": engine.effort.starting,
+        "starting": activity.effort.starting,
         "incidents": [
             {
                 "step": incident.step,
@@ -27,7 +27,7 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
                 "evidence": incident.diagnosis.text,
                 "remedy": incident.remedy.value if incident.remedy else "none",
             }
-            for incident in engine.incidents
+            for incident in activity.incidents
         ],
         **job.result(),
     }
@@ -35,10 +35,10 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
 
 def _timing(job: Job, began: float) -> dict[str, float]:
     """Parts of the wall time."""
-    effort, total = job.engine.effort, time.monotonic() - began
+    effort, total = job.engine.activity.effort, time.monotonic() - began
     parts = {
         "computing": effort.computing,
-        "snapshots": effort.snapshots + job.engine.keeping_seconds,
+        "snapshots": effort.snapshots + job.snapshot_seconds(),
         "callbacks": job.callbacks.seconds,
     }
     left = max(0.0, total - sum(parts.values()))

@@ -54,7 +54,6 @@ class Run:
         )
         self._routine: Routine[None] | None = self._main(_JOBS[job], model)
         self._request: Request | None = None
-        self._in_job = True  # until the routine has been told of the ending
         self._delivered = True  # whether R has had `_request`, which notices may hold back
         self._answer: Any = None
         self._thrown: BaseException | None = None
@@ -72,8 +71,6 @@ class Run:
         collector.catch_up()
         for event in self._watcher.events():
             self._take(event)
-        if self._in_job and self._ending.phase is not Phase.RUNNING:
-            self._in_job, self._thrown = False, Stop()
         if self._routine is not None and (self._delivered or self._thrown):
             answer = batch if isinstance(self._request, Draw) else self._answer
             self._resume(self._routine, answer)
@@ -106,19 +103,18 @@ class Run:
 
     def stop(self, status: str, reason: str = "") -> None:
         if Status(status) is Status.FAILED:
-            self._ending.fail_in_r(reason)
+            self._take(Event.ERROR, reason)
         elif self._watcher.report_interrupt():
             self._take_interrupt()
 
     def outcome(self) -> dict[str, Any]:
-        ending = self._ending
-        outcome = report.describe(self._job, ending.status or Status.FAILED, self._began)
-        if ending.error is not None:
-            outcome["error"] = ending.error.describe()
+        state = self._ending.close()
+        outcome = report.describe(self._job, state.status or Status.FAILED, self._began)
+        if state.error is not None:
+            outcome["error"] = state.error.describe()
         outcome["signal"] = None if self._watcher.is_nested else self._watcher.signal
         # R's memory must be freed here, on R's thread. Python's collector may run on any.
         self._job = None
-        ending.forget_error()
         del self._settings
         return outcome
 
@@ -136,11 +132,14 @@ class Run:
         collector.restore_threshold()
         self._watcher.enter_user_code(name)
 
-    def _take(self, event: Event) -> None:
-        if event is Event.TIME_UP and self._ending.phase is Phase.RUNNING:
-            seconds = self._settings.control.time_limit
-            self._notices.inform("time_limit", f"The time limit of {seconds:g} s has passed.")
-        self._ending.take(event)
+    def _take(self, event: Event, reason: str = "") -> None:
+        """Takes an event from outside the routine. The first one stops the job where it is."""
+        if self._ending.state.phase is Phase.RUNNING:
+            self._thrown = Stop()
+            if event is Event.TIME_UP:
+                seconds = self._settings.control.time_limit
+                self._notices.inform("time_limit", f"The time limit of {seconds:g} s has passed.")
+        self._ending.take(event, reason=reason)
 
     def _take_interrupt(self) -> None:
         if self._watcher.signal is None:
@@ -168,14 +167,14 @@ class Run:
                 self._job = self._open(job_class, model, backend, cluster, stack)
                 yield from self._job.agree_with_workers()
                 completed = (yield from self._job.run()) is Status.COMPLETED
-                self._take(Event.DONE if completed else Event.STOPPED)
+                self._ending.take(Event.DONE if completed else Event.STOPPED)
             except Stop:
-                self._take(Event.ALARM)  # Any other cause has been taken already.
+                self._ending.take(Event.ALARM)  # Any other cause has been taken already.
             except KeyboardInterrupt:
-                self.stop(Status.INTERRUPTED.value)
+                self._watcher.report_interrupt()
+                self._ending.take(Event.INTERRUPT if self._watcher.signal is None else Event.SIGNAL)
             except Exception as error:
                 self._ending.fail(error)
-            self._in_job = False
             parts = self._ending, self._watcher, self._team, self._job, self._notices
             yield from WindingDown(*parts).run()
         if self._watcher.owes_interrupt:

@@ -23,10 +23,10 @@ class ClusterBatches:
             yield from check_first_batches(stream, epoch, step, limit, self._gather)
 
     def fill(self, stream: Stream, batch: Batch | None, must_know: bool) -> Routine[Batch | None]:
-        """The batch, or else a spare row, which this worker runs without its counting.
+        """The batch. A worker that has none gets a spare row, which adds nothing to the step.
 
-        None means that no worker has a batch. Unless the caller `must_know` that now, it may
-        get a spare row all the same, and learn it when the step is submitted.
+        None means that no worker has a batch. Without `must_know`, the result may be a spare row
+        even then, which saves a round.
         """
         if stream not in self._spare_rows:
             yield from self._share_a_row(stream, batch)
@@ -34,7 +34,7 @@ class ClusterBatches:
             return None
         return batch or self._spare_rows.get(stream)
 
-    def whole(self, batch: Batch, rows: int) -> Routine[Batch | None]:
+    def joined(self, batch: Batch, rows: int) -> Routine[Batch | None]:
         """Zeros in the shape of all workers' batches joined, or None if no worker has `rows`."""
         own = Signature(batch.structure, batch.types).to_json(), batch.shapes
         offers = [offer for offer in (yield from self._gather(own if rows else None)) if offer]

@@ -60,7 +60,7 @@ class Team:
         self.key = key  # the secret of the job
         self.generation = 0  # of the trainers
         self.alarm: Alarm | None = None  # the first
-        self.whole = link is None  # whether all have arrived, and none has gone
+        self.is_complete = link is None  # whether all workers have arrived, and none has gone
         self._cluster = cluster
         self._leaving = self._refused = False
         self._rounds = 0
@@ -112,17 +112,17 @@ class Team:
         if self._cluster is None:
             return
         began = time.monotonic()
-        self.offer(None, lambda _: setattr(self, "whole", True))
+        self.offer(None, lambda _: setattr(self, "is_complete", True))
         (key,) = self._thens
         yield from self.wait(
-            lambda: self.whole or self._refused or time.monotonic() > began + timeout
+            lambda: self.is_complete or self._refused or time.monotonic() > began + timeout
         )
-        if self._refused and not self.whole:
+        if self._refused and not self.is_complete:
             inform(
                 "cluster", f"Worker 1 has refused this worker, which keeps trying. {_SECRET_HINT}"
             )
-        yield from self.wait(lambda: self.whole or time.monotonic() > began + timeout)
-        if not self.whole:
+        yield from self.wait(lambda: self.is_complete or time.monotonic() > began + timeout)
+        if not self.is_complete:
             absent = sorted(set(range(self.size)) - set(self._offers[key]))
             names = "1" if 0 in absent else ", ".join(str(rank + 1) for rank in absent)
             host, port = self._cluster.address
@@ -134,8 +134,7 @@ class Team:
 
     def trainer_address(self) -> str:
         """A free port of this worker's, so that no new trainer can meet an old one."""
-        if self._cluster is None:
-            return ""
+        assert self._cluster is not None
         with listen(self._cluster, 0) as sock:
             host = self._cluster.host
             return f"{f'[{host}]' if ':' in host else host}:{sock.getsockname()[1]}"
@@ -154,7 +153,7 @@ class Team:
 
     def give_up(self) -> None:
         """This worker has dropped out of a round, so no further one can be complete."""
-        self.whole = False
+        self.is_complete = False
 
     def poll(self) -> Diagnosis | None:
         """Takes in messages. Returns a failure for which all must replace their trainers."""
@@ -170,7 +169,7 @@ class Team:
             if message["type"] in ("end", "lost"):
                 self._take_alarm(message)
             self._refused |= message["type"] == "refused"
-        if self.alarm is not None and not self.whole:
+        if self.alarm is not None and not self.is_complete:
             raise Alarmed
         return None
 
@@ -198,7 +197,7 @@ class Team:
 
     def _take_alarm(self, message: Message) -> None:
         if message["type"] == "lost":
-            self.whole = False
+            self.is_complete = False
             text = f"was lost: {message['reason']}."
             alarm = Alarm(message["from"], Status.FAILED.value, text, TrainerError.kind)
         else:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
+from kerasfleet.errors import FleetError
 from kerasfleet.routines import Status
 
 
@@ -32,6 +33,11 @@ class Event(enum.Enum):
     SIGNAL = "a scheduler has sent a signal"
     OVERDUE = "the time that such a signal leaves for a step has passed"
     ALARM = "another worker has ended"
+    # Once that worker's reason is known, one of these follows. They change only the status.
+    PEER_ERROR = "that worker has failed, or is lost"
+    PEER_INTERRUPT = "that worker was interrupted"
+    PEER_TIME_UP = "that worker has reached its time limit"
+    PEER_SIGNAL = "that worker has got a scheduler's signal"
 
 
 # For each phase: the next phase after an event. Any event that is not listed changes nothing.
@@ -78,6 +84,14 @@ _STATUSES = {
 }
 _PRECEDENCE = [None, *_STATUSES.values()]
 
+PEER_EVENTS = {
+    Status.FAILED: Event.PEER_ERROR,
+    Status.INTERRUPTED: Event.PEER_INTERRUPT,
+    Status.STOPPED: Event.PEER_TIME_UP,
+    Status.PREEMPTED: Event.PEER_SIGNAL,
+}
+_STATUSES |= {event: status for status, event in PEER_EVENTS.items()}
+
 
 @dataclass(frozen=True)
 class State:
@@ -85,14 +99,17 @@ class State:
 
     phase: Phase = Phase.RUNNING
     status: Status | None = None
+    error: FleetError | None = None  # the first one that the core holds; R raises its own errors
+    reason: str = ""  # the first error of either in words, for the other workers
 
     @property
     def winds_down(self) -> bool:
         return self.phase in (Phase.DRAINING, Phase.HALTING)
 
-    def after(self, event: Event) -> State:
+    def after(self, event: Event, error: FleetError | None = None, reason: str = "") -> State:
         phase = _NEXT_PHASE[self.phase].get(event, self.phase)
-        return State(phase, max(self.status, self._status_of(event), key=_PRECEDENCE.index))
+        status = max(self.status, self._status_of(event), key=_PRECEDENCE.index)
+        return State(phase, status, self.error or error, self.reason or reason)
 
     def _status_of(self, event: Event) -> Status | None:
         if event is Event.DONE and self.phase is not Phase.RUNNING:

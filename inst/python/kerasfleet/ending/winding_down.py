@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from kerasfleet.cluster.team import Alarm, Alarmed, Team
 from kerasfleet.ending.ending import Ending
-from kerasfleet.ending.states import Event, Phase
+from kerasfleet.ending.states import PEER_EVENTS, Event, Phase
 from kerasfleet.ending.watcher import Watcher
 from kerasfleet.engine.engine import Engine
 from kerasfleet.errors import FleetError, TrainerError
@@ -32,34 +32,36 @@ class WindingDown:
         self._notices = notices
 
     def run(self) -> Routine[None]:
-        if self._ending.winds_down:
+        if self._ending.state.winds_down:
             yield from self._catch_up()
-        elif self._ending.status not in (Status.COMPLETED, Status.STOPPED):
+        elif self._ending.state.status not in (Status.COMPLETED, Status.STOPPED):
             # Several events have come at once, and left no time to catch up.
             self._team.give_up()
             if self._job is not None:
                 self._job.engine.update_model()
         self._save()
-        if self._team.size > 1 and self._team.whole:
+        if self._team.size > 1 and self._team.is_complete:
             with contextlib.suppress(Alarmed):
-                yield from _while(lambda: self._ending.phase is Phase.LEAVING, self._leave())
+                yield from _while(lambda: self._ending.state.phase is Phase.LEAVING, self._leave())
         self._ending.take(Event.DONE)
 
     def _catch_up(self) -> Routine[None]:
         ending, engine = self._ending, self._job.engine if self._job else None
         work = self._together(engine) if self._team.size > 1 else self._alone(engine)
         try:
-            yield from _while(lambda: ending.winds_down, work)
+            yield from _while(lambda: ending.state.winds_down, work)
         except Alarmed:
             pass  # A worker is gone, so no further step can be had.
         except TrainerError as error:
-            if ending.phase is Phase.HALTING:  # The run was ending anyway, and keeps its reason.
+            if (
+                ending.state.phase is Phase.HALTING
+            ):  # The run was ending anyway, and keeps its reason.
                 self._notices.inform("incident", f"{error.message} The last snapshot is kept.")
             else:
                 ending.fail(error)
         except Exception as error:
             ending.fail(error)
-        if ending.winds_down:
+        if ending.state.winds_down:
             ending.take(Event.DONE)
         if engine is not None:
             engine.update_model()
@@ -67,6 +69,7 @@ class WindingDown:
     def _save(self) -> None:
         try:
             if self._job is not None:
+                self._job.note_snapshot()
                 self._job.save()
         except Exception as error:
             self._ending.fail(error)
@@ -80,60 +83,65 @@ class WindingDown:
             self._job.adopt_history(max(histories, key=len))
 
     def _alone(self, engine: Engine | None) -> Routine[None]:
-        if engine is None or not (engine.has_trainer and engine.has_steps_in_flight()):
+        if engine is None:
             return
-        yield from engine.poll(0)
-
-        def worth_waiting() -> bool:
-            return self._ending.phase is Phase.DRAINING or engine.halt()
-
-        yield from _while(worth_waiting, engine.barrier())
+        if not (engine.activity.has_trainer and engine.activity.has_steps_in_flight):
+            return
+        yield from engine.poll(wait=False)
+        engine.request_snapshot()
+        draining = engine.wait_for_snapshot()
+        yield from _while(lambda: self._ending.state.phase is Phase.DRAINING, draining)
+        if engine.activity.awaits_snapshot and engine.halt():
+            yield from engine.wait_for_snapshot()
 
     def _together(self, engine: Engine | None) -> Routine[None]:
         """All steps that the workers have agreed on are trained: no trainer can skip one alone."""
-        team, in_step = self._team, False
+        team = self._team
         team.leave(self._own_alarm())
         try:
-            yield from team.wait(lambda: team.alarm is not None or not team.whole)
+            yield from team.wait(lambda: team.alarm is not None or not team.is_complete)
             self._adopt_alarm()
-            able = engine is not None and engine.has_trainer
+            able = False
             if engine is not None:
                 engine.prepare_to_end_together()
-                able &= self._ending.status is Status.FAILED or engine.has_run_a_step
-            if team.whole and all((yield from team.gather(able))):
+                is_worth_it = (
+                    self._ending.state.status is Status.FAILED or engine.activity.has_run_a_step
+                )
+                able = engine.activity.has_trainer and is_worth_it
+            if team.is_complete and all((yield from team.gather(able))):
                 assert engine is not None
-                if engine.has_steps_in_flight():
-                    yield from engine.barrier()
-            in_step = True
-        finally:
-            if not in_step:
-                team.give_up()
-                self._adopt_alarm()
+                if engine.activity.has_steps_in_flight:
+                    engine.request_snapshot()
+                    yield from engine.wait_for_snapshot()
+        except BaseException:  # That includes the closing of this routine, when time has run out.
+            team.give_up()
+            self._adopt_alarm()
+            raise
 
     def _own_alarm(self) -> Alarm | None:
         ending, rank = self._ending, self._team.rank
-        if ending.status is None:
+        if ending.state.status is None:
             return None
         if (number := self._watcher.signal) is not None:
             text = f"got {signal.Signals(number).name}."
             return Alarm(rank, Status.PREEMPTED.value, text, signal=number)
-        if ending.status in _REASONS:
-            return Alarm(rank, ending.status.value, _REASONS[ending.status])
-        kind = ending.error.kind if ending.error else "generator"
-        return Alarm(rank, ending.status.value, f"failed: {ending.reason}", kind)
+        if ending.state.status in _REASONS:
+            return Alarm(rank, ending.state.status.value, _REASONS[ending.state.status])
+        kind = ending.state.error.kind if ending.state.error else "generator"
+        return Alarm(rank, ending.state.status.value, f"failed: {ending.state.reason}", kind)
 
     def _adopt_alarm(self) -> None:
         """Takes over the first ending worker's reason, unless this one has its own."""
         if (alarm := self._team.alarm) is None:
             return
         text = f"Worker {alarm.rank + 1} of {self._team.size} {alarm.text}"
-        if self._ending.status is None:
+        if self._ending.state.status is None:
             error = FleetError(text, "This worker's model holds the steps that all had made.")
             error.kind = alarm.kind
-            self._ending.adopt(Status(alarm.status), error if alarm.kind else None)
+            self._ending.take(PEER_EVENTS[Status(alarm.status)], error if alarm.kind else None)
             if alarm.signal is not None:
                 self._watcher.take(alarm.signal)
-        if self._ending.error is None:
+        if self._ending.state.error is None:
             self._notices.inform_once("cluster", f"{text.splitlines()[0]} All stop.", topic="alarm")
 
 

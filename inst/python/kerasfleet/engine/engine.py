@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from kerasfleet.batches.batch import Batch, Signature
-from kerasfleet.cluster.rounds import Rounds
+from kerasfleet.cluster.peers import ClusterPeers, Peers, Share, Steps
 from kerasfleet.cluster.team import Team
+from kerasfleet.engine.activity import Activity
 from kerasfleet.engine.labels import with_advice_on_labels
 from kerasfleet.engine.restarts import Restarts
 from kerasfleet.engine.snapshots import Snapshots
@@ -24,7 +25,7 @@ from kerasfleet.settings import Settings
 from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.supervisor.pacing import batches_ahead, batches_at_once
 from kerasfleet.supervisor.replay import Entry
-from kerasfleet.supervisor.supervisor import Effort, Incident, Supervisor
+from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Array, Copies
 
 _DATASET_SLICE = 0.001  # A dataset's call of R is only served when a wait ends.
@@ -46,75 +47,42 @@ class Engine:
         self._notices = notices
         self._prefetch = settings.control.prefetch
         self._in_cluster = team.size > 1
-        self._rounds = Rounds(team, self._until, notices)
+        self.peers = (
+            ClusterPeers(program, team, self._until, notices) if team.size > 1 else Peers(program)
+        )
         self._snapshots = Snapshots(supervisor, feed, team, program.state.roles)
-        self._snapshots.subscribe(self._drop_large_copy)  # First, so that no other keeps it alive.
         self._restarts = Restarts(supervisor, team, settings.env, notices)
         kinds = [data.kind for data in (settings.data, settings.validation) if data]
         self._slice = _DATASET_SLICE if "dataset" in kinds else SLICE
-        self._at_polls: list[Callable[[], None]] = []
         self._loaded: set[str] = set()  # the keys of the variables that the trainer has
         self._last_runs: dict[Kind, RunStep] = {}
         self._yielded_at = time.monotonic()
         # A generator may call the model. With a seed, what it gets must not depend on timing.
         self._may_update_in_pass = settings.seed is None or settings.data.kind == "arrays"
-        self.keeping_seconds = 0.0  # of the session's, on writing snapshots anywhere
+        self._update_seconds = 0.0
 
     # What has happened so far
 
     @property
-    def devices(self) -> tuple[str, ...]:
-        return self._supervisor.devices
-
-    @property
-    def incidents(self) -> Sequence[Incident]:
-        return self._supervisor.incidents
-
-    @property
-    def effort(self) -> Effort:
-        return self._supervisor.effort
-
-    @property
-    def has_trainer(self) -> bool:
-        return self._supervisor.alive
-
-    @property
-    def has_run_a_step(self) -> bool:
-        """Whether the present trainer has."""
-        return self._supervisor.warm
-
-    @property
-    def steps_held(self) -> int:
-        """The steps of this call that are in the snapshot."""
-        return self._supervisor.log.steps
-
-    @property
-    def steps_done(self) -> int:
-        """The steps of this call that a trainer has run, whether or not a snapshot has them."""
-        return self._supervisor.steps_done
-
-    @property
-    def backlog(self) -> int:
-        return self._supervisor.backlog
-
-    @property
-    def step_seconds(self) -> float | None:
-        """The time per step of the latest pass, apart from start-up."""
-        return self._supervisor.stopwatch.step_seconds
-
-    @property
-    def guard_tripped(self) -> bool:
-        """Whether the trainer has begun to skip this pass's batches; see `RunStep`."""
-        return self._supervisor.guard_tripped
-
-    @property
-    def latest(self) -> Reading:
-        """The outputs of the last step that is in the snapshot."""
-        return self._snapshots.latest
-
-    def has_steps_in_flight(self) -> bool:
-        """Whether the trainer may hold steps that the snapshot lacks."""
-        return any(run.counted for run in self._supervisor.log.runs())
+    def activity(self) -> Activity:
+        supervisor, snapshots = self._supervisor, self._snapshots
+        return Activity(
+            devices=supervisor.devices,
+            incidents=tuple(supervisor.incidents),
+            effort=supervisor.effort,
+            update_seconds=self._update_seconds,
+            has_trainer=supervisor.alive,
+            has_run_a_step=supervisor.warm,
+            has_steps_in_flight=supervisor.log.has_counted_runs,
+            steps_held=supervisor.log.steps,
+            steps_done=supervisor.steps_done,
+            backlog=supervisor.backlog,
+            step_seconds=supervisor.stopwatch.step_seconds,
+            guard_tripped=supervisor.guard_tripped,
+            snapshots=snapshots.count,
+            awaits_snapshot=bool(snapshots.pending),
+            latest=snapshots.latest,
+        )
 
     def snapshot(self) -> dict[str, Copies]:
         return self._supervisor.log.state()
@@ -125,19 +93,6 @@ class Engine:
             return {}
         self._program.state.write(reading.values)
         return self._program.logs(reading)
-
-    def call_at_polls(self, function: Callable[[], None]) -> None:
-        self._at_polls.append(function)
-
-    def call_at_snapshots(self, function: Callable[[], None]) -> None:
-        self._snapshots.subscribe(function)
-
-    def announce_snapshot(self) -> None:
-        """Calls those functions again, since the session has added to the snapshot."""
-        self._snapshots.announce()
-
-    def count_keeping(self, seconds: float) -> None:
-        self.keeping_seconds += seconds
 
     # Running batches
 
@@ -151,79 +106,72 @@ class Engine:
     def begin_pass(self) -> None:
         self._supervisor.begin_pass()
 
-    def make_room(self, kind: Kind) -> Routine[int]:
-        """Waits until more batches are wanted. Returns how many may come in one bundle."""
+    def room_for(self, kind: Kind) -> int:
+        """How many batches may now come in one bundle. It is 0 while the trainer has enough."""
         supervisor, last = self._supervisor, self._last_runs.get(kind)
-        yield from self.poll(0)
         seconds = supervisor.step_seconds.get(last.step, 0) if last else 0
         size = max(1, last.ticket.size // last.batches) if last else 1
         ahead = self._prefetch or batches_ahead(seconds, size)
         count = batches_at_once(seconds, ahead)
-        yield from self._until(
-            lambda: supervisor.backlog + count <= ahead and not supervisor.transferring
-        )
-        return count
+        must_wait = self._snapshots.pending and self.peers.must_read_snapshot_first
+        is_full = supervisor.backlog + count > ahead or supervisor.transferring
+        return 0 if must_wait or is_full else count
 
-    def submit(self, traced: Traced, batch: Batch, counted: bool, guard: str | None) -> Entry:
-        """On one machine. `RunStep` says what `counted` and `guard` mean."""
-        entry = self._run_step(
-            traced, batch, batch.rows, (batch.rows,), counted, guard, batch.count
-        )
-        if self._snapshots.due():
-            self._snapshots.request()
-        return entry
-
-    def submit_together(
-        self, traced: Traced, batch: Batch, rows: int, counted: bool, guard: str | None
+    def submit(
+        self, traced: Traced, share: Share, counted: bool, guard: str | None
     ) -> Routine[Entry | None]:
-        """In a cluster. `rows` is 0 for a spare row. Returns None if no worker has any.
+        """Returns None if no worker has rows. `RunStep` says what `counted` and `guard` mean.
 
         Of a bundle, only as many batches are submitted as each worker with rows has.
         """
-        entries: list[Entry] = []
+        step, entries = traced.step, []
 
-        def take(all_rows: tuple[int, ...], count: int, snapshot: bool) -> None:
-            agreed = batch.first(count)
-            entries.append(self._run_step(traced, agreed, rows, all_rows, counted, guard, count))
-            if snapshot:
+        def submit(steps: Steps) -> None:
+            batch = share.batch.first(steps.count)
+            ticket = self._feed.put(batch.arrays, traced.signature.dtypes, batch.count)
+            rows = share.rows, steps.all_rows
+            run = RunStep(step.number, ticket, *rows, guard, counted, steps.count)
+            self._last_runs[step.kind] = run
+            entries.append(self._supervisor.submit(run))
+            if steps.snapshot:
                 self._snapshots.request()
 
-        offer = rows, batch.count, traced.step.plan, self._snapshots.due()
-        yield from self._rounds.agree_on_steps(*offer, take)
-        # A trainer whose snapshot is not read cannot go on, and would hold up the others.
-        yield from self._until(lambda: not self._snapshots.pending)
+        own = Steps((share.rows,), share.batch.count, step.plan, self._snapshots.due())
+        yield from self.peers.agree_on_steps(own, submit)
         return entries[0] if entries else None
 
     def snapshot_by(self, moment: float) -> None:
         """Has a snapshot taken after the first step that is submitted from that time on."""
         self._snapshots.take_by(moment)
 
-    def barrier(self) -> Routine[None]:
-        """Waits for all that was submitted, and brings the session's model up to date."""
+    def request_snapshot(self) -> None:
+        """Asks for a snapshot of all that was submitted. Polls then bring it in."""
         self._snapshots.request(resume=True)
+
+    def wait_for_snapshot(self) -> Routine[None]:
         yield from self._until(lambda: not self._snapshots.pending)
-        self.update_model()
 
-    def gather(self, value: Any) -> Routine[list[Any]]:
-        """Offers `value` to all workers, and returns what each has offered."""
-        return (yield from self._rounds.gather(value))
+    def poll(self, wait: bool) -> Routine[bool]:
+        """Takes in news of the trainer, and replaces it if it has failed.
 
-    def poll(self, timeout: float) -> Routine[None]:
-        """Waits up to `timeout` for news of the trainer, and replaces it if it has failed."""
-        diagnosis = self._restarts.watch(timeout)
+        Returns whether a snapshot has come. With `wait`, it waits a moment for news.
+        """
+        snapshots, count = self._snapshots, self._snapshots.count
+        diagnosis = self._restarts.watch(self._slice if wait else 0)
         for stream, text in self._supervisor.take_printed():
             self._notices.post(Print(stream, text))
         if diagnosis is not None:
             runs = self._supervisor.log.runs()
             diagnosis = with_advice_on_labels(diagnosis, runs, self._program.steps, self._feed)
-            self._snapshots.retake()
+            snapshots.retake()
             yield from self._restarts.recover(diagnosis)
-        self._snapshots.collect()
-        for function in self._at_polls:
-            function()
+        snapshots.collect()
+        if snapshots.holds_large_copy and self._may_update_in_pass:
+            self.update_model()
         if time.monotonic() > self._yielded_at + SLICE:
             self._yielded_at = time.monotonic()
             yield Wait()
+        return snapshots.count > count
 
     def halt(self) -> bool:
         """Has the trainer skip the batches that it has not begun. See `Supervisor.halt`."""
@@ -233,7 +181,8 @@ class Engine:
         """Gives up all that the other workers of a cluster may not know of."""
         self._supervisor.forbid_restarts()
         self._snapshots.abandon()
-        self._program.state.changes()  # Once noted, `update_model` will undo them.
+        # Callbacks may have changed this worker's model alone. `update_model` undoes known changes.
+        self._program.state.changes()
 
     # Keeping the session's model and the trainer's variables alike
 
@@ -254,9 +203,8 @@ class Engine:
         state = self._program.state
         new = set(traced.keys) - self._loaded
         values = state.read(key for key in state.roles if key in new or key not in state.known)
-        if values and self._in_cluster:
-            values = yield from self._rounds.values_of_first_worker(values)
-            state.write(values)
+        if values:
+            values = self._write((yield from self.peers.values_of_first_worker(values)))
         self._loaded |= new
         self._snapshots.expect(sum(state.known[key].nbytes for key in traced.step.writes))
         self._supervisor.stopwatch.skip()  # The time since the last answer went to tracing.
@@ -295,17 +243,12 @@ class Engine:
                 if len(copies) == 1:
                     self._supervisor.log.share(copies, (state.known[key],), key)
         self._snapshots.holds_large_copy = False
-        self.count_keeping(time.monotonic() - began)
+        self._update_seconds += time.monotonic() - began
 
     def push_changes(self, rebuilt: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. They may have `rebuilt` its steps."""
-        model, changes = self._program.model, self._program.state.changes()
-        if self._in_cluster:
-            assign = self._write_and_assign
-            rebuilt = yield from self._rounds.share_changes(model, changes, rebuilt, assign)
-        else:
-            self._assign(changes)
-        if rebuilt:
+        changes = self._program.state.changes()
+        if (yield from self.peers.share_changes(changes, rebuilt, self._write_and_assign)):
             yield from self.trace_again()
 
     def reset_metrics(self) -> None:
@@ -318,7 +261,9 @@ class Engine:
         if self._in_cluster:
             raise error
         if any(self._supervisor.log.runs()):
-            yield from self.barrier()
+            self.request_snapshot()
+            yield from self.wait_for_snapshot()
+            self.update_model()
         was_running = self._supervisor.alive
         self._supervisor.keep_to_one_device()
         self._program.aim_at_one_replica()
@@ -328,38 +273,25 @@ class Engine:
         if was_running:
             self._restarts.start()
 
-    def _drop_large_copy(self) -> None:
-        if self._snapshots.holds_large_copy and self._may_update_in_pass:
-            self.update_model()
+    def _write(self, values: Mapping[str, Copies]) -> dict[str, Copies]:
+        """Writes into the model what it lacks, and returns the values as the model's own arrays.
 
-    def _write_and_assign(self, values: Mapping[str, Copies]) -> None:
-        """The trainer gets the model's own arrays, so `update_model` will not write them again.
-
-        That would set back a seed which only the preprocessing moves on.
+        `update_model` does not write those arrays again when they come back in a snapshot. Doing so
+        would set back a seed which only the preprocessing moves on.
         """
         state = self._program.state
-        state.write(values)
-        self._assign({k: its if len(its) > 1 else (state.known[k],) for k, its in values.items()})
+        state.write(
+            {k: its for k, its in values.items() if its[1:] or its[0] is not state.known.get(k)}
+        )
+        return {k: its if its[1:] else (state.known[k],) for k, its in values.items()}
+
+    def _write_and_assign(self, values: Mapping[str, Copies]) -> None:
+        self._assign(self._write(values))
 
     def _assign(self, values: Mapping[str, Copies]) -> None:
         if values := {key: copies for key, copies in values.items() if key in self._loaded}:
             self._supervisor.submit(Assign(values))
 
-    def _run_step(
-        self,
-        traced: Traced,
-        batch: Batch,
-        rows: int,
-        all_rows: tuple[int, ...],
-        counted: bool,
-        guard: str | None,
-        count: int,
-    ) -> Entry:
-        ticket = self._feed.put(batch.arrays, traced.signature.dtypes, batch.count)
-        run = RunStep(traced.step.number, ticket, rows, all_rows, guard, counted, count)
-        self._last_runs[traced.step.kind] = run
-        return self._supervisor.submit(run)
-
     def _until(self, ready: Callable[[], bool]) -> Routine[None]:
         while not ready():
-            yield from self.poll(self._slice)
+            yield from self.poll(wait=True)

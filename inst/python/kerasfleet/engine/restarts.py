@@ -72,6 +72,10 @@ class Restarts:
         self._launch()
 
     def _launch(self) -> None:
+        if self._team.size == 1:
+            self._supervisor.launch()
+            return
+
         def launch(offers: list[Any]) -> None:
             addresses, can_use_nccl = zip(*offers, strict=True)
             self._supervisor.launch(addresses, nccl=all(can_use_nccl))

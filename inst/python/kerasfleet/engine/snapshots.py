@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,25 +25,16 @@ class Snapshots:
     ) -> None:
         self.pending: list[Entry] = []
         self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
-        self.holds_large_copy = False  # of variables that the session's model has yet to get
-        self._count = 0
+        self.holds_large_copy = False  # whether it is large, and the model has yet to get it
+        self.count = 0  # of the snapshots that have been committed
         self._expected_bytes = 0
         self._deadline = float("inf")
-        self._subscribers: list[Callable[[], None]] = []
         self._supervisor = supervisor
         self._feed = feed
         self._team = team
         self._roles = roles
         self._offered = False
         self._committed_at = time.monotonic()
-
-    def subscribe(self, function: Callable[[], None]) -> None:
-        """Has `function` called after each snapshot."""
-        self._subscribers.append(function)
-
-    def announce(self) -> None:
-        for function in self._subscribers:
-            function()
 
     def expect(self, variable_bytes: int) -> None:
         """Notes the size of the variables that a step changes."""
@@ -74,7 +65,7 @@ class Snapshots:
             assert isinstance(reading, Reading)
             own = {k: v for k, v in reading.values.items() if self._roles[k] is not Role.SHARED}
             self._offered = True
-            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self._count}")
+            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self.count}")
 
     def retake(self) -> None:
         """Asks a new trainer again, since its results may differ from the old one's."""
@@ -96,9 +87,8 @@ class Snapshots:
         if read.result.step is not None:
             sums = (np.asarray(np.sum(output, axis=0)) for output in zip(*outputs, strict=True))
             self.latest = Reading({}, read.result.step, tuple(sums))
-        self._count += 1
+        self.count += 1
         sent = sum(copies[0].nbytes for copies in read.result.values.values())
         self.holds_large_copy = sent >= _LARGE_BYTES
         read.result.values.clear()  # The log alone now decides how long they live.
         self._committed_at = time.monotonic()
-        self.announce()

@@ -51,6 +51,7 @@ class Checkpointer:
     def __init__(
         self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds, trail: Trail
     ) -> None:
+        self.seconds = 0.0  # spent on writing checkpoints
         self._context = context
         self._settings, self._notices = context.settings, context.notices
         self._program, self._engine, self._team = context.program, context.engine, context.team
@@ -134,7 +135,7 @@ class Checkpointer:
 
     def mark(self, progress: Progress) -> None:
         """Notes that the snapshot is at `progress`, for the next write."""
-        program, latest = self._program, self._engine.latest
+        program, latest = self._program, self._engine.activity.latest
         if not (self._identifier and self._states and program.steps):
             return
         self._identifier.note_new_parts()
@@ -197,7 +198,7 @@ class Checkpointer:
             self._warn(f"{error.message} The fit goes on, and will try again.")
         finally:
             seconds = time.monotonic() - began
-            self._engine.count_keeping(seconds)
+            self.seconds += seconds
             is_small = self._folder.last_bytes < _SMALL_BYTES
             self._affordable_at = 0.0 if is_small else time.monotonic() + _PACE * seconds
             self._schedule()
@@ -239,7 +240,7 @@ class Checkpointer:
                 offer = {"record": archive.to_array(found[0]), "terms": asdict(found[1])}
         except CheckpointError as error:
             offer = {"refusal": [error.message, *error.hints]}
-        offer, *_ = yield from self._engine.gather(offer)
+        offer, *_ = yield from self._engine.peers.gather(offer)
         if "refusal" in offer:
             raise CheckpointError(*offer["refusal"])
         if not offer:

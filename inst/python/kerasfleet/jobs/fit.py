@@ -45,16 +45,15 @@ class Fit(Job):
         self._progress = Progress(
             Position(settings.initial_epoch), seed, settings.epochs, self.names
         )
-        trail = Trail(self.randomness, self.engine.gather)
+        trail = Trail(self.randomness, self.engine.peers.gather)
         if settings.checkpoint is not None or context.team.size > 1:
             self.passes.trail, self.randomness.is_watching = trail, True
         self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds, trail)
         self._passing_over: PassingOver | None = None
         self._pass: Pass | None = None  # of the latest training
-        self._steps_offset = 0  # from the snapshot's count of steps to the step in the epoch
+        self._noted = 0, False  # the count of snapshots and `awaits_hook`, when last acted on
         self._ran_out = self._finished = False
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
-        self.engine.call_at_snapshots(self._on_snapshot)
 
     @property
     def history(self) -> list[tuple[int, dict[str, Any]]]:
@@ -65,7 +64,7 @@ class Fit(Job):
 
     def run(self) -> Routine[Status]:
         settings, model = self.settings, self.model
-        self._progress.seed, *_ = yield from self.engine.gather(self._progress.seed)
+        self._progress.seed, *_ = yield from self.engine.peers.gather(self._progress.seed)
         if resumed := (yield from self._checkpointer.resume(self.streams, self._progress.seed)):
             self.names.update(resumed.names)
             keep_fitted_names(model, self.names)
@@ -101,6 +100,26 @@ class Fit(Job):
         yield from self.passes.call("on_train_end", progress.logs[-1][1] if progress.logs else {})
         self._finished = True
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
+
+    def note_snapshot(self) -> None:
+        """What callbacks change at a step's end belongs to that step's snapshot, so it counts too."""
+        this, progress, activity = self._pass, self._progress, self.engine.activity
+        if this is None or self._noted == (activity.snapshots, this.awaits_hook):
+            return
+        self._noted = activity.snapshots, this.awaits_hook
+        if activity.steps_held:  # A fit that has trained nothing leaves no names behind.
+            keep_fitted_names(self.model, self.names)
+        if progress.position.stage is Stage.TRAINING:
+            step = activity.steps_held + this.offset
+            progress.position = self._position(this.epoch, step, Stage.TRAINING)
+            progress.awaits_hook = this.awaits_hook
+            # If callbacks have begun a step that was not taken, the last mark holds.
+            if step >= max(1, this.begun):
+                self._checkpointer.mark(progress)
+                self._checkpointer.write_if_due()
+
+    def snapshot_seconds(self) -> float:
+        return super().snapshot_seconds() + self._checkpointer.seconds
 
     def save(self) -> None:
         if not self._finished:
@@ -183,7 +202,7 @@ class Fit(Job):
         # A callback that prepares the source has to do so after the earlier epochs' batches.
         needs_hook = has_passed_over and prepares("on_epoch_begin")
         if (
-            any((yield from self.engine.gather(needs_hook)))
+            any((yield from self.engine.peers.gather(needs_hook)))
             and self.rebuilds.history == record.rebuilds
         ):
             yield from self._checkpointer.restore()
@@ -200,12 +219,18 @@ class Fit(Job):
         this.awaits_hook = progress.awaits_hook and this.kind.value in self.callbacks.lock_step
         progress.awaits_hook = False
         if progress.position.stage is Stage.VALIDATING:
-            this.logs = self.program.logs(self.engine.latest, at_end=True)
+            this.logs = self.program.logs(self.engine.activity.latest, at_end=True)
             return this
-        self._steps_offset = this.step - self.engine.steps_held
+        this.offset = this.step - self.engine.activity.steps_held
+        self._noted = self.engine.activity.snapshots, this.awaits_hook
         progress.position = self._position(epoch, this.step, Stage.TRAINING)
         with self._training.in_epoch(epoch):
-            yield from self.passes.run(this)
+            yield from self.passes.begin(this)
+            while (yield from self.passes.advance(this)):
+                self.note_snapshot()
+            self.note_snapshot()
+            yield from self.passes.end(this)
+            self.note_snapshot()
             self.check_not_empty(this)
             stops = not this.step or not self._training.source.restarts
             short = self.warn_if_short(this, "The fit stops here." if stops else "")
@@ -221,19 +246,6 @@ class Fit(Job):
     def _validates(self, epoch: int) -> bool:
         every = self.settings.validation_freq
         return (epoch + 1) % every == 0 if isinstance(every, int) else epoch + 1 in every
-
-    def _on_snapshot(self) -> None:
-        if self.engine.steps_held:  # A fit that has trained nothing leaves no names behind.
-            keep_fitted_names(self.model, self.names)
-        position = self._progress.position
-        if position.stage is Stage.TRAINING and self._pass is not None:
-            step = self.engine.steps_held + self._steps_offset
-            self._progress.position = self._position(position.epoch, step, Stage.TRAINING)
-            self._progress.awaits_hook = self._pass.awaits_hook
-            # Otherwise callbacks have begun a step that was not taken, and the last mark holds.
-            if step >= max(1, self._pass.begun):
-                self._checkpointer.mark(self._progress)
-                self._checkpointer.write_if_due()
 
 
 def _with_matrices(logs: dict[str, Any]) -> dict[str, Any]:

@@ -153,7 +153,7 @@ class Identifier:
         self, stored: FirstWeights, ours: FirstWeights, record: Record
     ) -> list[str]:
         program = self._program
-        on_cpu = self._context.engine.devices[0].startswith("CPU")
+        on_cpu = self._context.engine.activity.devices[0].startswith("CPU")
         is_repeatable = on_cpu and keras_private.has_random_seed(program.dialect.keras)
         if ours.training and ours.training == stored.training and not is_repeatable:
             return []  # The same training gives other weights each time.

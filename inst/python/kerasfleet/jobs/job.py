@@ -62,7 +62,7 @@ class Job:
         return []
 
     def adopt_history(self, history: list[tuple[int, dict[str, Any]]]) -> None:
-        """Takes that of a worker which finished an epoch that this one was interrupted in."""
+        """Takes another worker's history, which may have an epoch that this worker did not end."""
 
     def reader(self, name: str, kind: Kind) -> Reader:
         def inform(label: str, text: str) -> None:
@@ -85,7 +85,7 @@ class Job:
         team = self.context.team
         if team.size == 1:
             return
-        settings = settings_facts(self.settings, self.streams, self.engine.devices)
+        settings = settings_facts(self.settings, self.streams, self.engine.activity.devices)
         model = {"the backend": self.program.backend.title}
         model |= model_facts(self.model, self.program.dialect)
         offers = yield from team.gather((settings, model, self.callbacks.needs()))
@@ -117,6 +117,9 @@ class Job:
     def run(self) -> Routine[Status]:
         raise NotImplementedError
 
+    def note_snapshot(self) -> None:
+        """Acts on the engine's snapshot, if that is new. It is called on R's thread alone."""
+
     def save(self) -> None:
         """Called at any ending, once the model holds the last snapshot."""
 
@@ -131,13 +134,17 @@ class Job:
         verbose, epochs = self.settings.verbose, self.settings.epochs
         return {"verbose": verbose, "epochs": epochs, "steps": self.streams[0].steps}
 
+    def snapshot_seconds(self) -> float:
+        """The time that the session has spent on writing snapshots to the model or to disk."""
+        return self.engine.activity.update_seconds
+
     def input_seconds(self) -> float:
         """The trainer's idle time, less the session's time for callbacks, tracing and snapshots."""
-        idle = self.engine.effort.idle - self.engine.keeping_seconds
+        idle = self.engine.activity.effort.idle - self.snapshot_seconds()
         return max(0.0, idle - self.callbacks.seconds - self.passes.tracing_seconds)
 
     def advise_on_input(self) -> None:
-        waiting, computing = self.input_seconds(), self.engine.effort.computing
+        waiting, computing = self.input_seconds(), self.engine.activity.effort.computing
         if waiting > max(_NOTICEABLE_SECONDS, computing) and self.notices.shows_progress:
             advice = _ADVICE.get(self.settings.data.kind, _ADVICE["generator"])
             self.notices.inform_once(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
+import sys
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kerasfleet.batches.batch import Batch
-from kerasfleet.cluster.batches import ClusterBatches
+from kerasfleet.cluster.peers import Share
 from kerasfleet.errors import BatchError
 from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
@@ -17,7 +19,6 @@ from kerasfleet.program.backend import Traced
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import ShowProgress
 from kerasfleet.routines import Routine
-from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.sources.stream import Stream
 from kerasfleet.supervisor.replay import Entry
 
@@ -38,17 +39,21 @@ class Pass:
     epoch: int = 0
     step: int = 0  # batches submitted in this epoch, earlier runs included
     counted: bool = True
+    limit: int | None = None  # the step at which the pass ends, if that is known
+    offset: int = 0  # from the engine's count of steps to `step`
     left_over: Batch | None = None  # of a bundle, since other workers had fewer batches
-    begun: int = 0  # the steps whose beginning callbacks have been told of
-    awaits_hook: bool = False  # whether they have yet to hear of the last one's end
-    drained: bool = False  # whether this worker's data has ended
-    ran_out: bool = False  # whether that of all workers has
+    begun: int = 0  # the steps whose beginning the callbacks have been told of
+    awaits_hook: bool = False  # whether the callbacks have yet to hear of the last step's end
+    drained: bool = False  # whether the data of this worker has ended
+    ran_out: bool = False  # whether the data of every worker has ended
     entries: list[Entry] = field(default_factory=list)  # kept for predictions only
     logs: dict[str, Any] = field(default_factory=dict)
     step_seconds: float | None = None
 
 
 class Passes:
+    """`run` makes a pass. A job that acts on snapshots calls `begin`, `advance` and `end` itself."""
+
     def __init__(self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds) -> None:
         self.tracing_seconds = 0.0  # after the first step, and so while the trainer waits
         self.trail: Trail | None = None  # if a checkpoint may need one
@@ -56,11 +61,7 @@ class Passes:
         self._notices = context.notices
         self._callbacks = callbacks
         self._rebuilds = rebuilds
-        self._cluster = ClusterBatches(self._engine.gather) if context.team.size > 1 else None
-        self._progress_at = 0.0
-        self._current: Pass | None = None
-        if context.settings.verbose == 1:
-            self._engine.call_at_polls(self._show_progress)
+        self._progress_at = 0.0 if context.settings.verbose == 1 else math.inf
 
     def call(self, hook: str, *args: Any) -> Routine[None]:
         """Runs one hook of the callbacks, and sends what it changed to the trainer."""
@@ -73,76 +74,77 @@ class Passes:
             self._callbacks.count_seconds(time.monotonic() - began)
 
     def run(self, this: Pass) -> Routine[None]:
+        yield from self.begin(this)
+        while (yield from self.advance(this)):
+            pass
+        yield from self.end(this)
+
+    def begin(self, this: Pass) -> Routine[None]:
         engine, stream = self._engine, this.stream
-        first_step, steps_before = this.step, engine.steps_done
         engine.begin_pass()
-        # Each worker knows only the length of its own data, so a cluster goes on to the end.
-        limit = stream.steps if stream.steps_given or self._cluster is None else None
-        self._current = this
         yield from stream.begin(this.epoch)
-        if self._cluster is not None:
-            yield from self._cluster.begin(stream, this.epoch, this.step, limit)
+        this.limit = yield from engine.peers.begin_pass(stream, this.epoch, this.step)
         if self.trail is not None:
             self.trail.begin(stream, this.epoch, this.step)
-        goes_on = not this.awaits_hook or (yield from self._end_batch(this, None))
-        while goes_on and (limit is None or this.step < limit):
-            most = yield from engine.make_room(this.kind)
-            most = most if limit is None else min(most, limit - this.step)
-            goes_on = not engine.guard_tripped and (yield from self._step(this, most))
-        yield from engine.barrier()
-        self._current, this.step_seconds = None, engine.step_seconds
-        if engine.guard_tripped:  # The loss is NaN, and the trainer has skipped the later batches.
-            this.step = first_step + engine.steps_done - steps_before
-            logs = self._program.logs(engine.latest)
+
+    def advance(self, this: Pass) -> Routine[bool]:
+        """Waits a moment, submits a bundle or ends a step. Returns whether the pass goes on.
+
+        After a snapshot has come, it returns before any more of the user's code runs.
+        """
+        if this.awaits_hook:
+            return (yield from self._end_batch(this))
+        left = sys.maxsize if this.limit is None else this.limit - this.step
+        if left <= 0:
+            return False
+        room = self._engine.room_for(this.kind)
+        has_snapshot = yield from self._poll(this, wait=not room)
+        if has_snapshot or not room:
+            return True
+        if self._engine.activity.guard_tripped:
+            return False
+        return (yield from self._step(this, min(room, left)))
+
+    def end(self, this: Pass) -> Routine[None]:
+        yield from self._catch_up(this)
+        activity = self._engine.activity
+        this.step_seconds = activity.step_seconds
+        if activity.guard_tripped:  # The loss is NaN, and the trainer has skipped the later steps.
+            this.step = activity.steps_done + this.offset
+            logs = self._program.logs(activity.latest)
             yield from self.call("on_train_batch_end", this.step - 1, logs)
         if this.step:
-            this.logs = self._program.logs(engine.latest, at_end=True)
+            this.logs = self._program.logs(activity.latest, at_end=True)
         if self.trail is not None:
-            self.trail.end(stream, this.step, this.ran_out)
-        yield from stream.end()
+            self.trail.end(this.stream, this.step, this.ran_out)
+        yield from this.stream.end()
 
     def _step(self, this: Pass, most: int) -> Routine[bool]:
-        """Submits the next batch, or a bundle of up to `most`. Returns whether the pass goes on."""
-        engine, program = self._engine, self._program
+        """Submits the next batch, or a bundle of up to `most`. Returns whether there was one."""
         lock_step = this.kind.value in self._callbacks.lock_step
         guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
         # In lock-step or under the guard, any step may be the last.
         batch = this.left_over or (yield from self._draw(this, 1 if lock_step or guarded else most))
-        this.drained, rows = batch is None, batch.rows if batch else 0
-        batch = batch and self._as_taken(this, batch)
-        if self._cluster is not None:
-            batch = yield from self._cluster.fill(this.stream, batch, must_know=lock_step)
-        traced_for = batch and batch.first()
-        if batch is not None and self._cluster is not None and program.backend.exact_shapes:
-            traced_for = yield from self._cluster.whole(batch, rows)
-            batch = batch if rows or traced_for is None else traced_for.take(slice(1))
-        if batch is None or traced_for is None:
-            this.ran_out = True
-            return False
-        if lock_step:
-            this.begun = this.step + 1
-            yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
-        try:
-            if (traced := program.find(this.kind, traced_for)) is None:
-                traced = yield from self._trace(this, traced_for)
-                batch = program.as_taken(this.kind, batch)
-        except BatchError as error:
-            raise this.stream.about_latest(error, batch.count) from error.__cause__
-        guard = program.loss_key() if guarded else None
-        entry: Entry | None
-        if self._cluster is None:
-            entry = engine.submit(traced, batch, this.counted, guard)
-        else:
-            entry = yield from engine.submit_together(traced, batch, rows, this.counted, guard)
-        if entry is None:
+        this.drained = batch is None
+        share = yield from self._engine.peers.share(this.stream, this.kind, batch, lock_step)
+        entry = guard = None
+        if share is not None:
+            if lock_step:
+                this.begun = this.step + 1
+                yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
+            traced, share = yield from self._traced_for(this, share)
+            guard = self._program.loss_key() if guarded else None
+            entry = yield from self._engine.submit(traced, share, this.counted, guard)
+        if share is None or entry is None:
             this.ran_out = True
             return False
         this.step += entry.batches
-        this.left_over = batch.after(entry.batches)
+        this.left_over = share.batch.after(entry.batches)
         if this.kind is Kind.PREDICT:
             this.entries.append(entry)
         if lock_step or (guarded and guard is None):
-            return (yield from self._end_batch(this, entry))
+            this.awaits_hook = True
+            yield from self._catch_up(this)
         return True
 
     def _draw(self, this: Pass, most: int) -> Routine[Batch | None]:
@@ -154,38 +156,43 @@ class Passes:
             yield from trail.note_draw(stream, this.epoch, this.step, batch is not None)
         return batch
 
-    def _as_taken(self, this: Pass, batch: Batch) -> Batch:
-        if self._cluster is None or batch.adaptation is None:
-            return self._program.as_taken(this.kind, batch)
-        # The workers compare their batches before they trace, so each batch must be final now.
-        fixed_rows = this.stream.source.fixed_rows
-        without_pending_calls(lambda: self._program.try_out(this.kind, batch.first(), fixed_rows))
-        return replace(self._program.as_taken(this.kind, batch), adaptation=None)
+    def _traced_for(self, this: Pass, share: Share) -> Routine[tuple[Traced, Share]]:
+        """Finds or traces the step for a batch. Tracing may show that the batch must be adapted."""
+        program, stream = self._program, this.stream
+        is_first, began = not program.steps, time.monotonic()
+        try:
+            if (traced := program.find(this.kind, share.traced_for)) is not None:
+                return traced, share
+            fixed_rows = stream.source.fixed_rows
+            traced = yield from self._engine.trace_for(this.kind, share.traced_for, fixed_rows)
+            self.tracing_seconds += 0 if is_first else time.monotonic() - began
+            return traced, replace(share, batch=program.as_taken(this.kind, share.batch))
+        except BatchError as error:
+            raise stream.about_latest(error, share.batch.count) from error.__cause__
 
-    def _end_batch(self, this: Pass, entry: Entry | None) -> Routine[bool]:
-        """Returns whether the pass goes on. There is no `entry` if an earlier run took the step."""
-        this.awaits_hook = True
-        yield from self._engine.barrier()
-        logs = self._program.logs(self._engine.latest)
-        if entry is not None and isinstance(entry.result, tuple):
-            logs = self._program.dialect.prediction_logs(self._program.predictions([entry.result]))
+    def _end_batch(self, this: Pass) -> Routine[bool]:
+        """Tells the callbacks of the last step's end. Returns whether the pass goes on."""
+        program = self._program
+        logs = program.logs(self._engine.activity.latest)
+        if this.entries and isinstance(predictions := this.entries[-1].result, tuple):
+            logs = program.dialect.prediction_logs(program.predictions([predictions]))
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
         this.awaits_hook = False
-        self._engine.announce_snapshot()  # What the callbacks have changed belongs to this step.
-        return not getattr(self._program.model, _STOP_FLAGS[this.kind], False)
+        return not getattr(program.model, _STOP_FLAGS[this.kind], False)
 
-    def _trace(self, this: Pass, batch: Batch) -> Routine[Traced]:
-        first, began = not self._program.steps, time.monotonic()
-        traced = yield from self._engine.trace_for(this.kind, batch, this.stream.source.fixed_rows)
-        if not first:
-            self.tracing_seconds += time.monotonic() - began
-        return traced
+    def _catch_up(self, this: Pass) -> Routine[None]:
+        """Waits for all that was submitted, and brings the session's model up to date."""
+        self._engine.request_snapshot()
+        while self._engine.activity.awaits_snapshot:
+            yield from self._poll(this, wait=True)
+        self._engine.update_model()
 
-    def _show_progress(self) -> None:
-        this = self._current
-        if this is None or time.monotonic() < self._progress_at:
-            return
-        self._progress_at = time.monotonic() + _PROGRESS_SECONDS
-        step, stream = max(0, this.step - self._engine.backlog), this.stream
-        logs = self._engine.running_logs()
-        self._notices.show(ShowProgress(stream.name, this.epoch + 1, step, stream.steps, logs))
+    def _poll(self, this: Pass, wait: bool) -> Routine[bool]:
+        """As `Engine.poll`, and moves the progress bar."""
+        has_snapshot = yield from self._engine.poll(wait)
+        if time.monotonic() >= self._progress_at:
+            self._progress_at = time.monotonic() + _PROGRESS_SECONDS
+            step, stream = max(0, this.step - self._engine.activity.backlog), this.stream
+            logs = self._engine.running_logs()
+            self._notices.show(ShowProgress(stream.name, this.epoch + 1, step, stream.steps, logs))
+        return has_snapshot

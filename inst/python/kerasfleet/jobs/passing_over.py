@@ -145,7 +145,7 @@ class PassingOver:
                 yield from stream.finished(drawn)
             step += drawn.count
             self._show_progress(drawn.count)
-            yield from self._engine.poll(0)
+            yield from self._engine.poll(wait=False)
 
     def _announce(self, passages: Sequence[Passage]) -> None:
         self._total = sum(each.steps for each in passages)

@@ -29,13 +29,17 @@ _LADDERS = {
 }
 
 
+def devices_with(remedies: Collection[Remedy], devices: tuple[str, ...]) -> tuple[str, ...]:
+    return devices[:1] if Remedy.ONE_DEVICE in remedies else devices
+
+
 def apply(
     remedies: Collection[Remedy], start: Start, env: Mapping[str, str]
 ) -> tuple[Start, dict[str, str]]:
     """A trainer's first command and its environment, with `remedies` in force."""
     start = dataclasses.replace(
         start,
-        devices=start.devices[:1] if Remedy.ONE_DEVICE in remedies else start.devices,
+        devices=devices_with(remedies, start.devices),
         nccl=start.nccl and Remedy.NO_NCCL not in remedies,
         deterministic=start.deterministic or Remedy.DETERMINISTIC in remedies,
         shard=start.shard or Remedy.SHARD in remedies,

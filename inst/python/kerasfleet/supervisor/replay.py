@@ -50,13 +50,19 @@ class ReplayLog:
         self.entries: deque[Entry] = deque()
         self.snapshot: dict[str, Copies] = {}
         self.steps = 0  # in the snapshot, as the trainer counted them
+        self._counted_runs = 0  # among the entries
 
     def add(self, command: Command) -> Entry:
         self.entries.append(Entry(command))
+        self._counted_runs += self.entries[-1].counted
         return self.entries[-1]
 
+    @property
+    def has_counted_runs(self) -> bool:
+        return self._counted_runs > 0
+
     def runs(self) -> Iterator[RunStep]:
-        """Those since the snapshot."""
+        """The steps that have been submitted since the snapshot."""
         return (entry.command for entry in self.entries if isinstance(entry.command, RunStep))
 
     def commit(self, read: Entry, of_all_workers: Mapping[str, Copies]) -> None:
@@ -77,6 +83,7 @@ class ReplayLog:
                     self.snapshot.update(entry.result.values)  # `read` has only what changed since.
                 case RunStep(ticket=ticket):
                     self._release(ticket)
+                    self._counted_runs -= entry.counted
         self.snapshot.update({**read.result.values, **of_all_workers})
         self.steps = read.result.steps_held
 
@@ -99,7 +106,7 @@ class ReplayLog:
 
     def forget_values(self) -> None:
         """Frees the snapshot at the end of a run, without waiting for Python's collector."""
-        self.snapshot, self._loads = {}, []
+        self.snapshot, self._loads, self._counted_runs = {}, [], 0
         self.entries.clear()
 
     def replay(self) -> list[Entry]:

@@ -75,7 +75,7 @@ class Supervisor:
 
     @property
     def devices(self) -> tuple[str, ...]:
-        return self._settings()[0].devices
+        return remedies.devices_with(self._remedies, self._recovery.start.devices)
 
     @property
     def deterministic(self) -> bool:
@@ -101,7 +101,7 @@ class Supervisor:
 
     def launch(self, peers: Sequence[str] = (), nccl: bool = True) -> None:
         """In a cluster, `nccl` says whether all the `peers` can use it."""
-        if len(peers) > 1:
+        if peers:
             start = replace(self._recovery.start, peers=tuple(peers), nccl=nccl)
             self._recovery = replace(self._recovery, start=start)
         start, env = self._settings()

@@ -21,17 +21,13 @@ logged-%:
 	@$(MAKE) --output-sync=none --assume-old=install $* >build/logs/$* 2>&1; status=$$?; \
 	  cat build/logs/$*; test $$status = 0 && rm build/logs/$*
 
-# A sample of `test-all`; see CONTRIBUTING.md. These testthat files run on JAX, and the rest, with
-# those of ON_BOTH, on TensorFlow.
-ON_BOTH := fit_distributed ports session shown
-ON_JAX := batch_source endings fleet_map interactive recovery slurm soak with_fleet
-FILES := $(patsubst tests/testthat/test-%.R,%,$(wildcard tests/testthat/test-*.R))
+# The sample of `test-all` that the tests' marks choose; see CONTRIBUTING.md.
 test:
-	KERASFLEET_SAMPLE=true $(MAKE) test-all NOT_ON_OLDEST=test_whole_batch.py \
-	  FILES_jax="$(ON_BOTH) $(ON_JAX)" FILES_tensorflow="$(filter-out $(ON_JAX),$(FILES))"
+	KERASFLEET_SAMPLE=true $(MAKE) test-all \
+	  NOT_ON_OLDEST="test_every_layer.py test_rules.py test_whole_batch.py"
 
 r-%: install
-	KERAS_BACKEND=$* NOT_CRAN=true $(RSCRIPT) tools/test.R $(foreach file,$(FILES_$*),'^$(file)$$')
+	KERAS_BACKEND=$* NOT_CRAN=true $(RSCRIPT) tools/test.R
 
 python-%:
 	KERAS_BACKEND=$* $(ENV) python -m pytest

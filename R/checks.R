@@ -81,10 +81,7 @@ max_devices <- 64L
 
 as_devices <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   if (is.character(x) && length(x) && !anyNA(x)) {
-    # To provide "CPU:n", a trainer must make the devices 0 to n, so they all count.
-    numbers <- as.numeric(regmatches(x, regexpr("(?<=:)[0-9]+$", x, perl = TRUE)))
-    check_device_count(max(length(x), numbers + 1), arg = arg, call = call)
-    return(as.list(unname(x)))
+    return(as_device_names(x, arg = arg, call = call))
   }
   if (is.null(x)) {
     return(NULL)
@@ -95,6 +92,25 @@ as_devices <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   }
   check_device_count(x, arg = arg, call = call)
   as.integer(x)
+}
+
+# A list of names such as "GPU:0", from any spelling that TensorFlow takes.
+as_device_names <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  parts <- regmatches(x, regexec("(?:^|[/:])(CPU|GPU):([0-9]+)$", x, TRUE, perl = TRUE))
+  if (length(bad <- x[!lengths(parts)])) {
+    abort_argument(
+      '{.arg {arg}} has {.val {bad[[1]]}}, which is no name like "GPU:0" or "CPU:1".',
+      call = call
+    )
+  }
+  kind <- unique(toupper(vapply(parts, `[[`, "", 2)))
+  numbers <- as.numeric(vapply(parts, `[[`, "", 3))
+  if (length(kind) > 1 || anyDuplicated(numbers)) {
+    abort_argument("{.arg {arg}} must name different GPUs, or else different CPUs.", call = call)
+  }
+  # To provide "CPU:n", a trainer must make the devices 0 to n, so they all count.
+  check_device_count(max(numbers) + 1, arg = arg, call = call)
+  as.list(paste0(kind, ":", numbers))
 }
 
 check_device_count <- function(x, ..., arg = caller_arg(x), call = caller_env()) {

@@ -13,7 +13,10 @@ describe_code <- function(value, depth = 0) {
   if (depth > 5 || inherits(value, "python.builtin.object")) {
     return(NULL)
   }
-  if (is.function(value) && !is.primitive(value)) {
+  if (is.primitive(value)) {
+    return(deparse(value))
+  }
+  if (is.function(value)) {
     code <- call("function", formals(value), body(value))
     used <- lapply(outer_names(code), users_value, environment(value))
     return(c(trimws(deparse(code, width.cutoff = 500)), describe_code(used, depth)))

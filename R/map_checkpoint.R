@@ -98,6 +98,8 @@ content_hash <- function(value) {
   hash <- function(x) {
     content <- if (typeof(x) == "closure") {
       if (is_new(x)) used_by(call("function", formals(x), body(x)), environment(x))
+    } else if (is.primitive(x)) {
+      deparse(x)
     } else if (is.environment(x)) {
       is_users <- !exists_in_loader(x) && !isNamespace(x)
       if (is_users && is_new(x)) {

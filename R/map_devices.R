@@ -6,15 +6,9 @@ share_devices <- function(devices, each, gpus = visible_gpus(), call = caller_en
     count <- devices %||% if (length(gpus)) length(gpus) else each
     devices <- paste0(if (length(gpus)) "GPU:" else "CPU:", seq_len(count) - 1)
   }
-  names <- toupper(sub("^.*[/:]((CPU|GPU):[0-9]+)$", "\\1", unlist(devices), ignore.case = TRUE))
-  kind <- unique(sub(":[0-9]+$", "", names))
-  if (!identical(kind, "CPU") && !identical(kind, "GPU") || anyDuplicated(names)) {
-    abort_argument(
-      '{.arg devices} must name different GPUs, such as "GPU:0", or different CPUs.',
-      call = call
-    )
-  }
-  cards <- gpus[as.integer(sub(".*:", "", names)) + 1]
+  names <- unlist(devices)
+  kind <- substr(names[[1]], 1, 3)
+  cards <- gpus[as.integer(substring(names, 5)) + 1]
   if (kind == "GPU" && anyNA(cards)) {
     abort_argument(
       c(

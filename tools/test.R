@@ -1,4 +1,5 @@
-# Runs testthat on the installed package. In CI, a skipped test is a failure.
+# Runs testthat on the installed package. In CI, a skipped test is a failure, unless a mark has
+# left it out of the sample.
 # With arguments, it runs the files whose names match any of them.
 filter <- paste(commandArgs(trailingOnly = TRUE), collapse = "|")
 results <- as.data.frame(testthat::test_dir(
@@ -10,14 +11,18 @@ results <- as.data.frame(testthat::test_dir(
   stop_on_failure = FALSE
 ))
 bad <- results$failed > 0 | results$error
+is_left_out <- \(outcomes) any(grepl("Left out of the sample", lapply(outcomes, conditionMessage)))
+left_out <- results$skipped & vapply(results$result, is_left_out, TRUE)
+skipped <- results$skipped & !left_out
 seconds <- round(sort(tapply(results$real, results$file, sum), decreasing = TRUE))
 cat("Seconds:", paste(gsub("^test-|[.]R$", "", names(seconds)), seconds), fill = 100)
 cat(sprintf("Failed in %s: %s\n", results$file[bad], results$test[bad]), sep = "")
 cat(sprintf(
-  "testthat on %s: %d passed, %d failed, %d skipped\n",
+  "testthat on %s: %d passed, %d failed, %d skipped, %d left out of the sample\n",
   Sys.getenv("KERAS_BACKEND", "tensorflow"),
   sum(!bad & !results$skipped),
   sum(bad),
-  sum(results$skipped)
+  sum(skipped),
+  sum(left_out)
 ))
-quit(status = as.integer(any(bad) || (nzchar(Sys.getenv("CI")) && any(results$skipped))))
+quit(status = as.integer(any(bad) || (nzchar(Sys.getenv("CI")) && any(skipped))))

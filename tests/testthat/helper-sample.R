@@ -1,18 +1,42 @@
-# `make test` leaves out the slowest variations, to finish in CI's time. `make test-all` has them.
+# `make test` runs a sample of the tests, to finish in CI's time. `make test-all` runs them all.
+# The functions here are the marks that choose the sample.
 is_sample <- function() Sys.getenv("KERASFLEET_SAMPLE") == "true"
 
-# Makes a test_that() that leaves its test out if `condition()`. CI would take a skip for a failure.
-test_unless <- function(condition) {
+# Stands in for test_that(). tools/test.R counts these skips apart from all others.
+leave_out <- function(description, code) {
+  testthat::test_that(description, testthat::skip("Left out of the sample"))
+}
+
+# At the top of a file: the sample runs that file's tests on this backend alone.
+sample_on <- function(backend, env = parent.frame()) {
+  if (is_sample() && on_jax() != (backend == "jax")) {
+    env$test_that <- leave_out
+  }
+}
+
+# A test that guards a guarantee. The sample runs it on both backends, whatever its file says.
+test_guarantee <- testthat::test_that
+
+# A test that the sample leaves out.
+test_in_full <- if (is_sample()) leave_out else testthat::test_that
+
+# The cases of a loop over tests, of which the sample has those at `places`.
+sampled <- function(cases, places) {
+  if (!is_sample()) {
+    return(cases)
+  }
+  leave_out(sprintf("%d more cases", length(cases) - length(places)))
+  cases[places]
+}
+
+# Makes a test_that() for a test that has no meaning unless `condition()`.
+test_if <- function(condition) {
   function(description, code) {
-    if (!condition()) {
-      rlang::inject(testthat::test_that(!!description, !!substitute(code)), parent.frame())
+    if (condition()) {
+      rlang::inject(test_that(!!description, !!substitute(code)), parent.frame())
     }
   }
 }
 
-test_in_full <- test_unless(is_sample)
-test_on_tensorflow <- test_unless(on_jax)
-test_on_jax <- test_unless(Negate(on_jax))
-
-# The cases of a loop over tests, of which the sample has those at `places`.
-sampled <- function(cases, places) if (is_sample()) cases[places] else cases
+test_on_tensorflow <- test_if(Negate(on_jax))
+test_on_jax <- test_if(on_jax)

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 # The weights after one epoch of `batches`, on two replicas.
 trained_on <- function(batches, build = small_model, ...) {
   model <- build()

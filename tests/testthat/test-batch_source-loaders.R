@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 # The loaders by themselves, without TensorFlow.
 
 test_that("a change reaches the loaders, wherever the variable is nested", {

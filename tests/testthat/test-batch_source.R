@@ -1,3 +1,5 @@
+sample_on("jax")
+
 trained_from <- function(source, ..., model = small_model()) {
   fit_here(model, source, ..., seed = 1)
   result_of(model)

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 # Short steps travel in bundles. `prefetch = 1` leaves no room for any, and so is their oracle
 # for the last bit. That for the answer is Keras.
 many_batches <- function(n = 400) {
@@ -5,8 +7,17 @@ many_batches <- function(n = 400) {
   some_batches(rows)
 }
 
-test_that("bundles of a generator train what single batches do, to the bit", {
+# Has bundles of up to 16 asked for, however slow the machine is. The test fails unless one is made.
+local_bundles <- function(frame = parent.frame()) {
   use_keras()
+  core()
+  watching <- reticulate::import_from_path("bundles", test_path("fixtures"))
+  watching$start()
+  withr::defer(expect_gt(watching$stop(), 1), frame)
+}
+
+test_that("bundles of a generator train what single batches do, to the bit", {
+  local_bundles()
   batches <- many_batches()
   train <- function(model, ...) {
     fit_here(model, replaying(batches), epochs = 2, seed = 1, verbose = 0, control = on_thread(...))
@@ -20,7 +31,7 @@ test_that("bundles of a generator train what single batches do, to the bit", {
 })
 
 test_that("bundles of arrays give fit()'s weights and predict()'s rows", {
-  use_keras()
+  local_bundles()
   x <- numbers(2003, 4)
   y <- numbers(2003, 1, from = 7)
   model <- small_model(optimizer = "sgd")
@@ -38,7 +49,7 @@ test_that("bundles of arrays give fit()'s weights and predict()'s rows", {
 })
 
 test_that("a large array is shuffled as a small one is", {
-  use_keras()
+  local_bundles()
   x <- numbers(600, 4)
   padded <- cbind(x, matrix(0, 600, 1996)) # It is copied into row order first.
   train <- function(x) {
@@ -51,7 +62,7 @@ test_that("a large array is shuffled as a small one is", {
 })
 
 test_that("a fault in the middle of a bundle names its batch, and keeps those before it", {
-  use_keras()
+  local_bundles()
   batches <- many_batches()
   reference <- train_on_each(small_model(optimizer = "sgd"), batches[1:332])
   faults <- list(
@@ -76,7 +87,7 @@ test_that("a fault in the middle of a bundle names its batch, and keeps those be
 })
 
 test_that("no bundle is drawn ahead into the next epoch", {
-  use_keras()
+  local_bundles()
   drawn <- 0
   at_ends <- NULL
   generator <- function() {

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 x <- numbers(21, 4)
 y <- numbers(21, 1, from = 7)
 

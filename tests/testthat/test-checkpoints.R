@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 resumable <- function(folder, data = noisy_source(), ..., epochs = 3, model = fragile_model()) {
   fit_here(
     model,
@@ -21,7 +23,7 @@ interrupted_fit <- function(folder, ...) {
 
 contents <- function(folder) tools::md5sum(dir(folder, full.names = TRUE))
 
-test_that("a batch_source() resumes in mid-epoch, bit for bit, with the callbacks' counters", {
+test_guarantee("a batch_source() resumes in mid-epoch, bit for bit, with the callbacks' counters", {
   use_keras()
   folder <- withr::local_tempdir()
   callbacks <- function() {
@@ -201,6 +203,12 @@ test_that("a checkpoint knows a loss in R by its code and values, and a data fra
   expect_error(run(power(2), frame[8:1, ]), "other values", class = "kerasfleet_error_checkpoint")
   expect_message(run(power(2), as.matrix(frame)), "finished")
 
+  folder <- withr::local_tempdir()
+  shaped_by <- function(fn) \(y, pred) fn(op_abs(y - pred) + 1)
+  run(shaped_by(log))
+  expect_error(run(shaped_by(sqrt)), "log.*is now.*sqrt", class = "kerasfleet_error_checkpoint")
+  expect_message(run(shaped_by(log)), "finished")
+
   class_of <- function(p) Loss("Power", call = \(y_true, y_pred) op_abs(y_true - y_pred)^p)
   codes <- lapply(c(2, 2, 3), \(p) loss_code(small_model(loss = class_of(p)())))
   expect_identical(codes[[1]], codes[[2]])
@@ -277,7 +285,7 @@ signals <- list(
   c("HUP", "group", 1)
 )
 for (case in sampled(signals, c(2, 4))) {
-  test_that(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
+  test_guarantee(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
     use_keras()
     folder <- withr::local_tempdir()
     script <- preemptible(folder, as.numeric(case[[3]]))
@@ -446,7 +454,7 @@ test_that("a callback's private values come back with their types and attributes
   expect_identical(from_parts(parts), values)
 })
 
-test_that("a session that is killed in mid-epoch resumes from its timed checkpoint", {
+test_guarantee("a session that is killed in mid-epoch resumes from its timed checkpoint", {
   use_keras()
   folder <- withr::local_tempdir()
   before <- quote(function(i, epoch) {

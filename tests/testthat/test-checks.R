@@ -83,9 +83,10 @@ test_that("a misspelt choice gets a suggestion", {
   )
 })
 
-test_that("a control that lacks a field gets its default, and keeps its other values", {
-  control <- fleet_control(max_restarts = 1, remedies = "no_p2p")
-  whole <- unclass(control)
-  control$time_limit <- control$resume <- NULL
-  expect_identical(as_control(control), whole)
+test_that("device names get one spelling, and must be different devices of one kind", {
+  spellings <- c(a = "/job:localhost/device:GPU:1", b = "gpu:00", c = "/gpu:3")
+  expect_identical(as_devices(spellings), list("GPU:1", "GPU:0", "GPU:3"))
+  for (bad in list(c("GPU:0", "gpu:0"), c("GPU:0", "CPU:1"), "XGPU:0", "GPU", "CPU:64")) {
+    expect_error(as_devices(bad), class = "kerasfleet_error_argument")
+  }
 })

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 test_that("workers whose data would not be trained exactly once are refused, and told the fix", {
   results <- results_of(start_cluster({
     attempt <- function(...) {

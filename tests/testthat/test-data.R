@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 # Runs the same call through fit() on one device and through two replicas.
 expect_like_fit <- function(arguments, build = \() small_model(metrics = "mae")) {
   model <- build()

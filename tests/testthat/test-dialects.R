@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 test_on_tensorflow("the older keras package trains from generators, in a strategy's scope", {
   script <- start_script(packages = c("keras", "kerasfleet"), {
     tf <- tensorflow::tf

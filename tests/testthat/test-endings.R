@@ -1,22 +1,22 @@
-test_that("a time limit returns the work so far, even from a generator that hangs", {
+sample_on("jax")
+
+test_guarantee("a time limit returns the work so far, even from a generator that hangs", {
   use_keras()
+  # The limit must leave time for the first steps, however busy the machine is.
+  seconds <- system.time(fit_here(small_model(), cycling(), steps_per_epoch = 4))[["elapsed"]]
+  control <- on_thread(time_limit = 2 + 3 * seconds, on_interrupt = "signal")
   for (hangs in c(FALSE, TRUE)) {
     model <- small_model()
+    batches <- cycling()
+    drawn <- 0
     generator <- function() {
       Sys.sleep(if ((drawn <<- drawn + 1) > 10 && hangs) 600 else 0.01)
       batches()
     }
-    # On a busy machine, a short limit passes before the first step.
-    for (seconds in c(3, 15, 60)) {
-      batches <- cycling()
-      drawn <- 0
-      control <- on_thread(time_limit = seconds, on_interrupt = "signal")
-      expect_message(
-        history <- fit_here(model, generator, steps_per_epoch = 4, epochs = 1e6, control = control),
-        class = "kerasfleet_message_time_limit"
-      )
-      if (fit_report()$steps > 0) break
-    }
+    expect_message(
+      history <- fit_here(model, generator, steps_per_epoch = 4, epochs = 1e6, control = control),
+      class = "kerasfleet_message_time_limit"
+    )
     report <- fit_report(history)
     expect_equal(report$status, "stopped")
     expect_gt(report$steps, 0)
@@ -94,7 +94,7 @@ test_that("a signal inside a nested call ends the outer fit, with its checkpoint
   expect_length(dir(file.path(script$folder, "folder"), "zip$"), 1)
 })
 
-test_that("a signal gets the last snapshot saved even if R never comes back", {
+test_guarantee("a signal gets the last snapshot saved even if R never comes back", {
   script <- start_script({
     deaf <- function() {
       tools::pskill(Sys.getpid())

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 verdicts <- function(findings) rlang::set_names(findings$verdict, findings$check)
 
 test_that("a healthy machine gets a real all-reduce and a real fit", {

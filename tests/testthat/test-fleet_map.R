@@ -1,8 +1,12 @@
+sample_on("jax")
+
 # Each map runs in a script, since a process that has used mirai is no longer safe to fork.
+skip_without_map_packages <- function() {
+  skip_if_not(all(nzchar(vapply(c("mirai", "globals"), \(name) system.file(package = name), ""))))
+}
 
 test_that("bad arguments are refused before any process starts", {
-  skip_if_not_installed("mirai")
-  skip_if_not_installed("globals")
+  skip_without_map_packages()
   refused <- function(code, text) expect_error(code, text, class = "kerasfleet_error_argument")
   refused(fleet_map(globalenv(), identity), "list or a vector")
   refused(fleet_map(1, "identity"), "a function")
@@ -37,10 +41,13 @@ test_that("a result is known by the code and the variables behind it", {
   }
   expect_identical(content_hash(with_y(1)), content_hash(with_y(1)))
   expect_false(content_hash(with_y(1)) == content_hash(with_y(2)))
+  expect_false(content_hash(with_y(log)) == content_hash(with_y(sqrt)))
+  expect_false(content_hash(log) == content_hash(sqrt))
   expect_false(content_hash(\(i) i + 1) == content_hash(\(i) i + 2))
 })
 
 test_that("results come in order, with models, and do not depend on the devices", {
+  skip_without_map_packages()
   script <- start_script({
     x <- numbers(12, 4)
     y <- numbers(12, 1)
@@ -107,6 +114,7 @@ test_that("results come in order, with models, and do not depend on the devices"
 })
 
 test_that("a dead process's item is retried, Ctrl-C keeps the rest, and a checkpoint resumes", {
+  skip_without_map_packages()
   code <- quote({
     work <- function(i) {
       cat(i, "\n", file = "started", append = TRUE)
@@ -149,6 +157,7 @@ test_that("a dead process's item is retried, Ctrl-C keeps the rest, and a checkp
 })
 
 test_in_full("an item that ends every process fails alone, and a killed session leaves none", {
+  skip_without_map_packages()
   script <- start_script(packages = "kerasfleet", {
     results <- suppressWarnings(fleet_map(1:2, \(i) if (i == 1) quit(status = 3) else i))
     saveRDS(results, "results.rds")

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 test_that("its first batches can be inspected, and are still trained", {
   use_keras()
   dataset <- generator_dataset(replaying(some_batches(rep(3, 6))), prefetch = 2)

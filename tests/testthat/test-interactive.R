@@ -1,3 +1,5 @@
+sample_on("jax")
+
 # What a user types. The first fit never ends by itself.
 typed <- c(
   start = paste(

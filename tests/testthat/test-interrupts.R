@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 # Each script says when its moment has come, and the test sends a real signal.
 interrupted_at <- function(moment, isolation = "process", frame = parent.frame()) {
   start_script(frame = frame, {
@@ -69,7 +71,7 @@ cases <- data.frame(
   epochs = c(0, 0, 0, 1, 0, 1, 0)
 )
 for (case in sampled(split(cases, seq_len(nrow(cases))), c(1, 3, 4))) {
-  test_that(
+  test_guarantee(
     sprintf("Ctrl-C to %s in %s (%s) keeps whole steps", case$to, case$moment, case$isolation),
     {
       script <- interrupted_at(case$moment, case$isolation)
@@ -197,7 +199,7 @@ test_that("a Ctrl-C that the user's code swallows, or turns into an error, is st
   )
 })
 
-test_that("a second Ctrl-C stops at once with the last snapshot, and stops a script", {
+test_guarantee("a second Ctrl-C stops at once with the last snapshot, and stops a script", {
   script <- frozen_fit()
   trainer <- trainer_of(script$pid)
   script$process$interrupt()
@@ -212,7 +214,7 @@ test_that("a second Ctrl-C stops at once with the last snapshot, and stops a scr
   expect_true(has_ended(trainer))
 })
 
-test_that("the trainer dies with an R that is killed, even in mid-step", {
+test_guarantee("the trainer dies with an R that is killed, even in mid-step", {
   shared <- dir("/dev/shm")
   script <- frozen_fit()
   trainer <- trainer_of(script$pid)

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 use_keras()
 
 x <- numbers(20, 4) * (numbers(20, 4, from = 99) > 0)

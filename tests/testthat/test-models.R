@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 # Small versions of what users build, each on two replicas against fit() on one device.
 expect_trains_like_fit <- function(
   build,

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 use_keras()
 
 x <- `colnames<-`(numbers(12, 4), c("age", "dose", "size", "cost"))

@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 mapped <- function(generator) {
   generator_dataset(generator, 2) |> tfdatasets::dataset_map(\(x, y) list(x, y))
 }

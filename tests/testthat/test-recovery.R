@@ -1,3 +1,5 @@
+sample_on("jax")
+
 strided_model <- function() {
   set_random_seed(1)
   model <- keras_model_sequential(c(8, 8, 1)) |>
@@ -53,7 +55,7 @@ fit_under_fire <- function(model, at = NULL, callbacks = NULL) {
 }
 
 for (name in sampled(c("strided_model", "half_precision_unet"), 1)) {
-  test_that(paste("signals in training, validation and snapshots change no bit:", name), {
+  test_guarantee(paste("signals in training, validation and snapshots change no bit:", name), {
     use_keras()
     build <- get(name)
     unbroken <- fit_under_fire(build())

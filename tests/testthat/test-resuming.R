@@ -1,3 +1,5 @@
+sample_on("jax")
+
 # KERASFLEET_SCRIPTS=1:100 runs the scripts with those seeds, in place of a few.
 seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SCRIPTS", "c(sampled(1:23, 1:7), 43)")))
 

@@ -1,3 +1,5 @@
+sample_on("jax")
+
 example_job <- function(frame = parent.frame()) {
   folder <- withr::local_tempdir(.local_envir = frame)
   file.copy(system.file("examples", c("train.R", "train.sbatch"), package = "kerasfleet"), folder)

@@ -1,3 +1,5 @@
+sample_on("jax")
+
 trainer_id <- function() ps::ps_pid(trainer_of())
 
 # A fit, an evaluation and a prediction, each in a trainer process.
@@ -88,7 +90,7 @@ test_that("loaders are kept, and forget the last call's variables", {
   expect_length(children_of(), 0)
 })
 
-test_that("nothing is left after an error, a Ctrl-C or a kill", {
+test_guarantee("nothing is left after an error, a Ctrl-C or a kill", {
   script <- start_script({
     start <- function() {
       fit_distributed(small_model(), noisy_source(workers = 1), devices = 1, verbose = 0)

@@ -81,7 +81,7 @@ def test_remedies_for_nccl_are_passed_over_on_cpus():
 def test_devices_come_from_the_argument_the_scope_or_the_machine():
     assert choose_devices(None, (), 0) == ("CPU:0",)
     assert choose_devices(None, (), 2) == ("GPU:0", "GPU:1")
-    assert choose_devices(None, ["/job:localhost/device:GPU:1"], 2) == ("GPU:1",)
+    assert choose_devices(None, ["GPU:1"], 2) == ("GPU:1",)
     assert choose_devices(2, ["GPU:3"], 4) == ("GPU:0", "GPU:1")
     with pytest.raises(ArgumentError, match="sees 2 GPU"):
         choose_devices(3, (), 2)

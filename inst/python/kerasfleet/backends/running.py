@@ -35,7 +35,7 @@ class LoadedStep(Protocol):
         """This worker's part of the last batch's logs. The workers' parts add up."""
 
     def predictions(self) -> Predictions:
-        """Those of the last chunk."""
+        """The predictions of the last chunk."""
 
 
 class Replicas(Protocol):

@@ -75,7 +75,7 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        """Those of one batch."""
+        """The rows of one batch, also in a bundle."""
         return len(self.arrays[0]) // self.count
 
     @property

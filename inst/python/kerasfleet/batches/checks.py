@@ -13,7 +13,7 @@ from kerasfleet.values import Array
 
 @dataclass(frozen=True)
 class ValueCheck:
-    """For an array that the model takes as `dtype`. `narrows` is as in `Layout`."""
+    """Checks an array that the model takes as `dtype`. `narrows` is as in `Layout`."""
 
     label: str
     dtype: str

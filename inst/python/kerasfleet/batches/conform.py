@@ -44,10 +44,10 @@ class Conformer:
         self._warn = warn
         self._earlier: dict[str, Shape] = {}  # by label: the last batch's shapes, as declared
         self._earlier_shown: dict[str, Shape] = {}
-        self._template: Template | None = None  # of the last batch
+        self._template: Template | None = None  # what was worked out for the last batch
 
     def without_model(self) -> Conformer:
-        """One for batches that the model is not to get as they are."""
+        """A conformer for batches that are preprocessed before the model gets them."""
         own = self.layout
         layout = Layout(floatx=own.floatx, narrows=own.narrows, floats_by_class=own.floats_by_class)
         return Conformer(layout, self._allow_na, self._warn, self.naming)

@@ -49,7 +49,7 @@ def _items(value: Any) -> list[tuple[str, Any]] | None:
 
 
 def _place(items: list[tuple[str, Any]], names: list[str]) -> list[Any]:
-    """Values in the order of `names`. Those without one of them fill the gaps."""
+    """Values in the order of `names`. Values whose names are not among them fill the gaps."""
     placed: dict[int, Any] = {}
     rest = []
     for name, value in items:
@@ -185,7 +185,7 @@ class Matcher:
     def _known(
         self, items: list[tuple[str, Any]], part: int, ports: Ports
     ) -> list[tuple[str, Any]]:
-        """The items without those of other names, which may be typos if something is missing."""
+        """Drops the items with other names. If an item is missing, such a name may be a typo."""
         label, names = PARTS[part], ports.names
         extra = [name for name, _ in items if name and name not in names]
         known = [(name, item) for name, item in items if name not in extra]

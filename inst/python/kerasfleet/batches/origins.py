@@ -60,7 +60,7 @@ def mark_within_r(value: Any) -> Any:
 
 
 def origin_of(value: Any) -> str:
-    """Whether an array is one of "r", of "numpy" or a "tensor"."""
+    """Where an array comes from: "r", "numpy" or "tensor"."""
     if kind_of(value) != "python":
         return "r"
     return "tensor" if "tensor" in value or hasattr(value["value"], "numpy") else "numpy"

@@ -27,7 +27,7 @@ class Newest:
 
 
 def partial_name() -> str:
-    """For a file that is being written. Its content may be anything, so its name is the proof."""
+    """A name for a file that is being written. Only the name shows that such a file is ours."""
     return f"kerasfleet-{secrets.token_hex(8)}.partial"
 
 

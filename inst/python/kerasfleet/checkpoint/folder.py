@@ -24,7 +24,7 @@ class Folder:
 
     def __init__(self, path: str, warn: Warn) -> None:
         self.path = Path(path).absolute()  # A callback may change the working directory.
-        self.last_bytes = 0  # of the checkpoint that was last written
+        self.last_bytes = 0  # the size of the checkpoint that was last written
         self._warn = warn
         self._previous: list[str] = []  # the names of the last checkpoint's files
         self._frozen: frozen.Frozen | None = None
@@ -35,14 +35,14 @@ class Folder:
         try:
             with self._explaining("Cannot use {} for checkpoints"):
                 self._take(f"Another fit is using the checkpoint folder {self.path}.")
-                self._known = self._stamps()  # of the checkpoints that are not another fit's
+                self._known = self._stamps()  # these checkpoints are not another fit's
         except CheckpointError:
             self._lock.close()
             raise
 
     @property
     def has_checkpoint(self) -> bool:
-        """Whether the last one that this fit has read or written is still there."""
+        """Whether the last checkpoint that this fit has read or written is still there."""
         try:
             ours = {name for name, _ in self._stamps() & self._known}
         except OSError:

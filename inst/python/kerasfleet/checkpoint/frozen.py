@@ -79,7 +79,7 @@ class Frozen:
 
 
 class FrozenFiles:
-    """Reads those of one checkpoint in `folder`. They are then `found`."""
+    """Reads the files of frozen variables of one checkpoint, and keeps the result in `found`."""
 
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
         self.found: Frozen | None = None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 Settings = Mapping[str, Mapping[str, Any]]
@@ -35,7 +36,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Of the arrays that are given as one source of data."""
+    """The shapes and the checksum of the arrays that are given as one source of data."""
 
     shapes: str
     checksum: str
@@ -86,7 +87,10 @@ class Identity:
 
 def differences(stored: Identity, ours: Identity) -> list[str]:
     """A sentence for each thing that makes `ours` another fit, however far that has got."""
-    found = setup_differences(stored.setup, ours.setup)
+    setup = ours.setup
+    if stored.call is None:  # Format 2 does not say which of R's built-in functions a loss holds.
+        setup = replace(setup, loss=re.sub(r" that holds \[.*?\]", "", setup.loss))
+    found = setup_differences(stored.setup, setup)
     if stored.setup.optimizer == ours.setup.optimizer:
         found += settings_differences(stored.settings, ours.settings)
     if stored.class_weight != ours.class_weight:
@@ -121,7 +125,7 @@ def call_differences(stored: Identity, ours: Identity, epochs_begun: int) -> lis
 
 
 def settings_differences(stored: Settings, ours: Settings) -> list[str]:
-    """A part or a setting that only one of them has is passed over: Keras may have added it."""
+    """A part or a setting that only one fit has is passed over, since Keras may have added it."""
     found = [
         _change(f"`{'$'.join(path)}` of {label}", before, now)
         for label in stored

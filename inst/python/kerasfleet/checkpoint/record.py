@@ -115,7 +115,7 @@ class Record:
     awaits_hook: bool = False  # whether callbacks have yet to hear of the last step's end
 
     def has_diverged(self, trainable: Sequence[bool] | None) -> bool:
-        """Whether a weight is NaN, or one that is `trainable` infinite, as another may well be."""
+        """Whether a weight is NaN, or a `trainable` weight infinite. A mask may be infinite."""
         for key, copies in self.variables.items():
             group, _, place = key.partition("/")
             if group == "model" and key not in self.frozen:

@@ -24,7 +24,7 @@ from kerasfleet.errors import TrainerError
 
 Message = dict[str, Any]
 
-_TICK = 0.25  # between heartbeats
+_TICK = 0.25  # seconds between heartbeats
 _GREETING_SECONDS = 2.0
 
 
@@ -50,7 +50,7 @@ class Link:
         self._peers: dict[int, Channel] = {}
         self._silence: dict[int, float] = {}
         self._awaited = set(range(1, cluster.size)) if cluster.rank == 0 else {0}
-        self._missed: list[Message] = []  # by those that are still awaited
+        self._missed: list[Message] = []  # the messages for workers that have yet to arrive
         self._closing = threading.Event()
         self._listener = self._open_listener() if cluster.rank == 0 else None
         self.wakeup, self._thread_wakeup = socket.socketpair()

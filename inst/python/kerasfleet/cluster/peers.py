@@ -76,7 +76,8 @@ class Peers:
 
     def agree_on_steps(self, own: Steps, submit: Callable[[Steps], None]) -> Routine[None]:
         """All workers `submit` the same number of steps, unless none of them has any rows."""
-        return at_once(submit(own))
+        submit(own)
+        return at_once(None)
 
     def values_of_first_worker(self, values: Values) -> Routine[Values]:
         """The values of variables from which all workers start."""
@@ -131,8 +132,9 @@ class ClusterPeers(Peers):
             return None
         if not self._program.backend.exact_shapes:
             return Share(batch, rows, batch.first())
-        joined = yield from self._batches.joined(batch, rows)
-        return joined and Share(batch if rows else joined.take(slice(1)), rows, joined)
+        if (joined := (yield from self._batches.joined(batch, rows))) is None:
+            return None
+        return Share(batch if rows else joined.take(slice(1)), rows, joined)
 
     def agree_on_steps(self, own: Steps, submit: Callable[[Steps], None]) -> Routine[None]:
         def decide(offers: list[Any]) -> None:

@@ -19,7 +19,7 @@ class Task:
 
     is_batch_script: bool
     has_terminal: bool
-    runs_this_script: bool  # as opposed to a prompt, at which someone started this
+    runs_this_script: bool  # false if the task is a prompt, at which someone started R
 
 
 def runs_alone(env: Mapping[str, str]) -> bool:

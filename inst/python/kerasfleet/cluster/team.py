@@ -58,7 +58,7 @@ class Team:
         self.rank, self.size = (cluster.rank, cluster.size) if cluster else (0, 1)
         self.link = link
         self.key = key  # the secret of the job
-        self.generation = 0  # of the trainers
+        self.generation = 0  # how often the trainers have been replaced
         self.alarm: Alarm | None = None  # the first
         self.is_complete = link is None  # whether all workers have arrived, and none has gone
         self._cluster = cluster

@@ -133,7 +133,7 @@ class Moments:
     alarm: float
 
     def events(self, now: float, in_user_code: bool = False) -> list[Event]:
-        """All that hold by `now`. `in_user_code` asks for those that are worth breaking it off."""
+        """The events that hold by `now`. With `in_user_code`, only those that break it off."""
         moments = {
             Event.SIGNAL: self.signal,
             Event.OVERDUE: self.signal + STEP_SECONDS,

@@ -13,7 +13,7 @@ from kerasfleet.notices import Notices
 from kerasfleet.program.backend import SessionDevices
 from kerasfleet.protocol import Start
 from kerasfleet.settings import Settings
-from kerasfleet.supervisor.devices import Gpu, choose_devices, reason_for_thread
+from kerasfleet.supervisor.devices import Gpu, choose_devices, gpu_numbers, reason_for_thread
 from kerasfleet.supervisor.fleet import Berth
 from kerasfleet.supervisor.hosts import ThreadHost
 from kerasfleet.supervisor.nvidia import query_gpus
@@ -39,7 +39,7 @@ def place(
     if cluster and cluster.neighbours[1] > 1 and visible and control.isolation != "session":
         visible, scope = list(cluster.share_of(visible)), ()
     devices = choose_devices(settings.devices, scope, len(visible))
-    numbers = [int(name[4:]) for name in devices if name.startswith("GPU")]
+    numbers = gpu_numbers(devices)
     remedies = frozenset(map(Remedy, control.remedies))
     start = replace(
         session.start,

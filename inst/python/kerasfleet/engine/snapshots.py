@@ -1,4 +1,4 @@
-"""Asks for snapshots, and makes one the point to restart from once every worker has it."""
+"""Asks for snapshots. Once every worker has a snapshot, a new trainer would start from it."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Snapshots:
         self.pending: list[Entry] = []
         self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
         self.holds_large_copy = False  # whether it is large, and the model has yet to get it
-        self.count = 0  # of the snapshots that have been committed
+        self.count = 0  # how many snapshots have been committed
         self._expected_bytes = 0
         self._deadline = float("inf")
         self._supervisor = supervisor

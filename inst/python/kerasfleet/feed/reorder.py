@@ -21,7 +21,7 @@ _BYTES_PER_THREAD = 1 << 23
 
 
 def in_column_order(array: Array) -> bool:
-    """Whether the array is one of R's, or some rows of one."""
+    """Whether the array has R's order in memory, or is some rows of an array that has."""
     return array.ndim > 1 and len(array) > 1 and array.strides[0] < max(array.strides[1:])
 
 

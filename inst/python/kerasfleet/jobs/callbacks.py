@@ -33,7 +33,7 @@ def check_callbacks(callbacks: Sequence[Any], builtin: Any) -> None:
 
 
 def _overrides(callback: Any, hook: str, classes: Sequence[Any]) -> bool:
-    """Whether the callback has a `hook` other than that of one of `classes`."""
+    """Whether the callback has a `hook` that it has not inherited from any of `classes`."""
     own = getattr(getattr(callback, hook), "__func__", None)
     return all(own is not getattr(cls, hook) for cls in classes)
 

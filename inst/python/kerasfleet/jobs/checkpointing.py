@@ -221,7 +221,7 @@ class Checkpointer:
             self._engine.snapshot_by(self._due_at)
 
     def _insist_on_same_settings(self, stored: Identity | None) -> None:
-        """For the layers that the model has made as it was built."""
+        """Compares the settings of the layers that the model has made as it was built."""
         if stored and self._identifier and self._identity:
             self._identifier.note_new_parts()
             if found := settings_differences(stored.settings, self._identity.settings):

@@ -50,7 +50,7 @@ class Fit(Job):
             self.passes.trail, self.randomness.is_watching = trail, True
         self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds, trail)
         self._passing_over: PassingOver | None = None
-        self._pass: Pass | None = None  # of the latest training
+        self._pass: Pass | None = None  # the latest pass over the training data
         self._noted = 0, False  # the count of snapshots and `awaits_hook`, when last acted on
         self._ran_out = self._finished = False
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
@@ -102,7 +102,7 @@ class Fit(Job):
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
 
     def note_snapshot(self) -> None:
-        """What callbacks change at a step's end belongs to that step's snapshot, so it counts too."""
+        """What callbacks change at a step's end belongs to that step, so it is noted too."""
         this, progress, activity = self._pass, self._progress, self.engine.activity
         if this is None or self._noted == (activity.snapshots, this.awaits_hook):
             return

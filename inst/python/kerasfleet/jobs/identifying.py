@@ -105,7 +105,7 @@ class Identifier:
         return found
 
     def continuing(self, stored: Identity, ours: Identity) -> Identity:
-        """The identity with which a resumed fit goes on: that of its start."""
+        """The identity with which a resumed fit goes on. It keeps what held at the fit's start."""
         self._trail.samples.update(stored.samples)
         calls, last = list(stored.earlier_calls), self._last
         if last and last.identity.call and last.identity.call not in (*calls, ours.call):

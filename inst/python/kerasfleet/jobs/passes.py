@@ -52,7 +52,7 @@ class Pass:
 
 
 class Passes:
-    """`run` makes a pass. A job that acts on snapshots calls `begin`, `advance` and `end` itself."""
+    """`run` makes a pass. A job that acts on snapshots calls `begin`, `advance` and `end`."""
 
     def __init__(self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds) -> None:
         self.tracing_seconds = 0.0  # after the first step, and so while the trainer waits

@@ -13,7 +13,7 @@ from kerasfleet.sources.fingerprint import checksum_if_any
 from kerasfleet.sources.indexed import RIndexed
 from kerasfleet.sources.stream import Stream
 
-_FIRST_BATCHES = 2  # by which a pass is recognised
+_FIRST_BATCHES = 2  # A pass is recognised by this many batches.
 
 
 class Trail:

@@ -58,7 +58,7 @@ class Traced:
     logs: LogSources
     pack_predictions: Callable[[list[Array]], Any]  # into what `predict_step` returned
     loss_tracker: Any  # the metric whose result is the log "loss", or None
-    seed_generators: Sequence[Any]  # those that it draws from
+    seed_generators: Sequence[Any]  # the generators that the step draws from
     classes: frozenset[int]  # the number of them, for each output whose targets are labels
 
     @property
@@ -92,7 +92,7 @@ class Backend(Protocol):
     """Made from a model and its dialect. It first checks the private APIs that it will need."""
 
     title: str
-    exact_shapes: bool  # whether a step takes one shape only: that of all workers' rows together
+    exact_shapes: bool  # whether a step takes only one shape, with the rows of all workers
     narrows: bool  # whether it cuts 64-bit numbers to 32 bits
     builds_first: bool  # whether Keras builds the model before it calls any callback
     can_keep_to_loopback: bool  # whether the trainers of one machine can listen there alone
@@ -111,7 +111,7 @@ class Backend(Protocol):
         """One for the model as it now is. It adds the variables of its steps to `state`."""
 
     def random_streams(self) -> dict[str, Shared]:
-        """Those of the backend's own that code in the session may draw from."""
+        """The backend's own random streams, which code in the session may draw from."""
 
     def as_tensor(self, array: Array) -> Any:
         """What the model's `preprocess_samples` is given for an array."""

@@ -14,7 +14,7 @@ from kerasfleet.batches.batch import Batch, Layout, Signature, pack
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.shapes import fits
 from kerasfleet.errors import BatchError, FleetError, ModelError
-from kerasfleet.program.nesting import leaves
+from kerasfleet.nesting import leaves
 from kerasfleet.protocol import Kind, TensorType
 
 

@@ -134,7 +134,7 @@ class _State:
         return values
 
     def _is_own_variable(self, value: Any) -> bool:
-        """Those of the model and its optimizer are saved with these."""
+        """Whether `value` is a variable, and belongs to neither the model nor its optimizer."""
         if not (hasattr(value, "assign") and hasattr(value, "numpy")):
             return False
         of_optimizer = self._model.optimizer.variables

@@ -15,7 +15,7 @@ _METHODS = {Kind.TRAIN: "fit", Kind.TEST: "evaluate", Kind.PREDICT: "predict"}
 
 
 def check_model(model: Any, kinds: Sequence[Kind]) -> None:
-    """`kinds` has that of the run's own step, and then that of a fit's validation, if any."""
+    """`kinds` has the kind of the run's own step, and then the kind of any validation step."""
     dialect, method = dialect_of(model), _METHODS[kinds[0]]
     if kinds[0] is not Kind.PREDICT and not dialect.is_compiled(model):
         raise ModelError("The model is not compiled.", "Call compile() on it first.")

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from kerasfleet.nesting import is_nested, leaves
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.program.nesting import is_nested, leaves
 from kerasfleet.protocol import Kind
 
 _KERAS_MODULE = re.compile(

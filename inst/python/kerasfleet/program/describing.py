@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from types import CodeType
@@ -14,12 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.nesting import leaves
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras
-from kerasfleet.program.nesting import leaves
 
 _DEPTH = 8
+# The line by which R describes a variable whose value is one of its built-in functions.
+_PRIMITIVE = re.compile(r'\n?^\.Primitive\("(.+)"\)$', re.MULTILINE)
 
 
 def r_functions_in_loss(model: Any) -> list[Any]:
@@ -101,7 +104,10 @@ class Describer:
             return str(function.__name__)
         if (capsule := _r_function_in(function)) is not None:
             self.r_functions.append(capsule)
-            return f"an R function [{_digest(next(self._r_code, ''))}]"
+            code = next(self._r_code, "")
+            primitives = ", ".join(_PRIMITIVE.findall(code))
+            holds = f" that holds [{primitives}]" if primitives else ""
+            return f"an R function [{_digest(_PRIMITIVE.sub('', code))}]{holds}"
         values = self.describe([function.__defaults__, *_enclosed(function)], depth + 1)
         return f"a Python function [{_digest(_code_of(function.__code__) + values)}]"
 

@@ -96,7 +96,7 @@ def all_layers(model: Any) -> list[Any]:
 
 
 def inner_layers(layer: Any) -> list[Any]:
-    """Those that a layer holds itself, in the order in which it got them."""
+    """The layers that a layer holds directly, in the order in which it got them."""
     return list(require(layer, "_flatten_layers")(include_self=False, recursive=False))
 
 
@@ -128,7 +128,7 @@ def reduction_axes(normalisation: Any) -> Any:
 
 
 def loss_arguments(loss: Any) -> dict[str, Any]:
-    """Those that a loss which wraps a function passes on to it. Other objects have none."""
+    """The arguments that a loss passes on to the function that it wraps, if it wraps any."""
     return dict(getattr(loss, "_fn_kwargs", {}))
 
 
@@ -136,7 +136,7 @@ def loss_arguments(loss: Any) -> dict[str, Any]:
 
 
 def value_of(variable: Any) -> Any:
-    """The backend's own variable or array inside one of Keras 3."""
+    """The backend's own variable or array inside a variable of Keras 3."""
     return require(variable, "_value")
 
 
@@ -150,7 +150,7 @@ def optimized_variables(optimizer: Any) -> list[Any]:
 
 
 def undoing_build(optimizer: Any) -> Callable[[], None]:
-    """For an optimizer that is not built: a function that makes it so again."""
+    """Takes an optimizer that is not built, and returns a function that undoes its build."""
     names, count = set(vars(optimizer)), len(require(optimizer, "_variables"))
     tracker = require(optimizer, "_tracker")
     indices = require(optimizer, "_trainable_variables_indices")

@@ -8,8 +8,8 @@ from typing import Any
 
 from kerasfleet.batches.batch import Layout, Port, Ports
 from kerasfleet.batches.names import Names
+from kerasfleet.nesting import is_nested
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.program.nesting import is_nested
 from kerasfleet.protocol import Kind, TensorType
 
 _NAMES = "kerasfleet_names"  # the attribute of a model, set where Keras does not track it

@@ -118,7 +118,7 @@ class Program:
         return training | prefixed if was_nested else order(training | prefixed)
 
     def predictions(self, results: Sequence[Predictions]) -> Any:
-        """Those of several runs of the step, joined, and nested as the model returns them."""
+        """The predictions of several runs, joined, and nested as the model returns them."""
         outputs = zip(*results, strict=True)
         return self.steps[0].pack_predictions([_join(list(chain(*runs))) for runs in outputs])
 

@@ -32,7 +32,7 @@ class Shared:
 
 
 def of_python(generator: Any) -> Shared:
-    """For the module `random`, or one of its generators."""
+    """The stream of the module `random`, or of a `random.Random`."""
 
     def read() -> list[Array]:
         _, words, spare = generator.getstate()
@@ -65,7 +65,7 @@ class Randomness:
         self._shared = {"python": of_python(random), "numpy": _NUMPY, **shared}
         self._used: set[str] = set()
         self._generators: dict[int, Any] = {}
-        self._waiting_seeds: list[Array] = []  # until it is known which generators they are of
+        self._waiting_seeds: list[Array] = []  # restored states whose generators are not yet known
 
     def run(self, function: Callable[[], Any]) -> Any:
         if not self.is_watching:
@@ -98,7 +98,7 @@ class Randomness:
 
     @contextlib.contextmanager
     def keeping_shared(self) -> Iterator[None]:
-        """For a call that an unbroken fit would not have made."""
+        """Undoes the draws from shared streams of a call that an unbroken fit would not make."""
         before = self._read_shared(self._shared)
         try:
             yield

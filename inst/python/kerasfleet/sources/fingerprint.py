@@ -12,7 +12,7 @@ from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.identity import Fingerprint
-from kerasfleet.program.nesting import leaves
+from kerasfleet.nesting import leaves
 from kerasfleet.requests import Wait
 from kerasfleet.routines import SLICE, Routine
 from kerasfleet.sources.arrays import Arrays

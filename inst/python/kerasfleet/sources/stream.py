@@ -76,7 +76,7 @@ class Source:
         raise NotImplementedError
 
     def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
-        """As `draw`, but a source that can may join up to `most` batches."""
+        """As `draw`, but the source may join up to `most` batches into a bundle."""
         return (yield from self.draw(epoch, step, number))
 
     def share_of(self, processed: Batch) -> Batch | None:

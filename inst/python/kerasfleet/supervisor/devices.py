@@ -1,14 +1,14 @@
-"""Which devices a run uses, and where its trainer lives. No I/O."""
+"""Which devices a run uses, and where its trainer lives. No I/O.
+
+A device's name has the form "GPU:0" or "CPU:1". `as_devices()` in R parses the user's names.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kerasfleet.errors import ArgumentError
-
-_NAME = re.compile(r"(?:^|[/:])(CPU|GPU):(\d+)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,8 @@ class Gpu:
     exclusive: bool
 
 
-def short_name(name: str) -> str:
-    match = _NAME.search(name)
-    if match is None:
-        raise ArgumentError(f'`devices` has "{name}", which is no name like "GPU:0" or "CPU:1".')
-    return f"{match[1].upper()}:{int(match[2])}"
+def gpu_numbers(devices: Sequence[str]) -> list[int]:
+    return [int(name.removeprefix("GPU:")) for name in devices if name.startswith("GPU:")]
 
 
 def choose_devices(
@@ -35,18 +32,13 @@ def choose_devices(
         wanted = scope or max(gpus, 1)
     if isinstance(wanted, int):
         wanted = [f"{'GPU' if gpus else 'CPU'}:{i}" for i in range(wanted)]
-    names = tuple(map(short_name, wanted))
-    if len(set(names)) < len(names):
-        raise ArgumentError("`devices` names a device twice.")
-    if len({name[:3] for name in names}) > 1:
-        raise ArgumentError("`devices` must be all GPUs or all CPUs.")
-    for name in names:
-        if name.startswith("GPU") and int(name[4:]) >= gpus:
+    for number in gpu_numbers(wanted):
+        if number >= gpus:
             raise ArgumentError(
-                f"`devices` asks for {name}, but this session sees {gpus} GPU(s).",
+                f"`devices` asks for GPU:{number}, but this session sees {gpus} GPU(s).",
                 "fleet_doctor() lists the devices.",
             )
-    return names
+    return tuple(wanted)
 
 
 def reason_for_thread(gpus: Sequence[Gpu]) -> str | None:

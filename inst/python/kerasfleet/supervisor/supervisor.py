@@ -43,7 +43,7 @@ class Effort:
     """The seconds that the trainer has spent, by what on."""
 
     starting: float = 0.0  # importing its backend, and claiming its devices
-    idle: float = 0.0  # after its first step
+    idle: float = 0.0  # waiting for commands, after its first step
     computing: float = 0.0
     snapshots: float = 0.0  # reading and sending them
 
@@ -62,9 +62,9 @@ class Supervisor:
         self.snapshot_seconds = 0.0
         self.progress: Reading | None = None
         self.guard_tripped = False
-        self._printed: list[tuple[str, str]] = []  # by steps, and not yet shown
+        self._printed: list[tuple[str, str]] = []  # what steps have printed, until it is shown
         self._recovery = recovery
-        self._failures = 0  # since the last progress
+        self._failures = 0  # the restarts since a trainer last finished a new step
         self._may_restart = True
         self._unanswered: deque[Entry] = deque()
         self._host: Host | None = None

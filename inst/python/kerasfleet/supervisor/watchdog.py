@@ -27,7 +27,7 @@ class Watchdog:
         self._slowest = 0.0
         self._largest = 0
         self.silence = 0.0
-        self._sizes: dict[str, int] = {}  # of each variable
+        self._sizes: dict[str, int] = {}  # the size of each variable
 
     @property
     def warm(self) -> bool:

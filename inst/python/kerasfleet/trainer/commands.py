@@ -32,7 +32,7 @@ class Commands:
         self._steps: dict[int, _Loaded] = {}
         self._roles: dict[str, Role] = {}
         self._latest: _Loaded | None = None  # the step that ran last, unless it predicts
-        self._changed: set[str] = set()  # since the last snapshot
+        self._changed: set[str] = set()  # the variables that have changed since the last snapshot
         self._steps_held = 0
         self._guard_tripped = False
         self._progress_at = 0.0

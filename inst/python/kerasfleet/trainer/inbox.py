@@ -23,7 +23,7 @@ class Inbox:
         self._blocks = blocks
         self._on_close = on_close
         self._commands: queue.SimpleQueue[Command | Reset | None] = queue.SimpleQueue()
-        self._unclaimed: deque[ChunkQueue] = deque()  # of the steps that wait to be loaded
+        self._unclaimed: deque[ChunkQueue] = deque()  # one for each step that is yet to be loaded
         self._halted = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="kerasfleet-inbox", daemon=True)
         self._thread.start()

@@ -15,7 +15,7 @@ from kerasfleet.patching import replaced
 
 
 class MetricsInCall:
-    """`values` has that of each of the metrics' variables at the start of the step, by `id()`."""
+    """`values` has the value of each metric's variable at the start of the step, by `id()`."""
 
     def __init__(self, model: Any, keras: Any, values: Mapping[int, Any]) -> None:
         self._model = model

@@ -46,12 +46,12 @@ class Session:
         part_mb = None
         for card in tf.config.get_visible_devices("GPU"):
             parts = tf.config.get_logical_device_configuration(card) or [None]
-            gpus += [_short_name(card)] * len(parts)
+            gpus += [_short_name(card.name)] * len(parts)
             part_mb = parts[0].memory_limit if len(parts) > 1 else part_mb
         strategy = strategy_of(self._model)
         return SessionDevices(
             gpus=tuple(gpus),
-            scope=tuple(strategy.extended.worker_devices) if strategy else (),
+            scope=tuple(map(_short_name, strategy.extended.worker_devices)) if strategy else (),
             start=Start(
                 devices=(),
                 backend="tensorflow",
@@ -60,7 +60,7 @@ class Session:
                 op_libraries=loaded_op_libraries(),
                 part_mb=part_mb,
             ),
-            present=lambda: list(map(_short_name, tf.config.list_logical_devices())),
+            present=lambda: [_short_name(each.name) for each in tf.config.list_logical_devices()],
             determinism=_determinism(),
         )
 
@@ -82,8 +82,9 @@ class Session:
         return scope
 
 
-def _short_name(device: Any) -> str:
-    return f"{device.device_type}:{device.name.rpartition(':')[2]}"
+def _short_name(name: str) -> str:
+    """Such as "GPU:0", from TensorFlow's full name of a device."""
+    return ":".join(name.split(":")[-2:])
 
 
 def _determinism() -> Any:

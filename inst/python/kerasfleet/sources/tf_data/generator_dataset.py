@@ -91,7 +91,7 @@ class Feeder:
         return self._conformer.conform(split_parts(mark_within_r(raw), any_length=True)).adapted()
 
     def _with_first_floats(self, batch: Batch) -> Batch:
-        """A dataset's types are fixed, so floats of any width get that of the first batch."""
+        """A dataset's types are fixed, so all floats get the width that the first batch had."""
         if batch.structure != self._signature.structure:
             return batch
         types = (

@@ -17,7 +17,7 @@ _KEYS_PER_SITE = 64
 class Group:
     """The inputs through which a replica learns its place. All are int32 scalars."""
 
-    rows: Any  # of the batch that count on this replica; 0 if it only runs a spare row
+    rows: Any  # how many rows count on this replica; 0 if it only runs a spare row
     total: Any  # rows on all replicas
     start: Any  # rows on the replicas before this one; 0 for a spare row
     replica: Any

@@ -41,7 +41,7 @@ def python_calls(graph_def: Any) -> list[str]:
 
 
 def raw_random_ops(op_types: Iterable[str]) -> list[str]:
-    """Those that keep their state outside any variable."""
+    """The random operations that keep their state outside any variable."""
     return sorted(op for op in op_types if _RAW_RANDOM.fullmatch(op))
 
 

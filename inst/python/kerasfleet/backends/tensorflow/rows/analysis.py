@@ -77,7 +77,7 @@ class Analysis:
         return tensor
 
     def supposing(self, pairs: Pairs = (), guesses: bool | None = None) -> Analysis:
-        """One that goes on from what this has found, and keeps its own findings to itself."""
+        """A new analysis that starts from this one's findings, and does not add to them."""
         guesses = self._guesses if guesses is None else guesses
         return Analysis(guesses, self._given, [_by_ref(pairs), *self._found.maps])
 

@@ -60,7 +60,7 @@ class Gradients:
         return call
 
     def completed(self, grads: list[Any], variables: list[Any]) -> list[Any]:
-        """On the user's word, weights and sums those that may still differ between replicas."""
+        """On the user's word, weights and sums the gradients that may differ between replicas."""
         splitting = self._splitting
         if not (splitting.has_word and splitting.at_top_level):
             return grads

@@ -24,7 +24,7 @@ _CAN_SKIP = (
     "stateless_random_uniform_v2",
 )
 _PHILOX = (tf.random.Algorithm.PHILOX.value, tf.random.Algorithm.AUTO_SELECT.value)
-_PARAMETERS = ("alpha", "counts", "logits", "probs")  # those that may differ from row to row
+_PARAMETERS = ("alpha", "counts", "logits", "probs")  # the inputs that may differ by row
 
 Arguments = Mapping[str, Any]
 Draw = Callable[..., Any]  # It takes the arguments that are to be replaced.

@@ -73,7 +73,7 @@ class Splitting:
         self.joins = Analysis(guesses=self.has_word)
         self.doubts = Doubts()
         self.settled: set[Any] = set()  # operations whose effects a hook has made one device's
-        self.in_function = Depth()  # of a loss or a metric
+        self.in_function = Depth()  # whether a loss or a metric is being called
         self.on_whole_batch = Depth()
         self.in_compiled_loss = Depth()  # Keras's holder of the losses of all outputs
         self.loss_log_weight: Any = None  # of this batch, in the logged loss of each output
@@ -93,7 +93,7 @@ class Splitting:
 
     @property
     def in_step(self) -> bool:
-        """Whether the code is recorded for this step alone, unlike that of a tf.function."""
+        """Whether the code is being recorded for this step alone, and not for a tf.function."""
         graph = tf.compat.v1.get_default_graph()
         while graph is not self.graph and getattr(graph, "is_control_flow_graph", False):
             graph = graph.outer_graph
@@ -129,7 +129,7 @@ class Splitting:
         return [self.assume(total, SAME) for total in self.combiner.sum(list(weighted))]
 
     def as_mean(self, value: Any, join: Join) -> Any:
-        """For a total: the value whose weighted average over the replicas is one device's."""
+        """Scales a total, so that its weighted average over the replicas is one device's total."""
         if join is SAME:
             return value
         mean = tf.identity(value) if join is MEAN else self.combiner.sum_as_mean(value)

@@ -16,7 +16,7 @@ from kerasfleet.protocol import Step
 
 @dataclass(frozen=True)
 class Adaptation:
-    """`redirect` says where an operation prints. A `seed` is for those that draw without one."""
+    """`redirect` says where an operation prints. `seed` is for random operations that lack one."""
 
     communication: str
     redirect: Callable[[str], str]

@@ -24,7 +24,7 @@ _NEEDS_LENGTH = ".time_distributed"
 
 
 class ShapeWatch:
-    """For one trace. fit() would show the step so many `rows`, and so does this if it `tells`."""
+    """Serves one trace. If it `tells`, the step is shown the number of `rows`, as by fit()."""
 
     def __init__(self, rows: int | None = None, tells: bool = False) -> None:
         self.rows = rows

@@ -115,7 +115,7 @@ class Tracing:
         return trace
 
     def _outputs(self, kind: Kind, trace: Trace, result: Any) -> list[Any]:
-        """Those of the graph, for what the step has returned. This completes the proof."""
+        """The graph's outputs, made from what the step has returned. This completes the proof."""
         replicas = trace.replicas
         if replicas is not None:
             replicas.metrics.note_used_results()

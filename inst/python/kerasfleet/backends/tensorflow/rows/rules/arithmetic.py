@@ -113,7 +113,7 @@ def _product(op: Any, joins: Joins) -> Join:
 
 
 def _scaled(op: Any, joins: Joins, join: Join) -> Join:
-    """For a tensor of that `join`, times or over one that is the same."""
+    """The join of a tensor with `join`, multiplied or divided by a value that replicas share."""
     if isinstance(join, Shifted):
         return Shifted(_elementwise(op, _unshifted(joins)))
     return _elementwise(op, joins) if isinstance(join, Rows) else linear(join)

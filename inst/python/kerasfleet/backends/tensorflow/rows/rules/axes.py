@@ -73,7 +73,7 @@ def _along_given_axes(op: Any, joins: Joins) -> Join:
 
 
 def _before_the_last(count: int, op: Any, joins: Joins) -> Rows:
-    """For an operation that works on so many of the last axes of its first input."""
+    """The rule of an operation that works on the last axes of its first input."""
     need_same(joins[1:])
     need(rows_of(joins[0]).axis < rank(op.inputs[0]) - count)
     return rows_of(joins[0])

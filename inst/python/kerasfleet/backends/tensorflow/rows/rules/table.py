@@ -73,7 +73,7 @@ def linear(join: Join) -> Join:
 
 
 def first_only(joins: Joins, of_rows: Callable[[Rows], Join]) -> Join:
-    """For an operation that is linear in its first input, and takes the others as settings."""
+    """The rule of an operation that is linear in its first input. Other inputs are settings."""
     first, *rest = joins
     need_same(rest)
     return of_rows(first) if isinstance(first, Rows) else linear(first)

@@ -59,20 +59,16 @@ def pytest_ignore_collect(collection_path):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not (ON_JAX and item.get_closest_marker("tensorflow"))]
     if os.environ.get("KERASFLEET_SAMPLE") == "true":
-        items[:] = sample_of(items)
+        config.hook.pytest_deselected(items=[item for item in items if not is_in_sample(item)])
+        items[:] = filter(is_in_sample, items)
 
 
-def sample_of(items):
-    """For `make test`: of each test that trains a model, only the last set of parameters.
-
-    JAX is slow to compile the many small models, so it gets only the tests that are its own.
-    """
-    items = [item for item in items if not ON_JAX or item.path.parent.name == "jax_backend"]
-    last = {item.function: item for item in items}
-    trains = {"fit", "drive", "assert_same_answer"}
-    return [
-        item for item in items if last[item.function] is item or not trains & set(vars(item.module))
-    ]
+def is_in_sample(item):
+    """JAX is slow to compile many small models, so it gets only its own tests and marked ones."""
+    if item.get_closest_marker("in_full"):
+        return False
+    is_own = not ON_JAX or item.path.parent.name == "jax_backend"
+    return is_own or bool(item.get_closest_marker("guarantee"))

@@ -168,7 +168,7 @@ test_that("whatever stops one worker stops all at the same step", {
   source <- noisy_source(12, function(i, epoch) seen <<- c(seen, i))
   saved <- file.path(workers[[1]]$folder, "saved")
   expect_message(fit_here(fragile_model(), source, epochs = 2, checkpoint = saved), "resumed")
-  expect_equal(seen, 7:12)
+  expect_equal(seen, c(1, 11, 7:12)) # The first two are compared with the checkpoint's.
 })
 
 test_guarantee("a crash or a stall of one trainer, and a resume, change no bit", {

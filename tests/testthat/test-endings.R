@@ -1,16 +1,20 @@
 sample_on("jax")
 
+# Python code that brings the running fit's time limit forward, so that no test depends on speed.
+a_million_seconds_pass <- "import signal; signal.getsignal(15).__self__._limit_at -= 1e6"
+
 test_guarantee("a time limit returns the work so far, even from a generator that hangs", {
   use_keras()
-  # The limit must leave time for the first steps, however busy the machine is.
-  seconds <- system.time(fit_here(small_model(), cycling(), steps_per_epoch = 4))[["elapsed"]]
-  control <- on_thread(time_limit = 2 + 3 * seconds, on_interrupt = "signal")
+  control <- on_thread(time_limit = 1e6, on_interrupt = "signal")
   for (hangs in c(FALSE, TRUE)) {
     model <- small_model()
     batches <- cycling()
     drawn <- 0
     generator <- function() {
-      Sys.sleep(if ((drawn <<- drawn + 1) > 10 && hangs) 600 else 0.01)
+      if ((drawn <<- drawn + 1) == 11) {
+        reticulate::py_run_string(a_million_seconds_pass, local = TRUE)
+      }
+      Sys.sleep(if (drawn > 10 && hangs) 600 else 0.01)
       batches()
     }
     expect_message(
@@ -19,7 +23,7 @@ test_guarantee("a time limit returns the work so far, even from a generator that
     )
     report <- fit_report(history)
     expect_equal(report$status, "stopped")
-    expect_gt(report$steps, 0)
+    expect_gte(report$steps, 8)
     expect_same_weights(model, train_on_each(small_model(), rep_len(some_batches(), report$steps)))
   }
 })
@@ -27,7 +31,8 @@ test_guarantee("a time limit returns the work so far, even from a generator that
 test_in_full("a time limit on one worker stops all at the same step", {
   workers <- start_cluster({
     control <- fleet_control(time_limit = if (rank == 2) 25)
-    result <- outcome_of(small_model(), cycling(), steps_per_epoch = 1e9, control = control)
+    batches <- cycling(some_batches(c(8, 7) + rank))
+    result <- outcome_of(small_model(), batches, steps_per_epoch = 1e9, control = control)
   })
   results <- results_of(workers)
   expect_equal(sapply(results, \(result) result$report$status), c("stopped", "stopped"))

@@ -18,6 +18,7 @@ layers, optimizers = keras.layers, keras.optimizers
 on_replicas = pytest.mark.parametrize("devices", [2, 3])
 
 
+@pytest.mark.guarantee
 @on_replicas
 @pytest.mark.parametrize("rows", [6, 7, 1])
 def test_a_step_matches_train_on_batch(devices, rows):

@@ -27,6 +27,7 @@ def train(model, devices, epochs, **arguments):
     return outcome
 
 
+@pytest.mark.guarantee
 @pytest.mark.parametrize(("devices", "jit_compile"), [(2, False), (1, True)])
 def test_a_seeded_softmax_fit_through_a_crash_and_a_resume(devices, jit_compile, tmp_path):
     def crash(epoch, _):

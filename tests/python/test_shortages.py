@@ -13,7 +13,7 @@ def error_after(function):
     with pytest.raises(FileNotFoundError) as raised:
         function()
     ending.fail(raised.value)
-    return ending.error
+    return ending.state.error
 
 
 def test_a_lost_temporary_folder_is_told_from_any_other_missing_file(tmp_path, monkeypatch):

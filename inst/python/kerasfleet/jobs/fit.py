@@ -17,8 +17,8 @@ from kerasfleet.jobs.passing_over import PassingOver
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program import first_weights
 from kerasfleet.program.layout import keep_fitted_names
-from kerasfleet.program.randomness import SEEDS
 from kerasfleet.protocol import Kind
+from kerasfleet.randomness import SEEDS
 from kerasfleet.requests import ShowEpoch
 from kerasfleet.routines import Routine, Status
 from kerasfleet.sources import choose

@@ -15,8 +15,8 @@ from kerasfleet.jobs.passes import Pass, Passes
 from kerasfleet.jobs.rebuilds import Rebuilds
 from kerasfleet.program.facts import model_facts
 from kerasfleet.program.layout import fitted_names
-from kerasfleet.program.randomness import Randomness, of_r
 from kerasfleet.protocol import Kind
+from kerasfleet.randomness import Randomness, of_r
 from kerasfleet.routines import Routine, Status
 from kerasfleet.settings import Data
 from kerasfleet.sources import choose
@@ -52,7 +52,7 @@ class Job:
         shared = self.program.backend.random_streams()
         if self.settings.r_random_stream:
             shared["r"] = of_r(*self.settings.r_random_stream)
-        self.randomness = Randomness(self.program.dialect, shared)
+        self.randomness = Randomness(self.program.dialect.seed_methods(), shared)
         self.names = fitted_names(self.model).copy()
         self.open_stream(self.name, self.kind, self.settings.data)
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from kerasfleet.checkpoint.record import Passage, Record, Stage
 from kerasfleet.errors import BatchError, GeneratorError
 from kerasfleet.jobs.context import RunContext
-from kerasfleet.program.randomness import SEEDS
+from kerasfleet.randomness import SEEDS
 from kerasfleet.requests import ShowProgress
 from kerasfleet.routines import Routine
 from kerasfleet.sources.fingerprint import checksum_if_any

@@ -7,7 +7,7 @@ from dataclasses import replace
 from kerasfleet.checkpoint.identity import Samples
 from kerasfleet.checkpoint.record import Passage, Position, Stage
 from kerasfleet.cluster.data import Gather
-from kerasfleet.program.randomness import Randomness, States
+from kerasfleet.randomness import Randomness, States
 from kerasfleet.routines import Routine
 from kerasfleet.sources.fingerprint import checksum_if_any
 from kerasfleet.sources.indexed import RIndexed

@@ -11,9 +11,9 @@ from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.errors import ModelError
 from kerasfleet.notices import Notices
 from kerasfleet.program.logs import LogSources
-from kerasfleet.program.randomness import Shared
 from kerasfleet.program.state import State, Variables
 from kerasfleet.protocol import Kind, Start, Step, Variable
+from kerasfleet.randomness import Shared
 from kerasfleet.values import Array
 
 

@@ -31,7 +31,7 @@ def judged_weights(program: Program) -> Iterator[tuple[str, Any, Any]]:
         own = [weight for weight in layer.weights if id(weight) not in inner]
         for weight in own if is_of_keras(type(layer).build) else ():
             name = re.sub(r".*/|:\d+$", "", weight.name)
-            initializer = getattr(layer, f"{name.removesuffix('_kernel')}_initializer", None)
+            initializer = getattr(layer, f"{re.sub('_kernel$', '', name)}_initializer", None)
             # A mere call of the model can change moving statistics.
             is_other = name.startswith("moving") or (name == "bias" and _forgets(layer))
             seed = getattr(initializer, "seed", None)

@@ -15,7 +15,7 @@ from kerasfleet.batches.leaves import kind_of
 from kerasfleet.batches.matching import Parts
 from kerasfleet.batches.origins import map_leaves
 from kerasfleet.errors import ModelError
-from kerasfleet.program.randomness import Randomness
+from kerasfleet.randomness import Randomness
 from kerasfleet.requests import Call
 from kerasfleet.routines import Routine
 from kerasfleet.values import Array

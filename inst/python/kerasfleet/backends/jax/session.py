@@ -20,9 +20,9 @@ from kerasfleet.notices import Notices
 from kerasfleet.program.backend import SessionDevices, Target
 from kerasfleet.program.describing import is_r_function
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.program.randomness import Shared
 from kerasfleet.program.state import State
 from kerasfleet.protocol import Start
+from kerasfleet.randomness import Shared
 from kerasfleet.values import Array
 
 

@@ -17,9 +17,9 @@ from kerasfleet.notices import Notices
 from kerasfleet.program import keras_private
 from kerasfleet.program.backend import SessionDevices, Target
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.program.randomness import Shared, of_python
 from kerasfleet.program.state import State
 from kerasfleet.protocol import Start
+from kerasfleet.randomness import Shared, of_python
 from kerasfleet.values import Array
 
 

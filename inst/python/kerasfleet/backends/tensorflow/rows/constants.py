@@ -23,8 +23,11 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "ConcatV2": lambda *parts: np.concatenate(parts[:-1], _whole(parts[-1])),
     "FloorMod": np.mod,
     "Identity": np.asarray,
+    "Maximum": np.maximum,
     "Mul": np.multiply,
+    "PadV2": lambda x, widths, value: np.pad(x, _whole(widths), constant_values=value),
     "Range": lambda *ends: np.arange(*map(_whole, ends)),
+    "Reshape": lambda x, shape: x.reshape(_whole(shape)),
     "Slice": lambda vector, begin, size: vector[_whole(begin).item() :][: _length(size)],
     "Sub": np.subtract,
 }
@@ -55,6 +58,8 @@ def _known_part(tensor: Any) -> Array:
 def _folded(op: Any) -> Any:
     if op.type == "Shape" and op.inputs[0].shape.rank is not None:
         return [np.nan if size is None else size for size in op.inputs[0].shape]
+    if op.type == "Size" and op.inputs[0].shape.is_fully_defined():
+        return op.inputs[0].shape.num_elements()
     if op.type == "Pack":
         return np.stack(list(map(_known_part, op.inputs)), op.get_attr("axis"))
     if op.type in ("Slice", "StridedSlice") and op.inputs[0].shape.rank != 1:

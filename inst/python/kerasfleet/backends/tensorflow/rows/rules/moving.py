@@ -143,6 +143,9 @@ def _split(op: Any, joins: Joins) -> Join | list[Join]:
 @rule("MirrorPad Pad PadV2")
 def _pad(op: Any, joins: Joins) -> Join:
     need_same(joins[1:])
+    if isinstance(joins[0], Sizes):  # Keras 3.10 pads the shapes in `tile`, mostly with nothing.
+        need(known_sizes(op.inputs[1]) == [0, 0])
+        return joins[0]
     rows = rows_of(joins[0])
     need(known_sizes(op.inputs[1])[2 * rows.axis : 2 * rows.axis + 2] == [0, 0])
     return rows

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from kerasfleet.patching import replaced
-from kerasfleet.program.dialects import Keras3
 from kerasfleet.values import Array
 
 States = dict[str, list[Array]]
@@ -57,11 +56,14 @@ _NUMPY = Shared(
 
 
 class Randomness:
-    """It does nothing until it `is_watching`. `shared` has the streams of R and the backend."""
+    """It does nothing until it `is_watching`. `shared` has the streams of R and the backend.
 
-    def __init__(self, dialect: Keras3, shared: Mapping[str, Shared]) -> None:
+    `methods` has the owner and the name of each method by which Keras draws a seed.
+    """
+
+    def __init__(self, methods: Sequence[tuple[Any, str]], shared: Mapping[str, Shared]) -> None:
         self.is_watching = False
-        self._methods = dialect.seed_methods()
+        self._methods = methods
         self._shared = {"python": of_python(random), "numpy": _NUMPY, **shared}
         self._used: set[str] = set()
         self._generators: dict[int, Any] = {}

@@ -97,9 +97,9 @@ as_devices <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
 # A list of names such as "GPU:0", from any spelling that TensorFlow takes.
 as_device_names <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   parts <- regmatches(x, regexec("(?:^|[/:])(CPU|GPU):([0-9]+)$", x, TRUE, perl = TRUE))
-  if (length(bad <- x[!lengths(parts)])) {
+  if (!all(lengths(parts))) {
     abort_argument(
-      '{.arg {arg}} has {.val {bad[[1]]}}, which is no name like "GPU:0" or "CPU:1".',
+      '{.arg {arg}} has {.val {x[!lengths(parts)][[1]]}}, which is no name like "GPU:0" or "CPU:1".',
       call = call
     )
   }

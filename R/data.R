@@ -35,7 +35,7 @@ describe_data <- function(
     # A dataset's threads may call R. reticulate can deadlock if the first two such calls
     # come together, so this makes the first one alone.
     suspendInterrupts(core()$call_r_from_a_thread(do_nothing))
-    core$feeders <- the$feeders
+    core$inlets <- the$inlets
   }
   if (!kind %in% c("generator", "indexed")) {
     return(list(core = c(core, value = list(x))))

@@ -33,12 +33,12 @@ generator_dataset <- function(generator, prefetch = 4) {
   # The dataset knows its generator only by an id; see `the`. First forget the generators whose
   # datasets Python has freed.
   make_dataset <- core()$make_generator_dataset
-  the$feeders <- the$feeders %||% reticulate::import("weakref")$WeakValueDictionary()
-  live <- unlist(reticulate::iterate(the$feeders$keys()))
+  the$inlets <- the$inlets %||% reticulate::import("weakref")$WeakValueDictionary()
+  live <- unlist(reticulate::iterate(the$inlets$keys()))
   the$generators <- the$generators[names(the$generators) %in% live]
   the$datasets <- (the$datasets %||% 0L) + 1L
   id <- paste("dataset", the$datasets)
-  made <- make_dataset(id, first, prefetch, the$feeders)
+  made <- make_dataset(id, first, prefetch, the$inlets)
   if (!is.null(made$error)) {
     rlang::cnd_signal(core_error(made$error))
   }

@@ -11,7 +11,7 @@
 # * `shown_notices`: the kinds of message that are shown once in a session, and have been.
 # * `generators`: the generator of each generator_dataset(), by id. The dataset cannot hold it,
 #   since Python might then free an R object on another thread, which can freeze the session.
-# * `feeders`: weak references to the Python side of each of those, by the same id.
+# * `inlets`: weak references to the Python side of each of those, by the same id.
 # * `datasets`: how many of those have been made, so that no id is used twice.
 the <- new.env(parent = emptyenv())
 the$generators <- list()

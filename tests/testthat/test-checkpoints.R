@@ -138,7 +138,7 @@ test_that("a damaged checkpoint is passed over, and another model's is left unto
   expect_identical(resumed, resumable(NULL))
 })
 
-# Reads a checkpoint of interrupted_fit() as the vignette describes it, and lets Keras train the rest.
+# Reads a checkpoint of interrupted_fit() as the vignette says, and lets Keras train the rest.
 continued_by_keras <- function(file) {
   numpy <- reticulate::import("numpy")
   stored <- numpy$load(file)

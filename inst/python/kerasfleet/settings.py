@@ -46,7 +46,7 @@ class Data:
     batch_size: int | None = None
     shuffle: bool = False
     class_weight: Mapping[str, float] | None = None
-    feeders: Mapping[str, Any] = field(default_factory=dict)  # of each generator_dataset()
+    inlets: Mapping[str, Any] = field(default_factory=dict)  # of each generator_dataset()
 
     def take_value(self) -> Any:
         """Hands `value` over. It may hold R's memory, which its taker frees on R's thread."""

@@ -28,25 +28,25 @@ class Role(enum.Enum):
 class PickedRows:
     """Stands for `whole[rows]`, which is only made where NumPy asks for it.
 
-    `whole` lies in the feed, so just the numbers of the rows travel, and the trainer picks them.
+    `all_data` lies in the feed, so just the numbers of the rows travel, and the trainer picks them.
     """
 
-    whole: Array
+    all_data: Array
     rows: Array
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.rows), *self.whole.shape[1:]
+        return len(self.rows), *self.all_data.shape[1:]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, some: slice | Array) -> PickedRows:
-        return PickedRows(self.whole, self.rows[some])
+        return PickedRows(self.all_data, self.rows[some])
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
-        result = aligned_empty(self.shape, self.whole.dtype)
-        self.whole.take(self.rows, 0, result, mode="clip")  # The default mode copies twice.
+        result = aligned_empty(self.shape, self.all_data.dtype)
+        self.all_data.take(self.rows, 0, result, mode="clip")  # The default mode copies twice.
         with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
             return np.asarray(result, dtype)
 

@@ -47,7 +47,10 @@ class Centre(layers.Layer):
         return x - ops.mean(x, 0) + ops.flip(x, 0)
 
 
-@pytest.mark.parametrize("devices", [1, 2, 3])
+@pytest.mark.parametrize(
+    "devices",
+    [pytest.param(1, marks=pytest.mark.in_full), pytest.param(2, marks=pytest.mark.in_full), 3],
+)
 def test_batch_normalisation_dropout_and_layers_that_couple_rows(devices):
     def build():
         return dense(layers.BatchNormalization(), layers.Dropout(0.4), Centre(), metrics=["mae"])
@@ -55,12 +58,12 @@ def test_batch_normalisation_dropout_and_layers_that_couple_rows(devices):
     assert_same_answer(build, regression((9, 7, 1, 2, 9)), devices)
 
 
-@pytest.mark.parametrize("devices", [1, 3])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.in_full), 3])
 def test_random_image_layers(devices):
     assert_same_answer(augmenting, images((7, 7, 2)), devices)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.in_full), 2])
 def test_large_batches_in_rs_order_are_reordered_on_the_devices(devices):
     assert_same_answer(lambda: augmenting(48), images((6, 5), 48, "F"), devices)
 

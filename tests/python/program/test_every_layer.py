@@ -75,6 +75,7 @@ def test_a_layer_that_mixes_rows_runs_on_one_device(name):
     assert len(outcome["devices"]) == 1
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize(("chosen", "devices"), [("equalization", 1), ("random_shear", 3)])
 def test_aug_mix_mixes_rows_only_where_it_equalises(chosen, devices, monkeypatch):
     monkeypatch.setattr(random, "choice", lambda _: chosen)  # It chooses as it is traced.

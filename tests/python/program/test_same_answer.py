@@ -15,7 +15,7 @@ from driving import (
 )
 
 layers, optimizers = keras.layers, keras.optimizers
-on_replicas = pytest.mark.parametrize("devices", [2, 3])
+on_replicas = pytest.mark.parametrize("devices", [pytest.param(2, marks=pytest.mark.in_full), 3])
 
 
 @pytest.mark.guarantee

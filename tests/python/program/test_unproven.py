@@ -129,7 +129,7 @@ def test_a_variable_that_is_made_from_rows_needs_one_device_whatever_the_word(wo
     )
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.in_full), 2])
 def test_a_fit_leaves_no_graph_behind(devices):
     def graphs_after_a_fit():
         fit(

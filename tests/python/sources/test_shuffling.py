@@ -19,7 +19,9 @@ def build():
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "has_room"), [(3, True), (50, False), (50, True)], ids=["short", "full", "long"]
+    ("batch_size", "has_room"),
+    [pytest.param(3, True, marks=pytest.mark.in_full), (50, False), (50, True)],
+    ids=["short", "full", "long"],
 )
 def test_large_and_small_arrays_keep_their_rows_together(batch_size, has_room, monkeypatch):
     if not has_room:

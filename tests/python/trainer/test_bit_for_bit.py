@@ -28,7 +28,9 @@ def train(model, devices, epochs, **arguments):
 
 
 @pytest.mark.guarantee
-@pytest.mark.parametrize(("devices", "jit_compile"), [(2, False), (1, True)])
+@pytest.mark.parametrize(
+    ("devices", "jit_compile"), [(2, False), pytest.param(1, True, marks=pytest.mark.in_full)]
+)
 def test_a_seeded_softmax_fit_through_a_crash_and_a_resume(devices, jit_compile, tmp_path):
     def crash(epoch, _):
         if epoch == 1:

@@ -20,16 +20,16 @@ class ValueCheck:
     allow_na: bool
     narrows: bool
 
-    def run(self, whole: Array | SparseRows) -> None:
+    def run(self, all_data: Array | SparseRows) -> None:
         """Refuses missing values, and whole numbers that would wrap around."""
-        array = values_of(whole)
+        array = values_of(all_data)
         kind, to_integers = array.dtype.kind, "int" in self.dtype
         if kind not in "fiu" or not array.size:
             return
         if kind == "f" and (to_integers or not self.allow_na):
             lowest = array.min()  # NaN if any value is, and faster than isnan()
             if lowest != lowest:
-                raise self._missing(whole, array)
+                raise self._missing(all_data, array)
         if to_integers and array.dtype != self.dtype and not _fits(array, self.dtype):
             raise BatchError(
                 f"`{self.label}` has values that do not fit the model's {self.dtype} input."
@@ -46,10 +46,10 @@ class ValueCheck:
                     "Keras starts. Or number the values from 0, with `match(x, ids) - 1L`.",
                 )
 
-    def _missing(self, whole: Array | SparseRows, array: Array) -> BatchError:
+    def _missing(self, all_data: Array | SparseRows, array: Array) -> BatchError:
         index = tuple(np.argwhere(np.isnan(array))[0])
         is_na = array.dtype == np.float64 and array[index].view(np.int64) % 2**32 == 1954
-        index = whole.position(index[0]) if isinstance(whole, SparseRows) else index
+        index = all_data.position(index[0]) if isinstance(all_data, SparseRows) else index
         where = ", ".join(str(i + 1) for i in index)
         hint = "Remove or impute missing values"
         return BatchError(
@@ -60,16 +60,16 @@ class ValueCheck:
         )
 
 
-def values_of(whole: Array | SparseRows) -> Array:
+def values_of(all_data: Array | SparseRows) -> Array:
     """In a type that NumPy can compute with, which bfloat16 is not."""
-    array = whole.values if isinstance(whole, SparseRows) else whole
+    array = all_data.values if isinstance(all_data, SparseRows) else all_data
     is_bfloat16 = array.dtype.kind == "V" and "float" in array.dtype.name
     return array.astype(np.float32) if is_bfloat16 else array
 
 
-def has_large_ids(whole: Array | SparseRows) -> bool:
+def has_large_ids(all_data: Array | SparseRows) -> bool:
     """Whether float32 would round some whole numbers among the values."""
-    array = np.asarray(values_of(whole))
+    array = np.asarray(values_of(all_data))
     return bool(array.size and (array.max() > 1 << 24 or array.min() < -(1 << 24)))
 
 

@@ -61,16 +61,16 @@ class Conformer:
             return False
         return not any(name.lower() in PARTS for name in set(value) - names)
 
-    def conform(self, parts: Parts, whole: bool = False) -> Batch:
-        """With `whole`, the parts are all the data, and Batch.take() makes its batches."""
+    def conform(self, parts: Parts, all_data: bool = False) -> Batch:
+        """With `all_data`, the parts are all the data, and Batch.take() makes its batches."""
         if batch := self.like_the_last(parts):
             return batch
         try:
-            return self._conform(parts, whole, declared=True)
+            return self._conform(parts, all_data, declared=True)
         except BatchError:
             if not self.layout.custom_step:
                 raise
-            return self._conform(parts, whole, declared=False)
+            return self._conform(parts, all_data, declared=False)
 
     def like_the_last(self, parts: Parts) -> Batch | None:
         """A shortcut for parts that differ from the last batch's in their values alone.
@@ -79,8 +79,8 @@ class Conformer:
         """
         return self._template.fill(parts) if self._template else None
 
-    def _conform(self, parts: Parts, whole: bool, declared: bool) -> Batch:
-        layout, reader = self.layout, ArrayReader(self.naming, whole)
+    def _conform(self, parts: Parts, all_data: bool, declared: bool) -> Batch:
+        layout, reader = self.layout, ArrayReader(self.naming, all_data)
         matcher = Matcher(reader, layout.shows_batch)
         structure: list[Structure] = []
         for part, value in enumerate(parts.values):
@@ -98,15 +98,15 @@ class Conformer:
             ValueCheck(leaf.label, self._target_dtype(leaf), self._allow_na, layout.narrows)
             for leaf in leaves
         ]
-        batch = self._batch(top, matcher, checks, whole)
+        batch = self._batch(top, matcher, checks, all_data)
         self._warn_of_unused([*matcher.unused, *reader.unused, *parts.unused])
         goes_by_values = reader.read_a_named_row or any(map(self._may_hold_ids, leaves))
-        is_reusable = not (whole or goes_by_values)
+        is_reusable = not (all_data or goes_by_values)
         self._template = Template.of(parts, leaves, checks, batch) if is_reusable else None
         return batch
 
     def _batch(
-        self, structure: Structure, matcher: Matcher, checks: list[ValueCheck], whole: bool
+        self, structure: Structure, matcher: Matcher, checks: list[ValueCheck], all_data: bool
     ) -> Batch:
         leaves = matcher.leaves
         declared = self._choose_shapes(leaves)
@@ -115,10 +115,12 @@ class Conformer:
         for leaf, check, shape, declared_shape in zip(leaves, checks, shown, declared, strict=True):
             check.run(leaf.array)
             array = leaf.array.reshape(shape)
-            arrays.append(array.dense() if isinstance(array, SparseRows) and not whole else array)
-            dtype = self._dtype(leaf, check.dtype, whole)
-            types.append(TensorType(self._shown_dtype(leaf, dtype), _axes(leaf, shape, whole)))
-            declared_types.append(TensorType(dtype, _axes(leaf, declared_shape, whole)))
+            arrays.append(
+                array.dense() if isinstance(array, SparseRows) and not all_data else array
+            )
+            dtype = self._dtype(leaf, check.dtype, all_data)
+            types.append(TensorType(self._shown_dtype(leaf, dtype), _axes(leaf, shape, all_data)))
+            declared_types.append(TensorType(dtype, _axes(leaf, declared_shape, all_data)))
             doubt = doubt or self._doubt(leaf, declared_shape)
         labels = [leaf.label for leaf in leaves]
         self._earlier.update(zip(labels, declared, strict=True))
@@ -174,12 +176,12 @@ class Conformer:
             declared = floatx
         return target_dtype(leaf.array, declared, floatx, leaf.label)
 
-    def _dtype(self, leaf: Leaf, target: str, whole: bool) -> str:
+    def _dtype(self, leaf: Leaf, target: str, all_data: bool) -> str:
         """An array from Python keeps its dtype wherever fit() lets it. Others get `target`."""
         layout, own = self.layout, leaf.array.dtype
         if leaf.origin == "r" or not (own.kind in "biufc" or own.name == "bfloat16"):
             return target
-        is_cast = leaf.origin == "numpy" if layout.floats_by_class else whole
+        is_cast = leaf.origin == "numpy" if layout.floats_by_class else all_data
         if "float" in own.name and is_cast:
             # Where no code can tell, skipping floatx keeps large ids exact.
             return layout.floatx if layout.shows_batch else target
@@ -235,9 +237,9 @@ class Conformer:
         return doubt
 
 
-def _axes(leaf: Leaf, shape: Shape, whole: bool) -> tuple[int | None, ...]:
+def _axes(leaf: Leaf, shape: Shape, all_data: bool) -> tuple[int | None, ...]:
     """`shape`, with None for each axis that may vary from batch to batch."""
-    declared = leaf.port.type.shape if leaf.port and not whole else ()
+    declared = leaf.port.type.shape if leaf.port and not all_data else ()
     return tuple(
         None if axis == 0 or declared[axis : axis + 1] == (None,) else size
         for axis, size in enumerate(shape)

@@ -14,16 +14,16 @@ from kerasfleet.values import Array
 
 
 class ArrayReader:
-    """For one batch. If that is the `whole` of the data, its factors have all their levels.
+    """For one batch. If that is `all_data`, its factors have all their levels.
 
     `unused` labels the columns that were passed over.
     """
 
-    def __init__(self, naming: Naming, whole: bool) -> None:
+    def __init__(self, naming: Naming, all_data: bool) -> None:
         self.unused: list[str] = []
         self.read_a_named_row = False  # whether a vector's names have decided how it was read
         self._naming = naming
-        self._whole = whole
+        self._whole = all_data
 
     def array(self, value: Any, label: str, text_wanted: bool) -> Array | SparseRows:
         match kind_of(value):

@@ -32,7 +32,7 @@ _SHARE_HINTS = (
 
 def insist_on_same_arrays(stream: Stream, gather: Gather) -> Routine[None]:
     if isinstance(stream.source, Arrays):
-        checksums = yield from gather((yield from checksum_of(stream.source.whole)))
+        checksums = yield from gather((yield from checksum_of(stream.source.all_data)))
         _insist_on_same(checksums, f"The {stream.name} arrays have other values")
 
 

@@ -48,9 +48,11 @@ class Blocks:
     def view(self, block: Block, cell: Cell) -> Array:
         """A cell's array, in place unless it is text or has to be picked from another."""
         memory = self.memory(block)
-        if (whole := cell.rows_of) is not None:
+        if (all_data := cell.rows_of) is not None:
             rows: Array = np.ndarray(cell.shape[:1], np.int64, memory, cell.offset)
-            return np.asarray(PickedRows(self.view(whole.block, whole.cells[0]), rows), cell.dtype)
+            return np.asarray(
+                PickedRows(self.view(all_data.block, all_data.cells[0]), rows), cell.dtype
+            )
         if cell.dtype == "string":
             text: Array = pickle.loads(memory[cell.offset : cell.offset + cell.size])
             return text
@@ -142,9 +144,9 @@ class Feed:
     ) -> tuple[Cell, Array | bytes]:
         """An array's cell, but for its offset, and what is to go into it."""
         if isinstance(array, PickedRows):
-            whole = next(ticket for view, ticket in self._lasting if view is array.whole)
+            all_data = next(ticket for view, ticket in self._lasting if view is array.all_data)
             rows = array.rows.astype(np.int64).tobytes()
-            return Cell(0, len(rows), dtype, array.shape, False, whole), rows
+            return Cell(0, len(rows), dtype, array.shape, False, all_data), rows
         if dtype == "string":
             text = pickle.dumps(array)
             return Cell(0, len(text), dtype, array.shape, False), text

@@ -35,13 +35,13 @@ class AllRows:
 
     def __init__(self, values: Sequence[Any], reader: Reader) -> None:
         self._values, self._reader = values, reader
-        self._batch = reader.whole(values)
+        self._batch = reader.all_data(values)
         self._names = reader.names.copy()
 
     def batch(self) -> Batch:
         """It is read again if a generator or a checkpoint has brought names since."""
         if self._names != self._reader.names:
-            self._batch = self._reader.whole(self._values)
+            self._batch = self._reader.all_data(self._values)
             self._names = self._reader.names.copy()
         return self._batch
 
@@ -65,7 +65,7 @@ class Arrays(Indexed):
     ) -> None:
         super().__init__(data.shuffle, stride)
         self.all_rows = all_rows
-        self.whole = all_rows.batch()
+        self.all_data = all_rows.batch()
         self._for_shuffling: Batch | None = None
         self._size_given = data.batch_size
         self._steps = data.steps
@@ -73,7 +73,7 @@ class Arrays(Indexed):
         self._reader = reader
         self.allocate = allocate
         self.is_plain_data = not reader.preprocesses
-        self.keep_rows(range(self.whole.rows))
+        self.keep_rows(range(self.all_data.rows))
 
     @property
     def size(self) -> int:
@@ -92,8 +92,8 @@ class Arrays(Indexed):
         self._sharer, self._sharers = rank, workers
 
     def begin(self, epoch: int) -> Routine[None]:
-        if (whole := self.all_rows.batch()) is not self.whole:
-            self.whole, self._for_shuffling = whole, None
+        if (all_data := self.all_rows.batch()) is not self.all_data:
+            self.all_data, self._for_shuffling = all_data, None
         yield from ()
 
     @property
@@ -130,7 +130,7 @@ class Arrays(Indexed):
         return processed.take(slice(share.start, share.stop)) if share else None
 
     def close(self) -> None:
-        del self.all_rows, self.whole, self._for_shuffling  # R's memory is freed on R's thread.
+        del self.all_rows, self.all_data, self._for_shuffling  # R's memory is freed on R's thread.
 
     def _share(self, rows: int) -> range:
         start, _, own = split_rows(rows, self._sharers)[self._sharer]
@@ -139,7 +139,7 @@ class Arrays(Indexed):
     def _most_in_a_bundle(self, place: Cursor) -> int:
         if self._reader.preprocesses:
             return 1
-        values = self.width * sum(math.prod(array.shape[1:]) for array in self.whole.arrays)
+        values = self.width * sum(math.prod(array.shape[1:]) for array in self.all_data.arrays)
         arrays = self._for_shuffling.arrays if place.shuffled and self._for_shuffling else ()
         if any(isinstance(array, PickedRows) for array in arrays):
             return _PICKED_BUNDLE_VALUES // values
@@ -150,23 +150,23 @@ class Arrays(Indexed):
         first = self._rows.start
         if not place.shuffled:
             if isinstance(places, slice):
-                return self.whole.take(slice(first + places.start, first + places.stop), count)
-            return self.whole.take(first + places, count)
+                return self.all_data.take(slice(first + places.start, first + places.stop), count)
+            return self.all_data.take(first + places, count)
         if self._for_shuffling is None:
-            self._for_shuffling = yield from _for_shuffling(self.whole, self.allocate)
+            self._for_shuffling = yield from _for_shuffling(self.all_data, self.allocate)
         return self._for_shuffling.take(first + self.order(self.size, place.epoch)[places], count)
 
 
-def _for_shuffling(whole: Batch, allocate: Allocate) -> Routine[Batch]:
+def _for_shuffling(all_data: Batch, allocate: Allocate) -> Routine[Batch]:
     """Copies large arrays into row order, as fit() does with all, and if possible into the feed.
 
     In R's column order, each value of a row that is picked at random misses the cache.
     """
-    arrays: list[Any] = list(whole.arrays)
+    arrays: list[Any] = list(all_data.arrays)
     for i, array in enumerate(arrays):
         is_large = isinstance(array, np.ndarray) and array.size >= _REORDERED_FROM
         if is_large and array.dtype != object and in_column_order(array):
-            is_cast = array.dtype == np.float64 and whole.types[i].dtype == "float32"
+            is_cast = array.dtype == np.float64 and all_data.types[i].dtype == "float32"
             dtype = "float32" if is_cast else array.dtype.name
             if (shared := (yield from allocate(array.shape, dtype))) is not None:
                 yield from _copy_by_rows(array, shared)
@@ -174,7 +174,7 @@ def _for_shuffling(whole: Batch, allocate: Allocate) -> Routine[Batch]:
                 continue
             with contextlib.suppress(MemoryError):  # The array itself serves too, more slowly.
                 arrays[i] = yield from _copy_by_rows(array, np.empty(array.shape, dtype))
-    return replace(whole, arrays=tuple(arrays))
+    return replace(all_data, arrays=tuple(arrays))
 
 
 def _copy_by_rows(array: Array, copy: Array) -> Routine[Array]:

@@ -63,8 +63,8 @@ def _source(
         case "dataset":
             # A bare generator_dataset() is read without tf.data, which would lose the batches
             # that it had read ahead when the run ended.
-            if feeder := getattr(value, "kerasfleet_feeder", None):
-                return RGenerator(feeder.source, reader, feeder.ahead)
+            if inlet := getattr(value, "kerasfleet_inlet", None):
+                return RGenerator(inlet.source, reader, inlet.ahead)
             datasets = import_late("sources.tf_data.datasets")
             source: Source = datasets.TfDataset(value, data, stride, reader)
             return source
@@ -75,13 +75,13 @@ def split_off(training: Stream, validation: Data, fraction: float, reader: Reade
     """Moves the last rows of arrays into a stream of their own."""
     arrays = training.source
     assert isinstance(arrays, Arrays)
-    whole = arrays.whole
-    cut = int(whole.rows * (1.0 - fraction))
-    if cut in (0, whole.rows):
+    all_data = arrays.all_data
+    cut = int(all_data.rows * (1.0 - fraction))
+    if cut in (0, all_data.rows):
         raise ArgumentError(
-            f"`validation_split = {fraction}` leaves no rows on one side of {whole.rows}."
+            f"`validation_split = {fraction}` leaves no rows on one side of {all_data.rows}."
         )
     arrays.keep_rows(range(cut))
     rest = Arrays(arrays.all_rows, validation, None, reader, arrays.allocate)
-    rest.keep_rows(range(cut, whole.rows))
+    rest.keep_rows(range(cut, all_data.rows))
     return Stream(reader, rest, validation.steps, None, validation.capped)

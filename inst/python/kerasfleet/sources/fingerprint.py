@@ -27,9 +27,9 @@ _REORDERED = 1 << 22  # values, above which reading against the order in memory 
 def fingerprint(source: Source) -> Routine[Fingerprint | None]:
     if not isinstance(source, Arrays):
         return None
-    arrays = source.whole.adapted().arrays
+    arrays = source.all_data.adapted().arrays
     shapes = ", ".join(show_shape((source.size, *array.shape[1:])) for array in arrays)
-    return Fingerprint(f"arrays of shape {shapes}", (yield from checksum_of(source.whole)))
+    return Fingerprint(f"arrays of shape {shapes}", (yield from checksum_of(source.all_data)))
 
 
 def checksum_if_any(drawn: Drawn | None) -> Routine[str | None]:

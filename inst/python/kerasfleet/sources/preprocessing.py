@@ -52,12 +52,12 @@ class Preprocessor:
         self._name = name
         self._conformer = conformer
 
-    def check(self, parts: Parts, whole: bool = False) -> Batch:
+    def check(self, parts: Parts, all_data: bool = False) -> Batch:
         """The parts as fit() would pass them on, which is a data frame by its columns."""
         values = map_leaves(lambda x: x["columns"] if kind_of(x) == "frame" else x, parts.values)
-        if whole:
+        if all_data:
             values[0] = _joined_if_strings(*values[:2])
-        return self._conformer.conform(replace(parts, values=values, bare=False), whole)
+        return self._conformer.conform(replace(parts, values=values, bare=False), all_data)
 
     def arguments(self, batch: Batch) -> tuple[Any, ...]:
         """The tensors of a batch that `check` has passed."""

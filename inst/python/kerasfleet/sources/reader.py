@@ -58,13 +58,13 @@ class Reader:
         """The model's names of columns and levels, to which batches are now matched."""
         return self._conformer.naming.fitted
 
-    def whole(self, values: Sequence[Any]) -> Batch:
+    def all_data(self, values: Sequence[Any]) -> Batch:
         """All the data, from R. Batches of its rows then go through `from_rows`."""
         parts = Parts(mark_within_r(values), bare=len(values) == 1)
         try:
             if self._preprocessor:
-                return self._preprocessor.check(parts, whole=True)
-            return self._conformer.conform(parts, whole=True)
+                return self._preprocessor.check(parts, all_data=True)
+            return self._conformer.conform(parts, all_data=True)
         except BatchError as error:
             message = f"The {self.name} data cannot be used. {error.message}"
             raise BatchError(message, *error.hints) from None

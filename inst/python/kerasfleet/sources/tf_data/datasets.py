@@ -21,7 +21,7 @@ from kerasfleet.settings import Data
 from kerasfleet.sources.pending import CALLER_THREAD
 from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import Source
-from kerasfleet.sources.tf_data.generator_dataset import Supply
+from kerasfleet.sources.tf_data.generator_dataset import Filler
 
 _POLL = 0.001  # The main thread serves one call of R each time that it wakes.
 _CLOSE_SECONDS = 5
@@ -59,7 +59,7 @@ class TfDataset(Source):
         self.length = size if size > 0 else None
         self._dataset = dataset
         self._reader = reader
-        self._supply = Supply(dataset, data.feeders)
+        self._filler = Filler(dataset, data.inlets)
         self._resources = contextlib.ExitStack()
         self._orders: queue.SimpleQueue[_Order | int] = queue.SimpleQueue()
         self._has_read = threading.Event()
@@ -82,7 +82,7 @@ class TfDataset(Source):
 
     def begin(self, epoch: int) -> Routine[None]:
         if self._thread is None:
-            self._resources.enter_context(self._supply.noticing_inspection())
+            self._resources.enter_context(self._filler.noticing_inspection())
             self._thread = threading.Thread(target=self._serve, name=CALLER_THREAD, daemon=True)
             self._thread.start()
             self._resources.callback(self._end_thread, self._thread)
@@ -92,7 +92,7 @@ class TfDataset(Source):
 
     def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
         # An R generator's error ends the run at once, and would drop the batches before it.
-        if self._reader.preprocesses or self._supply.has_feeders:
+        if self._reader.preprocesses or self._filler.has_inlets:
             return (yield from self.draw(epoch, step, number))
         yield from self._have_some(most)
         if not isinstance(first := (yield from self.draw(epoch, step, number)), Batch):
@@ -118,7 +118,7 @@ class TfDataset(Source):
             yield from self._next()  # A cache is only kept once its end has been seen.
 
     def close(self) -> None:
-        self._supply.close()  # First, since the dataset's threads may be waiting for a batch.
+        self._filler.close()  # First, since the dataset's threads may be waiting for a batch.
         self._resources.close()
 
     def _end_thread(self, thread: threading.Thread) -> None:
@@ -139,7 +139,7 @@ class TfDataset(Source):
     def _have_some(self, most: int) -> Routine[None]:
         """Unless something is waiting, has the helper thread read up to `most` batches."""
         if not self._waiting and self._error is None:
-            self._supply.claim()
+            self._filler.claim()
             self._has_read.clear()
             self._orders.put(most)
             yield from self._serve_r_meanwhile()
@@ -149,7 +149,7 @@ class TfDataset(Source):
     def _serve_r_meanwhile(self) -> Routine[None]:
         began = yielded_at = time.monotonic()
         while True:
-            yield from self._supply.serve(self._reader.name)
+            yield from self._filler.serve(self._reader.name)
             if self._has_read.wait(_POLL):
                 return
             if time.monotonic() > yielded_at + 0.05:

@@ -1,7 +1,7 @@
 """generator_dataset(): a tf.data dataset whose batches R's main thread pushes in.
 
-The dataset's threads never call R. They mark their `Feeder` as `wanted`, and the `Supply` of the
-run that reads the dataset fills it. Each run has its own `Supply`, so the end of a run inside
+The dataset's threads never call R. They mark their `Inlet` as `wanted`, and the `Filler` of the
+run that reads the dataset fills it. Each run has its own `Filler`, so the end of a run inside
 another does not stop the outer one's batches.
 """
 
@@ -37,8 +37,11 @@ _UNFED = (
 )
 
 
-class Feeder:
-    """`source` is the id under which R keeps the generator, and `first` its first batches."""
+class Inlet:
+    """The way by which one R generator's batches enter a dataset.
+
+    `source` is the id under which R keeps the generator, and `first` its first batches.
+    """
 
     def __init__(self, source: str, first: Sequence[Any]) -> None:
         self.source = source
@@ -46,7 +49,7 @@ class Feeder:
         self.wanted = False
         self.drawn = len(first)
         self.mark = f"<kerasfleet {source}>"  # finds it in the graph of any dataset built on it
-        self._supplies: list[Supply] = []  # the open ones; the last to have asked comes last
+        self._fillers: list[Filler] = []  # the open ones; the last to have asked comes last
         self._changed = threading.Condition()
         self._conformer = Conformer(Layout(), allow_na=True)
         batches = [self._conform(raw) for raw in first if raw is not None]
@@ -67,14 +70,14 @@ class Feeder:
         )
         return dataset.prefetch(prefetch)
 
-    def attach(self, supply: Supply) -> None:
+    def attach(self, filler: Filler) -> None:
         with self._changed:
-            self._supplies = [*(other for other in self._supplies if other is not supply), supply]
+            self._fillers = [*(other for other in self._fillers if other is not filler), filler]
 
-    def detach(self, supply: Supply) -> None:
-        """Ends the iterators that `supply` has fed."""
+    def detach(self, filler: Filler) -> None:
+        """Ends the iterators that `filler` has fed."""
         with self._changed:
-            self._supplies = [other for other in self._supplies if other is not supply]
+            self._fillers = [other for other in self._fillers if other is not filler]
             self.wanted = False  # Any other iterator says so again when it wakes.
             self._changed.notify_all()
 
@@ -122,37 +125,37 @@ class Feeder:
     def _generate(self, _mark: bytes) -> Iterator[Any]:
         # TensorFlow does not say whose iterator this is. It is taken for the latest run's,
         # unless the user's code is waiting for an iterator of its own just now.
-        supplies = self._supplies
-        fed = supplies and not any(supply.is_inspected for supply in supplies)
-        for raw in self._batches_from(supplies[-1]) if fed else list(self.ahead):
+        fillers = self._fillers
+        fed = fillers and not any(filler.is_inspected for filler in fillers)
+        for raw in self._batches_from(fillers[-1]) if fed else list(self.ahead):
             if raw is None:
                 return
             yield self._element(raw)
         if not fed:
             raise RuntimeError(_UNFED.format(len(self.ahead)))
 
-    def _batches_from(self, supply: Supply) -> Iterator[Any]:
+    def _batches_from(self, filler: Filler) -> Iterator[Any]:
         while True:
             with self._changed:
-                while supply in self._supplies and not self.ahead:
+                while filler in self._fillers and not self.ahead:
                     self.wanted = True
                     self._changed.wait(0.05)
-                if supply not in self._supplies:
+                if filler not in self._fillers:
                     return
                 raw = self.ahead.popleft()
             yield raw
 
 
-class Supply:
+class Filler:
     """Feeds the generator_dataset()s that one dataset is built on, for one run."""
 
-    def __init__(self, dataset: Any, feeders: Mapping[str, Feeder]) -> None:
-        self._feeders = _feeders_of(dataset, list(feeders.values()))
+    def __init__(self, dataset: Any, inlets: Mapping[str, Inlet]) -> None:
+        self._inlets = _inlets_of(dataset, list(inlets.values()))
         self._inspecting = Depth()
 
     @property
-    def has_feeders(self) -> bool:
-        return bool(self._feeders)
+    def has_inlets(self) -> bool:
+        return bool(self._inlets)
 
     @property
     def is_inspected(self) -> bool:
@@ -172,7 +175,7 @@ class Supply:
             return method
 
         with contextlib.ExitStack() as stack:
-            for name in ("__next__", "get_next") if self._feeders else ():
+            for name in ("__next__", "get_next") if self._inlets else ():
                 for cls in definers(tf.data.Iterator, name):
                     if name in vars(cls):
                         stack.enter_context(replaced(cls, name, noting(vars(cls)[name])))
@@ -180,22 +183,22 @@ class Supply:
 
     def claim(self) -> None:
         """Call before asking for a batch: an iterator that begins from now on is this run's."""
-        for feeder in self._feeders:
-            feeder.attach(self)
+        for inlet in self._inlets:
+            inlet.attach(self)
 
     def serve(self, name: str) -> Routine[None]:
-        for feeder in self._feeders:
-            if feeder.wanted:
-                feeder.fill((yield Draw(feeder.source, name, feeder.drawn + 1)))
+        for inlet in self._inlets:
+            if inlet.wanted:
+                inlet.fill((yield Draw(inlet.source, name, inlet.drawn + 1)))
 
     def close(self) -> None:
-        while self._feeders:
-            self._feeders.pop().detach(self)
+        while self._inlets:
+            self._inlets.pop().detach(self)
 
 
-def _feeders_of(dataset: Any, feeders: list[Feeder]) -> list[Feeder]:
+def _inlets_of(dataset: Any, inlets: list[Inlet]) -> list[Inlet]:
     """Only the graph shows them all, such as one that an interleaved function has captured."""
-    if not feeders:
+    if not inlets:
         return []
     try:
         graph = tf.raw_ops.DatasetToGraphV2(
@@ -203,8 +206,8 @@ def _feeders_of(dataset: Any, feeders: list[Feeder]) -> list[Feeder]:
             external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
         ).numpy()
     except tf.errors.OpError:
-        return feeders  # Not every dataset has a graph, and to feed too many does little harm.
-    return [feeder for feeder in feeders if not graph or feeder.mark.encode() in graph]
+        return inlets  # Not every dataset has a graph, and to feed too many does little harm.
+    return [inlet for inlet in inlets if not graph or inlet.mark.encode() in graph]
 
 
 def _refusing_keras(dataset: Any, text: str) -> Any:
@@ -223,14 +226,14 @@ def _refusing_keras(dataset: Any, text: str) -> Any:
 
 
 def make_dataset(
-    source: str, first: Sequence[Any], prefetch: int, feeders: MutableMapping[str, Feeder]
+    source: str, first: Sequence[Any], prefetch: int, inlets: MutableMapping[str, Inlet]
 ) -> dict[str, Any]:
-    """The dataset, or the error for R to raise. R keeps the `feeders`, as weak references."""
+    """The dataset, or the error for R to raise. R keeps the `inlets`, as weak references."""
     try:
-        feeder = feeders[source] = Feeder(source, first)
+        inlet = inlets[source] = Inlet(source, first)
     except BatchError as error:
         message = f"The generator's first batches cannot be used. {error.message}"
         return {"error": BatchError(message, *error.hints).describe()}
-    dataset = _refusing_keras(feeder.dataset(prefetch), _UNFED.format(len(first)))
-    dataset.kerasfleet_feeder = feeder
+    dataset = _refusing_keras(inlet.dataset(prefetch), _UNFED.format(len(first)))
+    dataset.kerasfleet_inlet = inlet
     return {"dataset": dataset}

@@ -178,3 +178,19 @@ test_in_full("an item that ends every process fails alone, and a killed session 
   expect_match(conditionMessage(results[[1]]), "exited with status 3")
   expect_identical(results[[2]], 2L)
 })
+
+# The backend is part of what names a result, and these were made on JAX.
+test_on_jax("stored results of format 1 are found, and open whole", {
+  skip_without_map_packages()
+  folder <- withr::local_tempdir()
+  file.copy(test_path("fixtures", "format-1-map"), folder, recursive = TRUE)
+  script <- start_script(packages = "kerasfleet", folder = folder, {
+    unit <- "cm"
+    measure <- function(i) data.frame(size = i * 2, unit = factor(unit))
+    saveRDS(fleet_map(1:2, measure, checkpoint = "format-1-map", seed = 1), "results")
+  })
+  expect_script_succeeds(script)
+  expect_match(script$output(), "results of 2 of this call's 2 items")
+  expected <- lapply(1:2, \(i) data.frame(size = i * 2, unit = factor("cm")))
+  expect_identical(script$read("results"), expected)
+})

@@ -65,9 +65,7 @@ test_that("a failed start of a process, the user's or a loader's, does not get R
   expect_script_succeeds(script)
 })
 
-test_unless(Negate(
-  on_jax
-))("a fork is refused at once if JAX has started before it, and only then", {
+test_on_jax("a fork is refused at once if JAX has started before it, and only then", {
   skip_on_os("mac")
   script <- start_script({
     in_fork <- function(call) {

@@ -99,7 +99,7 @@ as_device_names <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   parts <- regmatches(x, regexec("(?:^|[/:])(CPU|GPU):([0-9]+)$", x, TRUE, perl = TRUE))
   if (!all(lengths(parts))) {
     abort_argument(
-      '{.arg {arg}} has {.val {x[!lengths(parts)][[1]]}}, which is no name like "GPU:0" or "CPU:1".',
+      '{.arg {arg}} has {.val {x[!lengths(parts)][[1]]}}, which is no name like "GPU:0".',
       call = call
     )
   }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kerasfleet.errors import FleetError, TemporaryFolderError, TrainerError
 
+NO_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 DESCRIPTORS_HINT = (
     "Close the files and connections that are not needed, or raise the limit with `ulimit -n` "
     "before R starts."
@@ -18,7 +19,7 @@ def shortage_behind(error: BaseException) -> FleetError | None:
     """The error to raise if there are too few file descriptors, or no temporary folder."""
     if not isinstance(error, OSError):
         return None
-    if error.errno in (errno.EMFILE, errno.ENFILE):
+    if error.errno in NO_DESCRIPTORS:
         return TrainerError(
             f"R has run out of file descriptors ({error.strerror}).", DESCRIPTORS_HINT
         )

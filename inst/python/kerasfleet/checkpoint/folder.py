@@ -13,6 +13,7 @@ from kerasfleet import posix
 from kerasfleet.checkpoint import archive, contents, frozen
 from kerasfleet.checkpoint.record import Record
 from kerasfleet.errors import CheckpointError
+from kerasfleet.shortages import DESCRIPTORS_HINT, NO_DESCRIPTORS
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
@@ -90,6 +91,9 @@ class Folder:
         try:
             yield
         except OSError as error:
+            if error.errno in NO_DESCRIPTORS:
+                text = f"{problem.format(self.path)}: R has run out of file descriptors."
+                raise CheckpointError(text, DESCRIPTORS_HINT) from None
             reason = "a file is in the way" if error.errno == errno.EEXIST else error.strerror
             raise CheckpointError(f"{problem.format(self.path)}: {reason}.") from None
 

@@ -53,9 +53,8 @@ class WindingDown:
         except Alarmed:
             pass  # A worker is gone, so no further step can be had.
         except TrainerError as error:
-            if (
-                ending.state.phase is Phase.HALTING
-            ):  # The run was ending anyway, and keeps its reason.
+            # A run that was halting anyway keeps its reason.
+            if ending.state.phase is Phase.HALTING:
                 self._notices.inform("incident", f"{error.message} The last snapshot is kept.")
             else:
                 ending.fail(error)
@@ -119,16 +118,16 @@ class WindingDown:
             raise
 
     def _own_alarm(self) -> Alarm | None:
-        ending, rank = self._ending, self._team.rank
-        if ending.state.status is None:
+        state, rank = self._ending.state, self._team.rank
+        if state.status is None:
             return None
         if (number := self._watcher.signal) is not None:
             text = f"got {signal.Signals(number).name}."
             return Alarm(rank, Status.PREEMPTED.value, text, signal=number)
-        if ending.state.status in _REASONS:
-            return Alarm(rank, ending.state.status.value, _REASONS[ending.state.status])
-        kind = ending.state.error.kind if ending.state.error else "generator"
-        return Alarm(rank, ending.state.status.value, f"failed: {ending.state.reason}", kind)
+        if state.status in _REASONS:
+            return Alarm(rank, state.status.value, _REASONS[state.status])
+        kind = state.error.kind if state.error else "generator"
+        return Alarm(rank, state.status.value, f"failed: {state.reason}", kind)
 
     def _adopt_alarm(self) -> None:
         """Takes over the first ending worker's reason, unless this one has its own."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,3 +88,8 @@ def spread(copies: Copies, role: Role, replicas: int) -> Copies:
     value = merge(copies, role)
     rest = np.zeros_like(value) if role is Role.SUMMED else value
     return (value,) + (rest,) * (replicas - 1)
+
+
+def digest(data: bytes | memoryview) -> str:
+    """A checksum as checkpoints store it. It tells accidents apart, and is no secure hash."""
+    return f"{zlib.crc32(data):08x}"

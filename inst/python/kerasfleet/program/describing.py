@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-import zlib
 from collections.abc import Mapping, Sequence
 from types import CodeType
 from typing import Any
@@ -19,6 +18,7 @@ from kerasfleet.nesting import leaves
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras
+from kerasfleet.values import digest
 
 _DEPTH = 8
 # The line by which R describes a variable whose value is one of its built-in functions.
@@ -165,4 +165,4 @@ def _code_of(code: CodeType) -> str:
 
 
 def _digest(text: str) -> str:
-    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+    return digest(text.encode(errors="replace"))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 import warnings
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from kerasfleet.program import keras_private
 from kerasfleet.program.layout import is_of_keras
 from kerasfleet.program.program import Program
 from kerasfleet.program.reports import placed_layers
-from kerasfleet.values import Array
+from kerasfleet.values import Array, digest
 
 _SAMPLE = 4096  # values of a weight that are compared with a new draw
 _ON_A_CHECKPOINT = "kerasfleet_on_a_checkpoint"  # an attribute of a History
@@ -45,7 +44,7 @@ def value_of(weight: Any, program: Program) -> Array:
 
 
 def checksum(value: Array) -> str:
-    return f"{zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data):08x}"
+    return digest(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
 
 
 def was_set(value: Array, initializer: Any, program: Program) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import json
 import warnings
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +16,7 @@ import numpy as np
 
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.values import digest
 
 # These are names, say where code lives, or are compared by other means.
 _LEFT_OUT = {"build_config", "compile_config", "module", "name", "registered_name"}
@@ -69,7 +69,7 @@ def settings_of(part: Any, dialect: Keras3) -> dict[str, Any]:
 def checksum_of_learnt(layer: Any) -> str:
     learnt = layer.get_vocabulary() if hasattr(layer, "get_vocabulary") else layer.get_weights()
     parts = (bytes(x.tobytes()) if isinstance(x, np.ndarray) else str(x).encode() for x in learnt)
-    return f"{zlib.crc32(b' '.join(parts)):08x}"
+    return digest(b" ".join(parts))
 
 
 def _constants(operations: list[Any]) -> Any:
@@ -92,5 +92,5 @@ def _plain(value: Any) -> Any:
         items = list(value) if is_flat else list(map(_plain, value))
         if len(items) <= _LONGEST_LIST:
             return items
-        return f"{len(items)} values [{zlib.crc32(json.dumps(items).encode()):08x}]"
+        return f"{len(items)} values [{digest(json.dumps(items).encode())}]"
     return value if isinstance(value, str | int | float | None) else type(value).__name__

@@ -18,7 +18,7 @@ from kerasfleet.routines import SLICE, Routine
 from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.reader import Drawn
 from kerasfleet.sources.stream import Source
-from kerasfleet.values import Array
+from kerasfleet.values import Array, digest
 
 _PIECE = 1 << 16  # values
 _REORDERED = 1 << 22  # values, above which reading against the order in memory is too slow
@@ -40,7 +40,7 @@ def checksum_of(batch: Drawn) -> Routine[str]:
     if not isinstance(batch, Batch):
         arrays = map(np.asarray, leaves(batch.arguments))
         parts = (repr(a.tolist()).encode() if a.dtype == object else a.tobytes() for a in arrays)
-        return f"{zlib.crc32(b''.join(parts)):08x}"
+        return digest(b"".join(parts))
     # In the form that the model declares, a vector equals a matrix of one column.
     batch, checksum, yielded_at = batch.adapted(), 0, time.monotonic()
     for array, type_ in zip(batch.arrays, batch.types, strict=True):

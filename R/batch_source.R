@@ -30,8 +30,8 @@
 #'   as `list(x, y)` or `list(x, y, sample_weight)`. If `steps_per_epoch` spreads
 #'   one pass over several epochs, `epoch` is the first of them.
 #' @param n The number of batches in a pass.
-#' @param workers The number of loaders, at most 256; they need the globals
-#'   package. With 0, the session makes the batches.
+#' @param workers The number of loaders, at most 256. With 0, the session makes
+#'   the batches.
 #' @returns An object of class `kerasfleet_batch_source`, for the `x` or the
 #'   `validation_data` of [fit_distributed()].
 #' @examples

@@ -13,7 +13,7 @@ capture_function <- function(fn, name, previous, refuse) {
   capture <- rlang::new_environment(list(
     variables = rlang::new_environment(),
     environments = rlang::new_environment(),
-    free_names = previous$free_names %||% rlang::new_environment(),
+    outer_names = previous$outer_names %||% rlang::new_environment(),
     previous = previous$variables,
     folder = getwd(),
     refuse = refuse
@@ -44,7 +44,7 @@ capture_need <- function(need, capture) {
   env <- need$env
   more <- capture_environment(env, capture)
   names <- need$names
-  if (is.null(names) && !exists_in_loader(env) && !isNamespace(env)) {
+  if (is.null(names) && is_users_environment(env)) {
     names <- names(env)
     names <- names[!(need$optional & rlang::env_binding_are_lazy(env, names))]
   }

@@ -23,7 +23,7 @@ references_in <- function(x, capture, optional = FALSE) {
       lapply(inherited_from(x), add, optional = TRUE)
       return()
     } else if (typeof(x) == "closure" && !is_package_function(x)) {
-      add(environment(x), free_names(x, capture$free_names), optional)
+      add(environment(x), cached_outer_names(x, capture$outer_names), optional)
       # If a function has a class, as the result of ecdf() does, its methods may read any
       # variable in its environment.
       if (is.object(x)) add(environment(x), optional = TRUE)
@@ -55,9 +55,9 @@ unsendable_classes <- c(
 # large. So the search stops at a parent that holds `env` in a variable, or is still running.
 inherited_from <- function(env) {
   parents <- list()
-  while (!exists_in_loader(env) && !isNamespace(env)) {
+  while (is_users_environment(env)) {
     parent <- parent_of(env)
-    if (exists_in_loader(parent) || isNamespace(parent) || is_frame_of(parent, env)) {
+    if (!is_users_environment(parent) || is_frame_of(parent, env)) {
       break
     }
     parents <- c(parents, parent)
@@ -82,20 +82,8 @@ is_package_function <- function(fn) {
     (exists_in_loader(home) || any(vapply(getNamespaceExports("kerasfleet"), is_exported, TRUE)))
 }
 
-# The names that `fn` uses and does not define. They are cached by its code, since the search
-# is slow, and all objects of an R6 class have the same methods.
-free_names <- function(fn, cache) {
-  key <- rlang::hash(list(formals(fn), body(fn)))
-  if (is.null(cache[[key]])) {
-    code <- as.function(c(formals(fn), list(body(fn))), environment(fn))
-    # Each search misses some: a name that is read and then assigned, or that an inner function
-    # has as an argument or a variable.
-    names <- list(
-      globals::findGlobals(code, method = "ordered", dotdotdot = "return"),
-      globals::findGlobals(code, method = "dfs", dotdotdot = "return"),
-      suppressWarnings(codetools::findGlobals(code))
-    )
-    cache[[key]] <- unique(sub("^[.][.][0-9]+$", "...", unlist(names)))
-  }
-  cache[[key]]
+# The search is slow, and all objects of an R6 class have the same methods. So it is cached by code.
+cached_outer_names <- function(fn, cache) {
+  key <- rlang::hash(code_of(fn))
+  cache[[key]] <- cache[[key]] %||% outer_names(code_of(fn))
 }

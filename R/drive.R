@@ -66,8 +66,10 @@ run_to_end <- function(state, display) {
     supplier$close()
   }
   state$outcome <- state$run$outcome()
-  if (!is.null(state$outcome$error)) {
-    state$error <- state$error %||% core_error(state$outcome$error, call = state$call)
+  error <- state$outcome$error
+  if (!is.null(error)) {
+    state$error <- state$error %||%
+      if (is.null(error$key)) core_error(error, state$call) else state$draw_errors[[error$key]]
   }
   state$report <- new_report(state$outcome)
   the$report <- state$report # For fit_report() with no argument.
@@ -87,16 +89,15 @@ stop_if_unfinished <- function(state) {
 # request is a class in inst/python/kerasfleet/requests.py, which lists its fields.
 answer_requests <- function(state, display) {
   advance <- state$run$advance
-  batch <- NULL
+  drawn <- NULL
   repeat {
-    request <- advance(batch)
-    batch <- NULL
+    request <- advance(as.list(drawn$batches), drawn$failure)
+    drawn <- NULL
     switch(
       request$what,
       done = break,
-      # Make a batch, which goes to the core with the next advance().
-      draw = batch <- interruptibly(state, draw_batch(state, request), request),
-      `draw several` = batch <- draw_several(state, request),
+      # Make batches, which go to the core with the next advance().
+      draw = drawn <- draw_batches(state, request),
       # Run the user's code that the core has ready, such as a callback.
       call = interruptibly(state, state$run$call()),
       # Start the loaders, if there are any.
@@ -121,9 +122,9 @@ answer_requests <- function(state, display) {
 }
 
 # Evaluates `code` with interrupts allowed. An interrupt or an error does not leave the loop:
-# the core is told to stop, and drive() raises it once the work is safe. `request` is given if
-# `code` draws a batch, so that an error can name the batch.
-interruptibly <- function(state, code, request = NULL) {
+# the core is told to stop, and drive() raises it once the work is safe. With `on_error`, an
+# error goes to that function instead.
+interruptibly <- function(state, code, on_error = NULL) {
   tryCatch(
     withCallingHandlers(
       allowInterrupts({
@@ -140,8 +141,8 @@ interruptibly <- function(state, code, request = NULL) {
       if (state$run$is_interrupted()) {
         return(NULL)
       }
-      if (!is.null(request)) {
-        condition <- generator_error(request$name, request$number, condition, call = state$call)
+      if (!is.null(on_error)) {
+        return(on_error(condition))
       }
       state$error <- state$error %||% condition
       state$run$stop("failed", cli::ansi_strip(conditionMessage(condition)))
@@ -159,25 +160,22 @@ seconds_to_serve <- function(state) {
   min(busy / 50, 0.25)
 }
 
-# Returns a list of what a generator has made, however the drawing has ended.
-draw_several <- function(state, request) {
+# Returns the `batches` that a source has made, however the drawing has ended. After an error it
+# also returns a `failure`, which the core raises once it needs the batch that failed.
+draw_batches <- function(state, request) {
   drawn <- new.env(parent = emptyenv())
   drawn$batches <- list()
-  interruptibly(state, state$suppliers[[request$source]]$draw_several(request, drawn), request)
-  drawn$batches
-}
-
-# A source that is not among the run's own is the generator of a generator_dataset().
-draw_batch <- function(state, request) {
-  supplier <- state$suppliers[[request$source]]
-  if (isTRUE(request$may_fail)) {
-    request$may_fail <- FALSE
-    tryCatch(draw_batch(state, request), error = function(condition) NULL)
-  } else if (is.null(supplier)) {
-    drawn_as_core(the$generators[[request$source]]())
-  } else {
-    supplier$draw(request)
-  }
+  # A source that is not among the run's own is the generator of a generator_dataset().
+  draw <- state$suppliers[[request$source]]$draw %||%
+    function(request) drawn_as_core(the$generators[[request$source]]())
+  interruptibly(state, draw_into(drawn, draw, request), on_error = function(condition) {
+    number <- request$number + length(drawn$batches)
+    error <- generator_error(request$name, number, condition, call = state$call)
+    state$draw_errors <- c(state$draw_errors, list(error))
+    text <- cli::ansi_strip(conditionMessage(error))
+    drawn$failure <- list(key = length(state$draw_errors), message = text)
+  })
+  drawn
 }
 
 open_suppliers <- function(state) {

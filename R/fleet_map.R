@@ -83,7 +83,7 @@ fleet_map <- function(
   check_device_count(devices_each)
   checkpoint <- as_folder(checkpoint)
   seed <- as_seed(seed)
-  rlang::check_installed(c("mirai (>= 2.5.0)", "globals (>= 0.18.0)"), "for `fleet_map()`.")
+  rlang::check_installed("mirai (>= 2.5.0)", "for `fleet_map()`.")
   shares <- share_devices(devices, devices_each)
 
   map <- new_map(as.list(.x), rlang::as_function(.f), list(...), seed)

@@ -4,7 +4,6 @@
 # the core, oldest first. Nothing is ordered past the end of a pass, so each pass sees the
 # session's variables as they are at its start.
 pool_supplier <- function(source, control, call = caller_env()) {
-  rlang::check_installed("globals (>= 0.18.0)", "for `workers` in `batch_source()`.", call = call)
   pool <- new.env(parent = emptyenv())
   pool$make <- batch_maker(source$fn)
   pool$call <- call

@@ -1,5 +1,5 @@
-# The checkpoint of fleet_map(): a file for each finished item, named by a hash of all that
-# decides its result. So a result of other code or data is never taken for this call's.
+# The checkpoint of fleet_map(): a file for each finished item, named by the fingerprint of all
+# that decides its result. So a result of other code or data is never taken for this call's.
 #
 # A file is an .rds of a list: the format's `version`, the item's serialized `outcome` (see
 # run_item()), and the `checksum` of those bytes.
@@ -13,23 +13,32 @@ open_map_checkpoint <- function(map, folder, settings) {
       call = map$call
     )
   }
-  shared <- content_hash(list(map$fn, map$arguments, settings))
-  hashes <- vapply(map$items, function(item) content_hash(list(shared, item)), "")
-  map$files <- file.path(
-    normalizePath(folder),
-    sprintf("item-%d-%s.rds", seq_along(hashes), hashes)
-  )
-  map$outcomes <- lapply(map$files, read_outcome)
+  shared <- list(map$fn, map$arguments, settings)
+  map$files <- item_files(folder, shared, map$items, text_checksum, ".v2.rds")
+  stored <- map$files
+  if (length(dir(folder, "^item-[0-9]+-[0-9a-f]+[.]rds$"))) {
+    missing <- !file.exists(stored)
+    stored[missing] <- item_files(folder, shared, map$items, format_1_hash, ".rds")[missing]
+  }
+  map$outcomes <- lapply(stored, read_outcome)
   if (length(dir(folder, "^item-.*[.]rds$"))) {
     text <- sprintf(
       "The checkpoint in %s has the results of %d of this call's %d items.",
       folder,
       sum(lengths(map$outcomes) > 0),
-      length(hashes)
+      length(stored)
     )
     signal_notice(list(what = "message", kind = "resume", text = text))
   }
 }
+
+item_files <- function(folder, shared, items, hash, ending) {
+  shared <- hash(shared)
+  hashes <- vapply(items, function(item) hash(list(shared, item)), "")
+  file.path(normalizePath(folder), sprintf("item-%d-%s%s", seq_along(hashes), hashes, ending))
+}
+
+text_checksum <- function(value) value_checksum(enc2utf8(as.character(fingerprint(value))))
 
 read_outcome <- function(path) {
   if (!file.exists(path)) {
@@ -58,7 +67,7 @@ save_outcome <- function(map, item) {
   problem <- tryCatch(
     {
       saveRDS(
-        list(version = 1L, outcome = bytes, checksum = checksum(bytes)),
+        list(version = 2L, outcome = bytes, checksum = checksum(bytes)),
         partial,
         compress = FALSE
       )
@@ -72,54 +81,4 @@ save_outcome <- function(map, item) {
     text <- sprintf("Could not write %s: %s. The result is returned all the same.", path, problem)
     signal_notice(list(what = "warning", kind = "checkpoint", text = text))
   }
-}
-
-checksum <- function(bytes) cli::hash_raw_md5(bytes)
-
-# A hash that is the same in every session. Of a function it covers the code, without comments
-# or layout, and the user's variables that the code refers to.
-content_hash <- function(value) {
-  seen <- list()
-  is_new <- function(x) {
-    is_seen <- any(vapply(seen, rlang::is_reference, TRUE, x))
-    if (!is_seen) {
-      seen[[length(seen) + 1]] <<- x
-    }
-    !is_seen
-  }
-  cache <- rlang::new_environment()
-  used_by <- function(code, env) {
-    names <- sort(free_names(rlang::new_function(NULL, code, env), cache), method = "radix")
-    list(
-      trimws(deparse(code, width.cutoff = 500)),
-      lapply(names, \(name) hash(users_value(name, env)))
-    )
-  }
-  hash <- function(x) {
-    content <- if (typeof(x) == "closure") {
-      if (is_new(x)) used_by(call("function", formals(x), body(x)), environment(x))
-    } else if (is.primitive(x)) {
-      deparse(x)
-    } else if (is.environment(x)) {
-      is_users <- !exists_in_loader(x) && !isNamespace(x)
-      if (is_users && is_new(x)) {
-        hash(lapply(rlang::set_names(sort(names(x), method = "radix")), \(name) {
-          read_binding(name, x)$value
-        }))
-      }
-    } else if (is.language(x)) {
-      used_by(x, environment(x) %||% emptyenv())
-    } else if (is.list(x) || isS4(x)) {
-      list(
-        if (is.list(x)) unname(lapply(unclass(x), hash)),
-        names(attributes(x)),
-        unname(lapply(attributes(x), hash))
-      )
-    } else if (is.atomic(x)) {
-      x
-    }
-    # The first 14 bytes name the version of R.
-    checksum(serialize(content, NULL, version = 2)[-(1:14)])
-  }
-  hash(value)
 }

@@ -6,7 +6,7 @@
 # * `close()` ends those processes. It is safe to call without `open()`.
 new_supplier <- function(source, control, call = caller_env()) {
   if (is.function(source)) {
-    generator_supplier(source)
+    session_supplier(function(request) drawn_as_core(source()))
   } else if (source$workers > 0) {
     pool_supplier(source, control, call = call)
   } else {
@@ -21,50 +21,32 @@ session_supplier <- function(draw) {
   list(open = do_nothing, draw = draw, close = do_nothing)
 }
 
-seconds_per_bundle <- 0.2 # as often as the progress bar moves
-
-# A generator's supplier also has `draw_several(request, drawn)`, which saves crossings between
-# R and Python by adding up to `request$count` batches to the list `drawn$batches`. An error
-# after the first batch is raised by the next draw.
-generator_supplier <- function(generator) {
-  held_error <- NULL # It waits for the next draw, so that the batches before it are trained.
-  draw <- function(request) {
-    if (!is.null(held_error)) {
-      stop(held_error)
-    }
-    drawn_as_core(generator())
-  }
-  draw_several <- function(request, drawn) {
-    deadline <- elapsed() + seconds_per_bundle
+# Answers the core's request `Draw`. The batches are added to the list `drawn$batches` as they
+# come, so that an error or an interrupt does not lose them.
+draw_into <- function(drawn, draw, request) {
+  deadline <- elapsed() + request$seconds
+  for (count in seq_len(request$count)) {
     batch <- draw(request)
-    drawn$batches <- list(batch)
-    tryCatch(
-      while ((count <- length(drawn$batches)) < request$count && can_wait(batch)) {
-        if (elapsed() > deadline) {
-          break
-        }
-        # A generator that is written in C may fill the same array again.
-        drawn$batches[[count]] <- rlang::duplicate(batch)
-        batch <- draw(request)
-        drawn$batches[count + 1] <- list(batch)
-      },
-      error = function(condition) held_error <<- condition
-    )
+    is_last <- count == request$count || elapsed() > deadline || !can_wait(batch, request$small)
+    # A generator that is written in C may fill the same array again.
+    drawn$batches[count] <- list(if (is_last) batch else rlang::duplicate(batch))
+    if (is_last) {
+      break
+    }
+    request$index <- request$index + request$stride
   }
-  c(session_supplier(draw), draw_several = draw_several)
 }
 
-# Whether a batch is cheap to copy, and has no Python array, which R cannot copy.
-can_wait <- function(batch) {
-  if (is.list(batch)) {
-    # The other fields of an array with named columns are small.
-    if (identical(batch[[".kind"]], "named")) {
-      return(can_wait(batch$value))
-    }
-    all(vapply(batch, can_wait, TRUE))
-  } else {
-    !is.null(batch) && is.atomic(batch) && length(batch) <= 2^15
+# Whether R can copy a batch cheaply. It cannot copy a Python array, or one in a loader's slot.
+can_wait <- function(batch, small) {
+  if (!is.list(batch)) {
+    return(!is.null(batch) && is.atomic(batch) && length(batch) < small)
   }
+  kind <- batch[[".kind"]]
+  if (identical(kind, "named")) {
+    return(can_wait(batch$value, small)) # The array's other fields are small.
+  }
+  !identical(kind, "slot") && all(vapply(batch, can_wait, TRUE, small))
 }
 
 elapsed <- function() proc.time()[["elapsed"]]

@@ -215,41 +215,6 @@ test_that("a checkpoint knows a loss in R by its code and values, and a data fra
   expect_false(identical(codes[[1]], codes[[3]]))
 })
 
-test_that("a function's description ignores its layout, its locals and what it counts", {
-  described <- function(text, ...) {
-    describe_code(eval(
-      parse(text = text, keep.source = TRUE),
-      list2env(list(...), NULL, baseenv())
-    ))
-  }
-  code <- "function(y) { n <<- n + 1; e <- y[, 1]; helper(e) * flags$k }"
-  first <- described(code, n = 0, e = 1, helper = \(x) x, flags = list(k = 1, epochs = 1))
-  spaced <- gsub(";", " # a comment\n", code)
-  expect_identical(
-    described(spaced, n = 5, e = 2, helper = \(x) x, flags = list(k = 1, epochs = 2)),
-    first
-  )
-  expect_false(identical(described(code, helper = \(x) -x, flags = list(k = 1)), first))
-  expect_false(identical(described(code, helper = \(x) x, flags = list(k = 2)), first))
-})
-
-test_that("a function's description has an outer variable whose name is also used inside", {
-  uses_outer <- function(text) {
-    described <- lapply(1:2, \(k) describe_code(eval(str2lang(text), list(k = k), baseenv())))
-    !identical(described[[1]], described[[2]])
-  }
-  expect_true(uses_outer("function(y) k * sapply(y, function(k) k)"))
-  expect_true(uses_outer("function(y) { twice <- function() k <- 2; y * k }"))
-  expect_true(uses_outer("function(y) { k <- k / 2; y * k }"))
-  expect_true(uses_outer("function(y) { k[2] <- 1; y[, 1] * k }"))
-  expect_true(uses_outer("function(y) { if (anyNA(y)) k <- 0; y * k }"))
-  expect_true(uses_outer("function(y, by = k) y * by"))
-  expect_false(uses_outer("function(y) { if (anyNA(y)) k <- 0 else k <- 1; y * k }"))
-  expect_false(uses_outer("function(y) { k <- 3; sapply(y, function(i) i * k) }"))
-  expect_false(uses_outer("function(y) { for (k in 1:2) y <- y * k; y$k }"))
-  expect_false(uses_outer("function(y) { c(k, m) %<-% y; k }"))
-})
-
 # A script with the fit of resumable(), which calls the quoted function `before` for each batch.
 start_resumable <- function(folder, before, frame = parent.frame()) {
   start_script(folder = folder, frame = frame, {

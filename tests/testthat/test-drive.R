@@ -3,7 +3,7 @@
 local_fake_core <- function(requests = list(), frame = parent.frame()) {
   seen <- rlang::env(status = "completed")
   run <- list(
-    advance = function(batch) {
+    advance = function(...) {
       request <- if (length(requests)) requests[[1]] else list(what = "done")
       requests <<- requests[-1]
       request

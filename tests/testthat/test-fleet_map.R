@@ -1,12 +1,10 @@
 sample_on("jax")
 
 # Each map runs in a script, since a process that has used mirai is no longer safe to fork.
-skip_without_map_packages <- function() {
-  skip_if_not(all(nzchar(vapply(c("mirai", "globals"), \(name) system.file(package = name), ""))))
-}
+skip_without_mirai <- function() skip_if_not(nzchar(system.file(package = "mirai")))
 
 test_that("bad arguments are refused before any process starts", {
-  skip_without_map_packages()
+  skip_without_mirai()
   refused <- function(code, text) expect_error(code, text, class = "kerasfleet_error_argument")
   refused(fleet_map(globalenv(), identity), "list or a vector")
   refused(fleet_map(1, "identity"), "a function")
@@ -31,23 +29,8 @@ test_that("each process sees its own GPUs alone", {
   expect_error(cards(6, 1), "GPU:5", class = "kerasfleet_error_argument")
 })
 
-test_that("a result is known by the code and the variables behind it", {
-  skip_if_not_installed("globals")
-  with_y <- function(y) {
-    function(i) {
-      loss <- \(y, pred) y - pred
-      loss(y, i)
-    }
-  }
-  expect_identical(content_hash(with_y(1)), content_hash(with_y(1)))
-  expect_false(content_hash(with_y(1)) == content_hash(with_y(2)))
-  expect_false(content_hash(with_y(log)) == content_hash(with_y(sqrt)))
-  expect_false(content_hash(log) == content_hash(sqrt))
-  expect_false(content_hash(\(i) i + 1) == content_hash(\(i) i + 2))
-})
-
 test_that("results come in order, with models, and do not depend on the devices", {
-  skip_without_map_packages()
+  skip_without_mirai()
   script <- start_script({
     x <- numbers(12, 4)
     y <- numbers(12, 1)
@@ -114,7 +97,7 @@ test_that("results come in order, with models, and do not depend on the devices"
 })
 
 test_that("a dead process's item is retried, Ctrl-C keeps the rest, and a checkpoint resumes", {
-  skip_without_map_packages()
+  skip_without_mirai()
   code <- quote({
     work <- function(i) {
       cat(i, "\n", file = "started", append = TRUE)
@@ -157,7 +140,7 @@ test_that("a dead process's item is retried, Ctrl-C keeps the rest, and a checkp
 })
 
 test_in_full("an item that ends every process fails alone, and a killed session leaves none", {
-  skip_without_map_packages()
+  skip_without_mirai()
   script <- start_script(packages = "kerasfleet", {
     results <- suppressWarnings(fleet_map(1:2, \(i) if (i == 1) quit(status = 3) else i))
     saveRDS(results, "results.rds")
@@ -181,7 +164,8 @@ test_in_full("an item that ends every process fails alone, and a killed session 
 
 # The backend is part of what names a result, and these were made on JAX.
 test_on_jax("stored results of format 1 are found, and open whole", {
-  skip_without_map_packages()
+  skip_without_mirai()
+  skip_if_not_installed("globals")
   folder <- withr::local_tempdir()
   file.copy(test_path("fixtures", "format-1-map"), folder, recursive = TRUE)
   script <- start_script(packages = "kerasfleet", folder = folder, {

@@ -37,6 +37,17 @@ class GeneratorError(FleetError):
     kind = "generator"
 
 
+class DrawError(GeneratorError):
+    """R could not make a batch. R keeps its own condition under `key`, and raises that one."""
+
+    def __init__(self, key: int, message: str) -> None:
+        super().__init__(message)
+        self._key = key
+
+    def describe(self) -> dict[str, object]:
+        return {**super().describe(), "key": self._key}
+
+
 class BatchError(FleetError):
     kind = "batch"
 

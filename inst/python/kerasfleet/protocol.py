@@ -10,8 +10,8 @@ The trainer carries out commands in the order sent, and answers each with `Done`
     RunStep  run a step on batches from the feed      Predictions, or a Reading
     Read     send what changed                        Reading
 
-Consecutive `RunStep`s may share one `Done`. `Halt` alone jumps the queue: from then
-on all `RunStep`s are skipped. After `Failed` the trainer does nothing more.
+`Halt` alone jumps the queue: from then on all `RunStep`s are skipped. After `Failed` the
+trainer does nothing more.
 
 `Reset` makes a trainer as it was after `Start`, for another call, and is sent back as its
 own answer. That call begins with the same `Start`, which then does nothing.
@@ -230,12 +230,11 @@ class Reading:
 
 @dataclass(frozen=True)
 class Done:
-    """`count` commands took `seconds`. Before them, the trainer had waited for `idle` seconds.
+    """The command took `seconds`. Before it, the trainer had waited for `idle` seconds.
 
     With `emptied`, the trainer has dropped the compiled code for all but these batches.
     """
 
-    count: int
     seconds: float
     result: Reading | Predictions | None = None
     skipped: bool = False

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from kerasfleet import bundles
+from kerasfleet.errors import DrawError
+
 
 class Request:
     what: ClassVar[str]
@@ -16,42 +19,45 @@ class Request:
         return {"what": self.what, **vars(self)}
 
 
+class FromR(deque[Any]):
+    """What R has drawn: batches, None for the end of a pass, and a `DrawError` for a failure."""
+
+    def take(self) -> Any:
+        if isinstance(drawn := self.popleft(), DrawError):
+            raise drawn
+        return drawn
+
+    @property
+    def batches(self) -> int:
+        return sum(not isinstance(drawn, DrawError | None) for drawn in self)
+
+
 @dataclass(frozen=True)
 class Draw(Request):
-    """Asks for batch `number` of the data called `name`, from the R function known as `source`.
+    """Asks the R function known as `source` for up to `count` batches of the data called `name`.
+
+    The first batch has that `number`. R stops early after `seconds`, or after a batch that is not
+    `small`. Each batch goes `into` a queue even if the run is ending, so that it counts as drawn.
 
     The other fields are for a batch_source(): `index` and `epoch` are its function's arguments,
     and the pass's later batches follow in steps of `stride`, up to `last`. Counts are from 1.
     """
 
     what = "draw"
+    into: FromR
     source: str
     name: str
     number: int
+    count: int = 1
     index: int = 0
     epoch: int = 0
     seed: int = 0
     stride: int = 1
     last: int = 0
-    may_fail: bool = False  # whether an error is to be answered with no batch
-
-
-@dataclass(frozen=True)
-class DrawSeveral(Request):
-    """Asks a generator for up to `count` batches, from `number` on. R stops early if it is slow.
-
-    They go `into` the source's queue even if the run is ending, so that they count as drawn.
-    """
-
-    what = "draw several"
-    source: str
-    name: str
-    number: int
-    count: int
-    into: deque[Any]
 
     def for_r(self) -> dict[str, Any]:
-        return {name: value for name, value in super().for_r().items() if name != "into"}
+        fields = {name: value for name, value in super().for_r().items() if name != "into"}
+        return fields | {"seconds": bundles.DRAWING_SECONDS, "small": bundles.SMALL_BATCH}
 
 
 @dataclass(frozen=True)

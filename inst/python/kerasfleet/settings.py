@@ -78,7 +78,7 @@ class Settings:
     initial_epoch: int = 0
     seed: int | None = None
     checkpoint: str | None = None
-    loss_code: Sequence[str] = ()  # R's description of each R function in the loss
+    loss_code: Sequence[Sequence[str]] = ()  # R's texts for each R function in the loss
     # Pairs of R functions, which get and set what a checkpoint keeps of R's own state:
     private_members: Sequence[Any] = ()  # for each callback, or None
     r_random_stream: Any = None

@@ -27,7 +27,7 @@ class Role(enum.Enum):
 
 @dataclass(frozen=True)
 class PickedRows:
-    """Stands for `whole[rows]`, which is only made where NumPy asks for it.
+    """Stands for `all_data[rows]`, which is only made where NumPy asks for it.
 
     `all_data` lies in the feed, so just the numbers of the rows travel, and the trainer picks them.
     """
@@ -38,6 +38,10 @@ class PickedRows:
     @property
     def shape(self) -> tuple[int, ...]:
         return len(self.rows), *self.all_data.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.all_data.dtype
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -54,7 +54,7 @@ class FakeTrainer:
     def carry_out(self, command):
         match command:
             case protocol.RunStep() if self.halted:
-                return protocol.Done(1, 0, skipped=True)
+                return protocol.Done(0, skipped=True)
             case protocol.RunStep():
                 first = self.feed.batches[command.ticket]
                 self.trained += range(first, first + command.batches)
@@ -64,8 +64,8 @@ class FakeTrainer:
                 self.steps = self.steps if steps is None else steps
             case protocol.Read():
                 values = {"w": (np.array(self.trained),)}
-                return protocol.Done(1, 0, protocol.Reading(values, None, (), self.steps))
-        return protocol.Done(1, 0)
+                return protocol.Done(0, protocol.Reading(values, None, (), self.steps))
+        return protocol.Done(0)
 
     def exchange(self, *_):
         answers, self.answers = self.answers, []
@@ -154,7 +154,7 @@ class AnyOrder(RuleBasedStateMachine):
         step = SimpleNamespace(number=0, plan="", kind=protocol.Kind.TRAIN)
         traced = SimpleNamespace(step=step, signature=SimpleNamespace(dtypes=()))
         for _ in range(count):
-            batch = SimpleNamespace(arrays=self.submitted, rows=1, count=bundled)
+            batch = SimpleNamespace(arrays=self.submitted, rows=1, size=1, count=bundled)
             batch.first = lambda _, batch=batch: batch
             list(self.engine.submit(traced, Share(batch, 1, batch), True, None))
             self.submitted += bundled

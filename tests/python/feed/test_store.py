@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from kerasfleet import posix
-from kerasfleet.feed.chunks import split_rows
+from kerasfleet.feed.runs import split_rows
 from kerasfleet.feed.store import Blocks, Feed
 from kerasfleet.values import PickedRows
 

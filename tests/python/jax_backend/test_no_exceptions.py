@@ -107,19 +107,19 @@ def test_evaluation_and_prediction_of_an_unbuilt_model():
 @pytest.mark.skipif(MOST_DEVICES < 3, reason="needs three devices")
 @pytest.mark.parametrize(("rows", "share"), [(39, 13), (38, 13)])
 def test_each_device_holds_and_computes_only_its_share_of_the_rows(rows, share, monkeypatch):
-    held, texts, stage, compile_ = [], [], Staging.stage, Replicas._compile
+    held, texts, stage, compile_ = [], [], Staging.stage_next, Replicas._compile
 
-    def staging(self, runs):
-        chunk = stage(self, runs)
-        held.extend(shard.data.shape[-2] for shard in chunk[0].arrays[0].addressable_shards)
-        return chunk
+    def staging(self):
+        parts = stage(self)
+        held.extend(shard.data.shape[-2] for shard in parts[0].arrays[0].addressable_shards)
+        return parts
 
     def compiling(self, lowered):
         compiled = compile_(self, lowered)
         texts.append(compiled.as_text())
         return compiled
 
-    monkeypatch.setattr(Staging, "stage", staging)
+    monkeypatch.setattr(Staging, "stage_next", staging)
     monkeypatch.setattr(Replicas, "_compile", compiling)
     fit(dense(layers.BatchNormalization(), layers.Dropout(0.5)), regression([rows]), 3)
     assert held == [share] * 3

@@ -11,12 +11,12 @@ from tensorflow.python.framework import config
 
 from driving import assert_same_answer, dense, fit, keras, regression, tf
 from kerasfleet.backends.choose import backend_of
-from kerasfleet.backends.tensorflow.running.dataset import chunk_dataset
+from kerasfleet.backends.tensorflow.running.dataset import run_dataset
 from kerasfleet.backends.tensorflow.running.library import Adaptation, adapted_functions
 from kerasfleet.backends.tensorflow.running.step import ReplicatedStep
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.matching import split_parts
-from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.feed.store import Blocks, Feed
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Target
@@ -143,17 +143,15 @@ def test_no_replicas_rows_pass_through_another_replicas_device(monkeypatch):
 def test_determinism_leaves_the_prefetching_on():
     with contextlib.ExitStack() as stack:
         feed = stack.enter_context(contextlib.closing(Feed()))
-        batch_queue = ChunkQueue(Blocks(feed.fds))
+        batch_queue = RunQueue(Blocks(feed.fds))
         stack.callback(batch_queue.close)
         config.enable_op_determinism()
         stack.callback(config.disable_op_determinism)
-        for position in (0, 2):
-            batch_queue.push(
-                position, RunStep(0, feed.put([np.ones(2, "f4")], ["float32"]), 2, (2,))
-            )
-        chunks = iter(chunk_dataset(batch_queue, [TensorType("float32", (None,))], 1))
-        next(chunks)
+        for _ in range(2):
+            batch_queue.put(RunStep(0, feed.put([np.ones(2, "f4")], ["float32"]), 2, (2,)))
+        runs = iter(run_dataset(batch_queue, [TensorType("float32", (None,))], 1))
+        next(runs)
         deadline = time.monotonic() + 30
-        while len(batch_queue):
+        while not batch_queue.empty():
             assert time.monotonic() < deadline
             time.sleep(0.01)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
-from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import Predictions, Printed, RunStep, Step
 from kerasfleet.values import Array, Copies
 
@@ -23,19 +23,17 @@ class MissingGpuError(Exception):
 
 
 class LoadedStep(Protocol):
-    joins_batches: bool  # whether it gains by getting several `RunStep`s in one chunk
-
-    def run(self, first: RunStep) -> None:
-        """Runs the next chunk of its queue, which begins with `first`, to its end."""
+    def run(self, run: RunStep) -> None:
+        """Runs all the batches of `run`, which is the next in the step's queue."""
 
     def skip(self) -> None:
-        """Drops that chunk instead."""
+        """Drops the next run of the queue instead."""
 
     def outputs(self) -> tuple[Array, ...]:
         """This worker's part of the last batch's logs. The workers' parts add up."""
 
     def predictions(self) -> Predictions:
-        """The predictions of the last chunk."""
+        """The predictions of the last run."""
 
 
 class Replicas(Protocol):
@@ -45,7 +43,7 @@ class Replicas(Protocol):
     def times_emptied(self) -> int:
         """How often all compiled code has been dropped, to make room for more."""
 
-    def load(self, step: Step, chunks: ChunkQueue) -> LoadedStep:
+    def load(self, step: Step, runs: RunQueue) -> LoadedStep:
         """Adds a step. Its new variables are assigned before it runs."""
 
     def assign(self, values: Mapping[str, Copies]) -> None:

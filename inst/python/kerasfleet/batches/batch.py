@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,8 +20,6 @@ Structure = int | list["Structure"] | dict[str, "Structure"] | None
 
 # An R matrix is integer or double by the accident of its values, so one step may take both.
 _WIDENINGS = {("int32", "float32"), ("int32", "float64")}
-
-_BUNDLE_VALUES = 1 << 19
 
 
 def pack(structure: Structure, arrays: Sequence[Any]) -> Any:
@@ -82,6 +81,11 @@ class Batch:
     def shapes(self) -> list[tuple[int, ...]]:
         return [(self.rows, *array.shape[1:]) for array in self.arrays]
 
+    @property
+    def size(self) -> int:
+        """The number of values in one batch, also in a bundle."""
+        return sum(math.prod(array.shape) for array in self.arrays) // self.count
+
     def take(self, rows: slice | Array, count: int = 1) -> Batch:
         return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays), count=count)
 
@@ -112,12 +116,13 @@ class Batch:
         left = self.count - count
         return self.take(slice(count * self.rows, None), left) if left > 0 else None
 
-    def joined(self, others: Sequence[Batch]) -> Batch:
-        """A bundle of this batch and `others` that are like it."""
-        if not others:
-            return self
-        columns = zip(self.arrays, *(other.arrays for other in others), strict=True)
-        return replace(self, arrays=tuple(map(np.concatenate, columns)), count=1 + len(others))
+    def form(self) -> object:
+        """Batches of equal form differ in their values alone, and the same step takes them."""
+        arrays = [
+            (array.shape, array.dtype, type_.dtype == "int32" and has_large_ids(array))
+            for array, type_ in zip(self.arrays, self.types, strict=True)
+        ]
+        return self.structure, arrays, self.types, self.fallback, self.adaptation, self.count
 
 
 def _with_matrices(batch: Batch, frames: Sequence[Sequence[int]]) -> Batch:
@@ -146,11 +151,6 @@ def _with_matrices(batch: Batch, frames: Sequence[Sequence[int]]) -> Batch:
         types=tuple(types[i] for i in kept),
         fallback=tuple(fallback[i] for i in kept),
     )
-
-
-def most_in_a_bundle(values: int) -> int:
-    """How many batches of so many `values` a bundle may have. Large ones gain nothing by it."""
-    return _BUNDLE_VALUES // values if 0 < values <= _BUNDLE_VALUES // 16 else 1
 
 
 def _take(array: Array | SparseRows | PickedRows, rows: slice | Array) -> Any:

@@ -63,7 +63,7 @@ class Conformer:
 
     def conform(self, parts: Parts, all_data: bool = False) -> Batch:
         """With `all_data`, the parts are all the data, and Batch.take() makes its batches."""
-        if batch := self.like_the_last(parts):
+        if self._template and (batch := self._template.fill(parts)):
             return batch
         try:
             return self._conform(parts, all_data, declared=True)
@@ -71,13 +71,6 @@ class Conformer:
             if not self.layout.custom_step:
                 raise
             return self._conform(parts, all_data, declared=False)
-
-    def like_the_last(self, parts: Parts) -> Batch | None:
-        """A shortcut for parts that differ from the last batch's in their values alone.
-
-        Returns None for any others, and for values that `conform` would refuse.
-        """
-        return self._template.fill(parts) if self._template else None
 
     def _conform(self, parts: Parts, all_data: bool, declared: bool) -> Batch:
         layout, reader = self.layout, ArrayReader(self.naming, all_data)

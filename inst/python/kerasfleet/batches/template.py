@@ -41,6 +41,7 @@ class Template:
         return cls(outline, order, tuple(batch.shapes), tuple(checks), replace(batch, arrays=()))
 
     def fill(self, parts: Parts) -> Batch | None:
+        """None unless `parts` differ only in their values, and those pass the checks."""
         found: list[Array] = []
         if _outline_of(parts, found) != self.outline:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kerasfleet import collector
@@ -21,6 +21,7 @@ from kerasfleet.ending.states import Event, Phase
 from kerasfleet.ending.watcher import Watcher
 from kerasfleet.ending.winding_down import WindingDown
 from kerasfleet.engine.assembly import assemble
+from kerasfleet.errors import DrawError
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.fit import Fit
 from kerasfleet.jobs.job import Job
@@ -29,7 +30,7 @@ from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Backend
 from kerasfleet.program.checks import check_model
 from kerasfleet.protocol import Kind
-from kerasfleet.requests import Call, Draw, DrawSeveral, Finish, Request, Wait
+from kerasfleet.requests import Call, Draw, Finish, Request, Wait
 from kerasfleet.routines import Routine, Status, Stop
 from kerasfleet.settings import Settings
 
@@ -38,7 +39,7 @@ _PATIENCE = 60.0  # seconds before a message says which generator or callback is
 
 
 class Run:
-    """R calls `advance` until it says "done", and `stop` for an interrupt or a failed draw."""
+    """R calls `advance` until it says "done", and `stop` for an interrupt or an error of R's."""
 
     def __init__(self, job: str, model: Any, arguments: Mapping[str, Any]) -> None:
         self._settings = Settings.from_r(arguments)
@@ -60,25 +61,27 @@ class Run:
         self._job: Job | None = None
         self._began = time.monotonic()
 
-    def advance(self, batch: Any = None) -> dict[str, Any]:
-        """Takes the answer to the last request, and returns the next thing for R to do."""
+    def advance(self, batches: Sequence[Any] = (), failure: Any = None) -> dict[str, Any]:
+        """Returns the next thing for R to do.
+
+        After a `Draw`, R passes the `batches`, and the fields of a `DrawError` if one then failed.
+        """
         if user_code := self._watcher.leave_user_code():
             self._note_duration(*user_code)
-        if isinstance(self._request, DrawSeveral) and batch is not None:
-            self._request.into.extend(batch)
+        if isinstance(self._request, Draw):
+            self._request.into.extend([*batches, DrawError(**failure)] if failure else batches)
         if self._routine is not None and self._watcher.count_unreported_interrupt():
             self._take_interrupt()
         collector.catch_up()
         for event in self._watcher.events():
             self._take(event)
         if self._routine is not None and (self._delivered or self._thrown):
-            answer = batch if isinstance(self._request, Draw) else self._answer
-            self._resume(self._routine, answer)
+            self._resume(self._routine)
         if notice := self._notices.take():
             return notice.for_r()
         self._delivered = True
         match self._request:
-            case Draw(name=name) | DrawSeveral(name=name):
+            case Draw(name=name):
                 self._enter_user_code(f"the {name} generator")
             case Call(name=name):
                 self._enter_user_code(name)
@@ -118,8 +121,8 @@ class Run:
         del self._settings
         return outcome
 
-    def _resume(self, routine: Routine[None], answer: Any) -> None:
-        thrown, self._thrown, self._answer = self._thrown, None, None
+    def _resume(self, routine: Routine[None]) -> None:
+        answer, thrown, self._answer, self._thrown = self._answer, self._thrown, None, None
         self._delivered = False
         try:
             if self._request is None and thrown is not None:

@@ -88,7 +88,7 @@ class Identity:
 def differences(stored: Identity, ours: Identity) -> list[str]:
     """A sentence for each thing that makes `ours` another fit, however far that has got."""
     setup = ours.setup
-    if stored.call is None:  # Format 2 does not say which of R's built-in functions a loss holds.
+    if stored.call is None:  # Format 2 knew less of the values that an R loss holds.
         setup = replace(setup, loss=re.sub(r" that holds \[.*?\]", "", setup.loss))
     found = setup_differences(stored.setup, setup)
     if stored.setup.optimizer == ours.setup.optimizer:

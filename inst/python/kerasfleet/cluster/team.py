@@ -62,7 +62,7 @@ class Team:
         self.alarm: Alarm | None = None  # the first
         self.is_complete = link is None  # whether all workers have arrived, and none has gone
         self._cluster = cluster
-        self._leaving = self._refused = False
+        self._refused = False  # whether the first worker has turned this one away
         self._rounds = 0
         self._offers: defaultdict[str, dict[int, Any]] = defaultdict(dict)
         self._thens: dict[str, Then] = {}
@@ -145,10 +145,9 @@ class Team:
         fields = {**asdict(diagnosis), "fault": diagnosis.fault.value}
         self.link.post({"type": "failure", "generation": self.generation, "diagnosis": fields})
 
-    def leave(self, alarm: Alarm | None) -> None:
-        """Begins the ending, for this worker's own reason if it has one."""
-        self._leaving = True
-        if self.link is not None and alarm is not None and self.alarm is None:
+    def raise_alarm(self, alarm: Alarm) -> None:
+        """Tells all workers why this one ends the run, unless another has ended it already."""
+        if self.link is not None and self.alarm is None:
             self.link.post({"type": "end", "alarm": asdict(alarm)})
 
     def give_up(self) -> None:
@@ -205,5 +204,4 @@ class Team:
         if self.alarm is None:
             self.alarm, self._rounds = alarm, 0
             self._thens.clear()
-            if not self._leaving:
-                raise Alarmed
+            raise Alarmed

@@ -18,6 +18,10 @@ class Interrupts:
         self.owed = False  # whether R has yet to report an interrupt that is not to be counted
         self._heard_at = math.inf  # of the user's interrupt, until it has been counted
         self._sent_at = -math.inf
+        self._is_unwinding = False  # whether an interrupt is taking R out of the user's code
+
+    def enter_user_code(self) -> None:
+        self._is_unwinding = False
 
     @property
     def unreported(self) -> bool:
@@ -31,7 +35,7 @@ class Interrupts:
     def report(self) -> bool:
         """R has caught an interrupt. Returns whether it is the user's, and is to be counted."""
         counts = self._heard_at < math.inf or not self.owed
-        self.owed, self._heard_at = False, math.inf
+        self.owed, self._heard_at, self._is_unwinding = False, math.inf, True
         return counts
 
     def count_unreported(self) -> bool:
@@ -43,7 +47,8 @@ class Interrupts:
     def should_break_in(self, now: float, run_must_end: bool) -> bool:
         """Whether to send the signal now, to break off the user's code that R is running."""
         is_swallowed = now >= self._heard_at + USER_CODE_SECONDS
-        if now < self._sent_at + USER_CODE_SECONDS or not (run_must_end or is_swallowed):
+        is_too_soon = self._is_unwinding or now < self._sent_at + USER_CODE_SECONDS
+        if is_too_soon or not (run_must_end or is_swallowed):
             return False
         self.owed |= run_must_end
         self._sent_at = now

@@ -39,7 +39,6 @@ class Watcher:
         self._rescue = rescue
         self._outer: Watcher | None = None
         self._user_code: tuple[str, float] | None = None  # what R is running, and since when
-        self._is_unwinding = False  # whether an interrupt is taking R out of that code
         self._interrupts = Interrupts()
         self._wants_suspending = False  # whether Ctrl-Z has come, and no SIGCONT after it
         self._named: set[str] = set()
@@ -81,7 +80,7 @@ class Watcher:
         return moments.events(time.monotonic(), in_user_code)
 
     def enter_user_code(self, name: str) -> None:
-        self._is_unwinding = False
+        self._interrupts.enter_user_code()
         self._user_code = name, time.monotonic()
 
     def leave_user_code(self) -> tuple[str, float] | None:
@@ -99,7 +98,6 @@ class Watcher:
         """R has caught an interrupt. Returns whether it is a new one, from the user."""
         with self._lock:
             self._hear()
-            self._is_unwinding = True
             return self._interrupts.report()
 
     def count_unreported_interrupt(self) -> bool:
@@ -156,7 +154,7 @@ class Watcher:
         self._signals = None
 
     def _break_into_user_code(self) -> None:
-        if self._user_code and not self._is_unwinding:
+        if self._user_code:
             must_end = bool(self.events(in_user_code=True))
             if self._interrupts.should_break_in(time.monotonic(), must_end):
                 posix.interrupt_self()

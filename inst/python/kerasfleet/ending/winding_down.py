@@ -91,14 +91,16 @@ class WindingDown:
         draining = engine.wait_for_snapshot()
         yield from _while(lambda: self._ending.state.phase is Phase.DRAINING, draining)
         if engine.activity.awaits_snapshot and engine.halt():
-            yield from engine.wait_for_snapshot()
+            yield from engine.wait_for_snapshot(may_restart=False)
 
     def _together(self, engine: Engine | None) -> Routine[None]:
         """All steps that the workers have agreed on are trained: no trainer can skip one alone."""
         team = self._team
-        team.leave(self._own_alarm())
+        if alarm := self._own_alarm():
+            team.raise_alarm(alarm)
         try:
-            yield from team.wait(lambda: team.alarm is not None or not team.is_complete)
+            with contextlib.suppress(Alarmed):  # The first alarm is just what is awaited.
+                yield from team.wait(lambda: team.alarm is not None or not team.is_complete)
             self._adopt_alarm()
             able = False
             if engine is not None:
@@ -111,7 +113,7 @@ class WindingDown:
                 assert engine is not None
                 if engine.activity.has_steps_in_flight:
                     engine.request_snapshot()
-                    yield from engine.wait_for_snapshot()
+                    yield from engine.wait_for_snapshot(may_restart=False)
         except BaseException:  # That includes the closing of this routine, when time has run out.
             team.give_up()
             self._adopt_alarm()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from kerasfleet import bundles
 from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.cluster.peers import ClusterPeers, Peers, Share, Steps
 from kerasfleet.cluster.team import Team
@@ -23,7 +24,6 @@ from kerasfleet.requests import OpenSources, Print, Wait
 from kerasfleet.routines import SLICE, Routine
 from kerasfleet.settings import Settings
 from kerasfleet.sources.pending import without_pending_calls
-from kerasfleet.supervisor.pacing import batches_ahead, batches_at_once
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Array, Copies
@@ -55,7 +55,7 @@ class Engine:
         kinds = [data.kind for data in (settings.data, settings.validation) if data]
         self._slice = _DATASET_SLICE if "dataset" in kinds else SLICE
         self._loaded: set[str] = set()  # the keys of the variables that the trainer has
-        self._last_runs: dict[Kind, RunStep] = {}
+        self._last_runs: dict[Kind, tuple[int, int]] = {}  # the step's number, the batch's size
         self._yielded_at = time.monotonic()
         # A generator may call the model. With a seed, what it gets must not depend on timing.
         self._may_update_in_pass = settings.seed is None or settings.data.kind == "arrays"
@@ -108,14 +108,12 @@ class Engine:
 
     def room_for(self, kind: Kind) -> int:
         """How many batches may now come in one bundle. It is 0 while the trainer has enough."""
-        supervisor, last = self._supervisor, self._last_runs.get(kind)
-        seconds = supervisor.step_seconds.get(last.step, 0) if last else 0
-        size = max(1, last.ticket.size // last.batches) if last else 1
-        ahead = self._prefetch or batches_ahead(seconds, size)
-        count = batches_at_once(seconds, ahead)
+        supervisor, (step, size) = self._supervisor, self._last_runs.get(kind, (-1, 0))
         must_wait = self._snapshots.pending and self.peers.must_read_snapshot_first
-        is_full = supervisor.backlog + count > ahead or supervisor.transferring
-        return 0 if must_wait or is_full else count
+        if must_wait or supervisor.transferring:
+            return 0
+        seconds = supervisor.step_seconds.get(step, 0)
+        return bundles.room(seconds, size, self._prefetch, supervisor.backlog)
 
     def submit(
         self, traced: Traced, share: Share, counted: bool, guard: str | None
@@ -131,7 +129,7 @@ class Engine:
             ticket = self._feed.put(batch.arrays, traced.signature.dtypes, batch.count)
             rows = share.rows, steps.all_rows
             run = RunStep(step.number, ticket, *rows, guard, counted, steps.count)
-            self._last_runs[step.kind] = run
+            self._last_runs[step.kind] = step.number, batch.size
             entries.append(self._supervisor.submit(run))
             if steps.snapshot:
                 self._snapshots.request()
@@ -148,13 +146,15 @@ class Engine:
         """Asks for a snapshot of all that was submitted. Polls then bring it in."""
         self._snapshots.request(resume=True)
 
-    def wait_for_snapshot(self) -> Routine[None]:
-        yield from self._until(lambda: not self._snapshots.pending)
+    def wait_for_snapshot(self, may_restart: bool = True) -> Routine[None]:
+        while self._snapshots.pending:
+            yield from self.poll(wait=True, may_restart=may_restart)
 
-    def poll(self, wait: bool) -> Routine[bool]:
-        """Takes in news of the trainer, and replaces it if it has failed.
+    def poll(self, wait: bool, may_restart: bool = True) -> Routine[bool]:
+        """Takes in news of the trainer. Returns whether a snapshot has come.
 
-        Returns whether a snapshot has come. With `wait`, it waits a moment for news.
+        With `wait`, it waits a moment for news. A trainer that has failed is replaced, or without
+        `may_restart` is an error.
         """
         snapshots, count = self._snapshots, self._snapshots.count
         diagnosis = self._restarts.watch(self._slice if wait else 0)
@@ -164,7 +164,7 @@ class Engine:
             runs = self._supervisor.log.runs()
             diagnosis = with_advice_on_labels(diagnosis, runs, self._program.steps, self._feed)
             snapshots.retake()
-            yield from self._restarts.recover(diagnosis)
+            yield from self._restarts.recover(diagnosis, may_restart)
         snapshots.collect()
         if snapshots.holds_large_copy and self._may_update_in_pass:
             self.update_model()
@@ -179,7 +179,6 @@ class Engine:
 
     def prepare_to_end_together(self) -> None:
         """Gives up all that the other workers of a cluster may not know of."""
-        self._supervisor.forbid_restarts()
         self._snapshots.abandon()
         # Callbacks may have changed this worker's model alone. `update_model` undoes known changes.
         self._program.state.changes()

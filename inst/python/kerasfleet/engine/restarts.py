@@ -54,9 +54,9 @@ class Restarts:
             self._unreported = None
         return team.poll()
 
-    def recover(self, diagnosis: Diagnosis) -> Routine[None]:
+    def recover(self, diagnosis: Diagnosis, may_restart: bool) -> Routine[None]:
         self._unreported = None
-        incident = self._supervisor.give_up_on(diagnosis)
+        incident = self._supervisor.give_up_on(diagnosis, may_restart)
         assert incident.remedy is not None
         self._notices.inform(
             "incident",

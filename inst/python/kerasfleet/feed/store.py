@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from kerasfleet import posix
+from kerasfleet import bundles, posix
 from kerasfleet.errors import TrainerError
 from kerasfleet.feed.reorder import in_column_order
 from kerasfleet.protocol import Block, Cell, Ticket
@@ -24,9 +24,6 @@ from kerasfleet.values import ALIGNMENT, Array, PickedRows
 _SMALLEST_BLOCK = 1 << 22
 _BLOCK_UNIT = 1 << 16  # a multiple of every platform's mapping granularity
 _RESERVED_AT_ONCE = 1 << 24  # bytes between two chances to notice Ctrl-C
-
-# Reordering a large array is slow, so the session leaves that to the trainer's prefetch.
-_REORDER_BELOW = 1 << 17
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -151,7 +148,8 @@ class Feed:
             text = pickle.dumps(array)
             return Cell(0, len(text), dtype, array.shape, False), text
         size = array.size * np.dtype(dtype).itemsize
-        transposed = size >= _REORDER_BELOW * batches and in_column_order(array)
+        # Reordering a large array is slow, so the session leaves that to the trainer's prefetch.
+        transposed = array.size >= bundles.SMALL_BATCH * batches and in_column_order(array)
         return Cell(0, size, dtype, array.shape, transposed), array
 
     def _allocate(self, size: int) -> tuple[Block, int]:

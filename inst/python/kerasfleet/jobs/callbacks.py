@@ -56,7 +56,7 @@ class Callbacks:
         self.lock_step = {kind.value for kind in Kind if self._has_batch_hooks(kind)}
         self.hooks = {hook for hook in dir(builtin.Callback) if self._overridden(hook)}
         self.hooks |= {hook.replace("on_batch", "on_train_batch") for hook in self.hooks}
-        self._begun = False
+        self._in_training: list[Any] = []  # the callbacks that may have files open
 
     def needs(self) -> tuple[list[str], list[str]]:
         lock_step = self.lock_step | ({Kind.TRAIN.value} if self.watches_for_nan else set())
@@ -71,7 +71,7 @@ class Callbacks:
         self.all = [callback for callback in self.all if first or not isinstance(callback, writers)]
 
     def attach(self, model: Any, params: dict[str, Any]) -> Routine[None]:
-        self._begun = True
+        self._in_training = list(self.all)
         for hook, value in (("set_model", model), ("set_params", params)):
             for callback in self.all:
                 yield from self.call(callback, hook, value)
@@ -85,6 +85,8 @@ class Callbacks:
             raise CallbackError(f"{name} failed.") from error
         finally:
             self.seconds += time.monotonic() - began
+        if hook == "on_train_end":
+            self._in_training = [other for other in self._in_training if other is not callback]
 
     def count_seconds(self, seconds: float) -> None:
         """Adds time that was spent because of the callbacks, though not in them."""
@@ -122,7 +124,7 @@ class Callbacks:
         A subclass's own `on_train_end` is not called, since the training has not finished.
         """
         writers = (self.builtin.CSVLogger, self.builtin.TensorBoard)
-        for callback in self.all if self._begun else ():
+        for callback in self._in_training:
             if writer := next((cls for cls in writers if isinstance(callback, cls)), None):
                 try:
                     writer.on_train_end(callback)

@@ -52,7 +52,7 @@ class Fit(Job):
         self._passing_over: PassingOver | None = None
         self._pass: Pass | None = None  # the latest pass over the training data
         self._noted = 0, False  # the count of snapshots and `awaits_hook`, when last acted on
-        self._ran_out = self._finished = False
+        self._ran_out = False
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
 
     @property
@@ -98,7 +98,6 @@ class Fit(Job):
         model.history.epoch = [epoch for epoch, _ in progress.logs]
         model.history.params = self.params()
         yield from self.passes.call("on_train_end", progress.logs[-1][1] if progress.logs else {})
-        self._finished = True
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
 
     def note_snapshot(self) -> None:
@@ -122,8 +121,7 @@ class Fit(Job):
         return super().snapshot_seconds() + self._checkpointer.seconds
 
     def save(self) -> None:
-        if not self._finished:
-            self.callbacks.close_files()
+        self.callbacks.close_files()
         self._checkpointer.write(last=True)
 
     def close(self) -> None:

@@ -8,9 +8,9 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kerasfleet.batches.batch import Batch
 from kerasfleet.cluster.peers import Share
 from kerasfleet.errors import BatchError
+from kerasfleet.jobs.bundler import Bundler
 from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.rebuilds import Rebuilds
@@ -41,10 +41,9 @@ class Pass:
     counted: bool = True
     limit: int | None = None  # the step at which the pass ends, if that is known
     offset: int = 0  # from the engine's count of steps to `step`
-    left_over: Batch | None = None  # of a bundle, since other workers had fewer batches
+    bundler: Bundler = field(init=False)  # made as the pass begins
     begun: int = 0  # the steps whose beginning the callbacks have been told of
     awaits_hook: bool = False  # whether the callbacks have yet to hear of the last step's end
-    drained: bool = False  # whether the data of this worker has ended
     ran_out: bool = False  # whether the data of every worker has ended
     entries: list[Entry] = field(default_factory=list)  # kept for predictions only
     logs: dict[str, Any] = field(default_factory=dict)
@@ -82,6 +81,7 @@ class Passes:
     def begin(self, this: Pass) -> Routine[None]:
         engine, stream = self._engine, this.stream
         engine.begin_pass()
+        this.bundler = Bundler(stream, this.epoch, self.trail)
         yield from stream.begin(this.epoch)
         this.limit = yield from engine.peers.begin_pass(stream, this.epoch, this.step)
         if self.trail is not None:
@@ -124,8 +124,7 @@ class Passes:
         lock_step = this.kind.value in self._callbacks.lock_step
         guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
         # In lock-step or under the guard, any step may be the last.
-        batch = this.left_over or (yield from self._draw(this, 1 if lock_step or guarded else most))
-        this.drained = batch is None
+        batch = yield from this.bundler.take(this.step, 1 if lock_step or guarded else most)
         share = yield from self._engine.peers.share(this.stream, this.kind, batch, lock_step)
         entry = guard = None
         if share is not None:
@@ -139,22 +138,13 @@ class Passes:
             this.ran_out = True
             return False
         this.step += entry.batches
-        this.left_over = share.batch.after(entry.batches)
+        this.bundler.put_back(share.batch.after(entry.batches))
         if this.kind is Kind.PREDICT:
             this.entries.append(entry)
         if lock_step or (guarded and guard is None):
             this.awaits_hook = True
             yield from self._catch_up(this)
         return True
-
-    def _draw(self, this: Pass, most: int) -> Routine[Batch | None]:
-        stream, trail, batch = this.stream, self.trail, None
-        if not this.drained:
-            is_single = trail is not None and trail.needs_single_batch(stream, this.step)
-            batch = yield from stream.draw(this.epoch, this.step, 1 if is_single else most)
-        if trail is not None:
-            yield from trail.note_draw(stream, this.epoch, this.step, batch is not None)
-        return batch
 
     def _traced_for(self, this: Pass, share: Share) -> Routine[tuple[Traced, Share]]:
         """Finds or traces the step for a batch. Tracing may show that the batch must be adapted."""
@@ -168,7 +158,8 @@ class Passes:
             self.tracing_seconds += 0 if is_first else time.monotonic() - began
             return traced, replace(share, batch=program.as_taken(this.kind, share.batch))
         except BatchError as error:
-            raise stream.about_latest(error, share.batch.count) from error.__cause__
+            count = share.batch.count + this.bundler.kept_batches
+            raise stream.about_latest(error, count) from error.__cause__
 
     def _end_batch(self, this: Pass) -> Routine[bool]:
         """Tells the callbacks of the last step's end. Returns whether the pass goes on."""

@@ -21,7 +21,6 @@ from kerasfleet.sources.fingerprint import checksum_if_any
 from kerasfleet.sources.stream import Stream
 
 _PROGRESS_SECONDS = 0.2
-_MOST_AT_ONCE = 256
 
 
 class PassingOver:
@@ -116,10 +115,9 @@ class PassingOver:
     def _matches(self, stream: Stream, passage: Passage, on_trial: bool = False) -> Routine[bool]:
         """Whether the next batches are the first of `passage`. A trial leaves nothing behind."""
         ignored = (BatchError, GeneratorError) if on_trial else ()
-        stream.source.may_fail, matches = on_trial, False
+        matches = False
         with contextlib.suppress(*ignored):
             matches = yield from self._begins_with(stream, passage)
-        stream.source.may_fail = False
         if not matches and (on_trial or stream.source.is_indexed):
             stream.forget_ahead()
         return matches
@@ -138,7 +136,7 @@ class PassingOver:
     def _pass_over(self, stream: Stream, passage: Passage, preprocesses: bool) -> Routine[None]:
         step, draws = 0, passage.steps + passage.ran_out
         while step < draws:
-            drawn = yield from stream.take(passage.epoch, step, min(_MOST_AT_ONCE, draws - step))
+            drawn = yield from stream.take(passage.epoch, step, draws - step)
             if drawn is None:
                 return
             if preprocesses:

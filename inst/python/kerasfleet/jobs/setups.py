@@ -41,7 +41,7 @@ _LAST_FIT = "kerasfleet_last_fit"  # the attribute of a model, set where Keras d
 class Setups:
     """`setup` is the script's, for the checkpoints of this call."""
 
-    def __init__(self, model: Any, dialect: Keras3, loss_code: Sequence[str]) -> None:
+    def __init__(self, model: Any, dialect: Keras3, loss_code: Sequence[Sequence[str]]) -> None:
         self._model = model
         self._dialect = dialect
         self._began = self._now()

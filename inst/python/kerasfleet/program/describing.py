@@ -22,7 +22,7 @@ from kerasfleet.values import digest
 
 _DEPTH = 8
 # The line by which R describes a variable whose value is one of its built-in functions.
-_PRIMITIVE = re.compile(r'\n?^\.Primitive\("(.+)"\)$', re.MULTILINE)
+_PRIMITIVE = re.compile(r'^\.Primitive\("(.+)"\)$', re.MULTILINE)
 
 
 def r_functions_in_loss(model: Any) -> list[Any]:
@@ -52,9 +52,9 @@ def is_r_function(function: Any) -> bool:
 
 
 class Describer:
-    """`r_code` has R's description of each R function, in the order in which they are met."""
+    """`r_code` has R's two texts for each R function (see R/fingerprint.R), in the order met."""
 
-    def __init__(self, r_code: Sequence[str] = ()) -> None:
+    def __init__(self, r_code: Sequence[Sequence[str]] = ()) -> None:
         self.r_functions: list[Any] = []
         self._r_code = iter(r_code)
 
@@ -104,10 +104,10 @@ class Describer:
             return str(function.__name__)
         if (capsule := _r_function_in(function)) is not None:
             self.r_functions.append(capsule)
-            code = next(self._r_code, "")
-            primitives = ", ".join(_PRIMITIVE.findall(code))
-            holds = f" that holds [{primitives}]" if primitives else ""
-            return f"an R function [{_digest(_PRIMITIVE.sub('', code))}]{holds}"
+            text, format_2 = next(self._r_code, ("", ""))
+            more = ", ".join([*_PRIMITIVE.findall(text), _digest(text)])
+            holds = f" that holds [{more}]" if text != format_2 else ""
+            return f"an R function [{_digest(format_2)}]{holds}"
         values = self.describe([function.__defaults__, *_enclosed(function)], depth + 1)
         return f"a Python function [{_digest(_code_of(function.__code__) + values)}]"
 

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.batches.batch import Batch, most_in_a_bundle
+from kerasfleet import bundles
+from kerasfleet.batches.batch import Batch
 from kerasfleet.checkpoint.record import Cursor
-from kerasfleet.feed.chunks import split_rows
 from kerasfleet.feed.reorder import in_column_order, in_row_order
+from kerasfleet.feed.runs import split_rows
 from kerasfleet.requests import Wait
 from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
@@ -24,7 +25,6 @@ from kerasfleet.values import Array, PickedRows
 _BATCH_SIZE = 32
 _REORDERED_FROM = 1 << 20  # values; a smaller array stays in the processor's cache
 _PIECE_VALUES, _PIECE_ROWS = 1 << 20, 32
-_PICKED_BUNDLE_VALUES = 1 << 22  # The trainer holds a whole bundle's rows at once.
 
 Allocate = Callable[[tuple[int, ...], str], Routine[Array | None]]
 """Makes an empty array of a shape and type that the trainer can read too, if there is room."""
@@ -101,20 +101,7 @@ class Arrays(Indexed):
         is_fixed = not (self.size % self.width or self._reader.preprocesses)
         return (len(self._share(self.width)) or 1) if is_fixed else None
 
-    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
-        place, share = self.locate(epoch, step), self._share(self.width)
-        full_batches = (self.size - place.offset) // self.width
-        count = min(most, full_batches, self._most_in_a_bundle(place))
-        if count < 2 or not share:
-            return (yield from self.draw(epoch, step, number))
-        if len(share) == self.width:
-            places: slice | Array = slice(place.offset, place.offset + count * self.width)
-        else:
-            starts = place.offset + self.width * np.arange(count)
-            places = np.add.outer(starts, np.arange(share.start, share.stop)).ravel()
-        return (yield from self._take(place, places, count))
-
-    def batch(self, place: Cursor, number: int) -> Routine[Drawn | None]:
+    def batch(self, place: Cursor, number: int, most: int) -> Routine[Drawn | None]:
         """None if the batch has too few rows for this worker to get any."""
         start, rows = place.offset, min(self.width, self.size - place.offset)
         if self._reader.preprocesses:  # That may pad or mix rows, so it gets the whole batch.
@@ -123,7 +110,11 @@ class Arrays(Indexed):
             )
         if not (share := self._share(rows)):
             return None
-        return (yield from self._take(place, slice(start + share.start, start + share.stop)))
+        count = min(most, (self.size - start) // rows, self._capacity(place) or most)
+        if len(share) == rows:
+            return (yield from self._take(place, slice(start, start + count * rows), count))
+        places = np.add.outer(start + rows * np.arange(count), share).ravel()
+        return (yield from self._take(place, places, count))
 
     def share_of(self, processed: Batch) -> Batch | None:
         share = self._share(processed.rows)
@@ -136,14 +127,13 @@ class Arrays(Indexed):
         start, _, own = split_rows(rows, self._sharers)[self._sharer]
         return range(start, start + own)
 
-    def _most_in_a_bundle(self, place: Cursor) -> int:
-        if self._reader.preprocesses:
-            return 1
-        values = self.width * sum(math.prod(array.shape[1:]) for array in self.all_data.arrays)
+    def _capacity(self, place: Cursor) -> int | None:
+        """None if the trainer picks the rows, since only their numbers are then copied."""
         arrays = self._for_shuffling.arrays if place.shuffled and self._for_shuffling else ()
         if any(isinstance(array, PickedRows) for array in arrays):
-            return _PICKED_BUNDLE_VALUES // values
-        return most_in_a_bundle(values)
+            return None
+        row = sum(math.prod(array.shape[1:]) for array in self.all_data.arrays)
+        return bundles.capacity(self.width * row)
 
     def _take(self, place: Cursor, places: slice | Array, count: int = 1) -> Routine[Batch]:
         """The rows at these `places` of the pass that `place` is in."""

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kerasfleet.checkpoint.record import Cursor, Position, Stage
-from kerasfleet.errors import BatchError
-from kerasfleet.requests import Call, Draw
+from kerasfleet.errors import BatchError, DrawError
+from kerasfleet.requests import Call, Draw, FromR
 from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
 from kerasfleet.sources.reader import Drawn, Reader
@@ -44,12 +44,12 @@ class Indexed(Source):
         """The units in one pass, if known."""
         return self.length
 
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
+    def draw(self, epoch: int, step: int, number: int, most: int = 1) -> Routine[Drawn | None]:
         place = self.locate(epoch, step)
         if self.size is not None and place.offset >= self.size:
             return None
         self.epoch = epoch
-        return (yield from self.batch(place, number))
+        return (yield from self.batch(place, number, most))
 
     def locate(self, epoch: int, step: int) -> Cursor:
         """Where this worker's batch for a step begins."""
@@ -97,7 +97,7 @@ class Indexed(Source):
             place = Cursor(self.unit, 0, start.epoch, self._shuffle)
         return start, place
 
-    def batch(self, place: Cursor, number: int) -> Routine[Drawn | None]:
+    def batch(self, place: Cursor, number: int, most: int) -> Routine[Drawn | None]:
         raise NotImplementedError
 
     def order(self, size: int, epoch: int) -> Array:
@@ -117,26 +117,36 @@ class RIndexed(Indexed):
         self._steps = data.steps
         self._source = source
         self._reader = reader
+        self._drawn = FromR()
+
+    @property
+    def waiting(self) -> int:
+        return self._drawn.batches
 
     def describe(self) -> str:
         return f"a batch_source() of {self.length}"
 
+    def close(self) -> None:
+        self._drawn.clear()  # R's memory is let go here, on R's thread.
+
     def sample(self, index: int, epoch: int, seed: int) -> Routine[Drawn | None]:
         """A batch that no step is to train on, or None if it cannot be had. Counts are from 0."""
-        request = index + 1, epoch + 1, seed, 1, index + 1
-        raw = yield Draw(self._source, self._reader.name, 1, *request, may_fail=True)
+        drawn, spec = FromR(), (index + 1, epoch + 1, seed, 1, index + 1)
+        yield Draw(drawn, self._source, self._reader.name, 1, 1, *spec)
         try:
-            return None if raw is None else self._reader.from_r(raw)
-        except BatchError:  # The draw for its step will say what is wrong.
+            return None if (raw := drawn.take()) is None else self._reader.from_r(raw)
+        except (BatchError, DrawError):  # The draw for its step will say what is wrong.
             return None
 
-    def batch(self, place: Cursor, number: int) -> Routine[Drawn]:
+    def batch(self, place: Cursor, number: int, most: int) -> Routine[Drawn]:
         index, epoch, last = place.offset, place.epoch, self.length
-        if self._steps and not self.steps_in(self.epoch):
-            last = min(last, self.locate(self.epoch, self._steps - 1).offset + 1)
-        request = index + 1, epoch + 1, self.seed, self.workers, last
-        raw = yield Draw(self._source, self._reader.name, number, *request)
-        if raw is None:
+        if not self._drawn:
+            if self._steps and not self.steps_in(self.epoch):
+                last = min(last, self.locate(self.epoch, self._steps - 1).offset + 1)
+            count = min(most, _parts(last - index, self.workers))
+            spec = index + 1, epoch + 1, self.seed, self.workers, last
+            yield Draw(self._drawn, self._source, self._reader.name, number, count, *spec)
+        if (raw := self._drawn.take()) is None:
             raise BatchError(
                 f"`fn({index + 1}, {epoch + 1})` returned NULL.",
                 "The function of a batch_source() must return a batch for every `i` up to `n`.",
@@ -163,7 +173,7 @@ class KerasDataset(Indexed):
         if hasattr(self._dataset, "on_epoch_begin"):
             yield Call(self._dataset.on_epoch_begin, self._name)
 
-    def batch(self, place: Cursor, number: int) -> Routine[Drawn]:
+    def batch(self, place: Cursor, number: int, most: int) -> Routine[Drawn]:
         index = place.offset
         if place.shuffled and self.length:
             index = int(self.order(self.length, place.epoch)[index])

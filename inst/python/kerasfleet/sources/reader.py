@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from kerasfleet.batches.batch import Batch, most_in_a_bundle
+from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.leaves import is_nested, kind_of
 from kerasfleet.batches.matching import Parts, split_parts
@@ -77,31 +75,6 @@ class Reader:
     def from_r(self, raw: Any) -> Drawn:
         return self._from_parts(self._r_parts(mark_within_r(raw)))
 
-    def bundle_from_r(self, first: Batch, waiting: deque[Any], most: int) -> Batch:
-        """Joins the batch that was just read with those at the front of `waiting` that are like it.
-
-        They are taken out of it. A bad batch is left there, so that reading it names the fault.
-        """
-        return self._bundle(first, waiting, most, self._r_parts)
-
-    def bundle_from_python(self, first: Batch, waiting: deque[Any], most: int) -> Batch:
-        """As `bundle_from_r`, for batches whose arrays are marked; see `batches/origins.py`."""
-        return self._bundle(first, waiting, most, self._python_parts)
-
-    def _bundle(
-        self, first: Batch, waiting: deque[Any], most: int, split: Callable[[Any], Parts]
-    ) -> Batch:
-        others: list[Batch] = []
-        most = min(most, most_in_a_bundle(sum(array.size for array in first.arrays)))
-        with contextlib.suppress(BatchError):
-            while waiting and waiting[0] is not None and 1 + len(others) < most:
-                batch = self._conformer.like_the_last(self._for_the_step(split(waiting[0])))
-                if batch is None:
-                    break
-                waiting.popleft()
-                others.append(batch)
-        return first.joined(others)
-
     def _r_parts(self, raw: Any) -> Parts:
         is_array = not is_nested(raw) and kind_of(raw) != "list"
         # A model that preprocesses may make its targets from `x`, so it too takes `x` alone.
@@ -151,8 +124,6 @@ class Reader:
         return self.from_rows(self._preprocessor.check(parts))
 
     def _conform(self, parts: Parts) -> Batch:
-        return self._conformer.conform(self._for_the_step(parts))
-
-    def _for_the_step(self, parts: Parts) -> Parts:
-        only_x = self._predicting and not self._custom_step
-        return replace(parts, values=parts.values[:1], unused=()) if only_x else parts
+        if self._predicting and not self._custom_step:
+            parts = replace(parts, values=parts.values[:1], unused=())
+        return self._conformer.conform(parts)

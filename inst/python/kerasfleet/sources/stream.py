@@ -27,9 +27,6 @@ class Source:
     is_indexed = False  # whether drawing a batch does not use it up
     is_plain_data = False  # whether drawing a batch runs none of the user's code
     rank, workers = 0, 1  # this worker's place, if the workers take turns at the batches
-    may_fail = (
-        False  # whether an error of R's in the next draw is only to mean that there is no batch
-    )
     resumed: Position | None = None
     seed = 0
     first_epoch = 0
@@ -71,13 +68,12 @@ class Source:
     def begin(self, epoch: int) -> Routine[None]:
         yield from ()
 
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
-        """The batch for a step of an epoch, or None at the end. `number` is for messages."""
-        raise NotImplementedError
+    def draw(self, epoch: int, step: int, number: int, most: int = 1) -> Routine[Drawn | None]:
+        """The batch for a step of an epoch, or None at the end. `number` is for messages.
 
-    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
-        """As `draw`, but the source may join up to `most` batches into a bundle."""
-        return (yield from self.draw(epoch, step, number))
+        The batches of `most` steps are wanted, so the source may read ahead or return a bundle.
+        """
+        raise NotImplementedError
 
     def share_of(self, processed: Batch) -> Batch | None:
         """This worker's rows of what the model's `preprocess_samples` has made."""
@@ -191,7 +187,7 @@ class Stream:
         self.source.close()
 
     def draw(self, epoch: int, step: int, most: int = 1) -> Routine[Batch | None]:
-        """The next batch, or a bundle of up to `most`."""
+        """The next batch, ready for the feed. `most` is as in `Source.draw`."""
         peeked = self._peeked
         self.latest = yield from self.take(epoch, step, most)
         return peeked or (yield from self.finished(self.latest))
@@ -223,9 +219,10 @@ class Stream:
         return BatchError(message, *error.hints)
 
     def _from_source(self, epoch: int, step: int, most: int) -> Routine[Drawn | None]:
+        # A source may share its random stream with the preprocessing, so the two must take turns.
+        most = 1 if self.reader.preprocesses else most
         try:
-            bundle = self.source.draw_bundle(epoch, step, self.drawn + 1, most)
-            drawn = yield from self._guarded(bundle)
+            drawn = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1, most))
             if drawn is None and self.capped and self._in_mid_pass and not step:
                 # The cap ended the last epoch just before the source would have.
                 drawn = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))

@@ -1,24 +1,8 @@
-"""How far the session runs ahead of the trainer, and when a snapshot is due. No I/O, no clock."""
+"""When a snapshot is due. No I/O, no clock."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-
-_PREFETCH_SECONDS = 0.1
-_PREFETCH_BYTES = 1 << 26
-_FEWEST_AHEAD, _MOST_AHEAD = 4, 1024
-_BUNDLE_SECONDS = 0.03  # the longest that a bundle should delay a halt
-
-
-def batches_ahead(step_seconds: float, batch_bytes: int) -> int:
-    """How many batches may wait for the trainer. `step_seconds` is 0 until it is known."""
-    by_time = _PREFETCH_SECONDS / (step_seconds or 1)
-    return int(max(_FEWEST_AHEAD, min(_MOST_AHEAD, by_time, _PREFETCH_BYTES / batch_bytes)))
-
-
-def batches_at_once(step_seconds: float, ahead: int) -> int:
-    """How many a bundle may have, so that several bundles fit among the batches `ahead`."""
-    return int(max(1, min(ahead // _FEWEST_AHEAD, _BUNDLE_SECONDS / (step_seconds or 1))))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,6 @@ class Supervisor:
         self._printed: list[tuple[str, str]] = []  # what steps have printed, until it is shown
         self._recovery = recovery
         self._failures = 0  # the restarts since a trainer last finished a new step
-        self._may_restart = True
         self._unanswered: deque[Entry] = deque()
         self._host: Host | None = None
 
@@ -123,20 +122,16 @@ class Supervisor:
         printed, self._printed = self._printed, []
         return printed
 
-    def forbid_restarts(self) -> None:
-        self._may_restart = False
-
     def keep_to_one_device(self) -> None:
         """Ends the trainer. The next one will have the first device alone."""
         self.close()
         self._remedies.add(Remedy.ONE_DEVICE)
 
     def halt(self) -> bool:
-        """Has the trainer skip the batches that it has not begun, and forbids restarts.
+        """Has the trainer skip the batches that it has not begun.
 
         Returns whether to wait for its snapshot. One that is still starting has no new steps.
         """
-        self.forbid_restarts()
         if self._host is None or not self._watchdog.warm:
             return False
         self._host.channel.send(protocol.Halt())
@@ -167,12 +162,12 @@ class Supervisor:
                 return Failure(summary, self._host.log(True), stalled=True)
         return None
 
-    def give_up_on(self, diagnosis: Diagnosis) -> Incident:
+    def give_up_on(self, diagnosis: Diagnosis, may_restart: bool = True) -> Incident:
         """Ends a failed trainer and picks a remedy for the next, or raises if there is none."""
         self.close()
         again = any(earlier.diagnosis.fault is diagnosis.fault for earlier in self.incidents)
         remedy = remedies.next_remedy(diagnosis.fault, again, self._remedies, self._recovery.start)
-        if not self._may_restart or self._failures >= self._recovery.max_restarts:
+        if not may_restart or self._failures >= self._recovery.max_restarts:
             remedy = None
         self.incidents.append(Incident(self.steps_done + 1, diagnosis, remedy))
         if remedy is None:
@@ -201,28 +196,25 @@ class Supervisor:
             self._host.channel.send(entry.command)
 
     def _answered(self, done: Done, receiving: float) -> None:
-        command = self._unanswered[0].command
+        entry = self._unanswered.popleft()
+        command = entry.command
         if isinstance(command, Read):  # The trainer does nothing else until its answer is out.
             done = replace(done, seconds=done.seconds + receiving)
-        if not self._unanswered[done.count - 1].done:
-            self._printed += done.printed
-        batches = sum(self._unanswered[i].batches for i in range(done.count))
-        self.backlog -= batches
+        self.backlog -= entry.batches
         if not done.skipped:
-            self._account(command, done, batches)
-        for _ in range(done.count):
-            entry = self._unanswered.popleft()
-            if entry.done:
-                continue  # A replay: the session has had this answer.
-            if isinstance(command, RunStep) and not done.skipped:
-                self._failures = 0
-                self.steps_done += entry.counted * entry.batches
-                self.guard_tripped |= done.guard_tripped
-            if isinstance(command, RunStep) and isinstance(done.result, Reading):
-                self.progress = done.result
-                entry.answer(None)
-            else:
-                entry.answer(done.result)
+            self._account(command, done, entry.batches)
+        if entry.done:
+            return  # A replay: the session has had this answer.
+        self._printed += done.printed
+        if isinstance(command, RunStep) and not done.skipped:
+            self._failures = 0
+            self.steps_done += entry.counted * entry.batches
+            self.guard_tripped |= done.guard_tripped
+        if isinstance(command, RunStep) and isinstance(done.result, Reading):
+            self.progress = done.result
+            entry.answer(None)
+        else:
+            entry.answer(done.result)
 
     def _account(self, command: Command, done: Done, batches: int) -> None:
         if isinstance(command, Start):

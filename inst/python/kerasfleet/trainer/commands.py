@@ -9,19 +9,16 @@ import numpy as np
 
 from kerasfleet import protocol
 from kerasfleet.backends.running import LoadedStep, Replicas
-from kerasfleet.feed.chunks import ChunkQueue
 from kerasfleet.protocol import Command, Done, Kind, Reading, RunStep, Step, Variable
 from kerasfleet.trainer.inbox import Inbox
 from kerasfleet.values import Role
 
-_CHUNK_SECONDS = 0.03  # the longest that a chunk of several batches should delay a halt
 _PROGRESS_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class _Loaded:
     step: Step
-    chunks: ChunkQueue
     runner: LoadedStep
 
 
@@ -44,8 +41,8 @@ class Commands:
             case RunStep():
                 return self._run(command)
             case protocol.Load(step):
-                chunks = self._inbox.claim_chunks()
-                self._steps[step.number] = _Loaded(step, chunks, self._replicas.load(step, chunks))
+                runner = self._replicas.load(step, self._inbox.claim_queue())
+                self._steps[step.number] = _Loaded(step, runner)
                 self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
             case protocol.Clear():
                 self._steps, self._roles, self._latest, self._changed = {}, {}, None, set()
@@ -57,36 +54,27 @@ class Commands:
             case protocol.Read(snapshot, resume):
                 result = self._read(snapshot)
                 self._guard_tripped &= not resume
-        return Done(1, time.monotonic() - began, result)
+        return Done(time.monotonic() - began, result)
 
     def _run(self, run: RunStep) -> Done:
-        """Runs the chunk that begins with this batch."""
         loaded = self._steps[run.step]
         if self._inbox.halted or self._guard_tripped:
             loaded.runner.skip()
-            return Done(len(self._finish_chunk(loaded)), 0, skipped=True)
+            return Done(0, skipped=True)
         began = time.monotonic()
         loaded.runner.run(run)
-        runs, now = self._finish_chunk(loaded), time.monotonic()
-        count, batches = len(runs), sum(each.batches for each in runs)
+        now = time.monotonic()
         self._changed |= loaded.step.writes
-        self._steps_held += batches * run.counted
+        self._steps_held += run.batches * run.counted
         if loaded.step.kind is Kind.PREDICT:
-            return Done(count, now - began, loaded.runner.predictions())
+            return Done(now - began, loaded.runner.predictions())
         self._latest = loaded
-        if loaded.runner.joins_batches:
-            loaded.chunks.allow(int(_CHUNK_SECONDS * batches / max(now - began, 1e-6)))
         self._guard_tripped = run.guard is not None and not self._finite(run.guard)
         progress = None
         if now >= self._progress_at:
             self._progress_at = now + _PROGRESS_SECONDS
             progress = self._read(snapshot=False)
-        return Done(count, now - began, progress, guard_tripped=self._guard_tripped)
-
-    def _finish_chunk(self, loaded: _Loaded) -> list[RunStep]:
-        runs = loaded.chunks.finish()
-        self._inbox.discard(len(runs) - 1)
-        return runs
+        return Done(now - began, progress, guard_tripped=self._guard_tripped)
 
     def _finite(self, key: str) -> bool:
         return bool(np.isfinite(self._replicas.read([key])[key]).all())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import queue
 import threading
 import weakref
@@ -10,20 +9,20 @@ from collections import deque
 from collections.abc import Callable
 
 from kerasfleet.channel import Channel
-from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.feed.store import Blocks
 from kerasfleet.protocol import Command, Halt, Load, Reset, RunStep
 
 
 class Inbox:
-    """Each `RunStep` also goes into the `ChunkQueue` of its step, from which it is prefetched."""
+    """Each `RunStep` also goes into the `RunQueue` of its step, from which it is prefetched."""
 
     def __init__(self, channel: Channel, blocks: Blocks, on_close: Callable[[], None]) -> None:
         self._channel = channel
         self._blocks = blocks
         self._on_close = on_close
         self._commands: queue.SimpleQueue[Command | Reset | None] = queue.SimpleQueue()
-        self._unclaimed: deque[ChunkQueue] = deque()  # one for each step that is yet to be loaded
+        self._unclaimed: deque[RunQueue] = deque()  # one for each step that is yet to be loaded
         self._halted = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="kerasfleet-inbox", daemon=True)
         self._thread.start()
@@ -36,12 +35,7 @@ class Inbox:
         """Waits for the next command. None means that the session has gone."""
         return self._commands.get()
 
-    def discard(self, count: int) -> None:
-        """Drops the commands whose batches were run in one chunk with the last."""
-        for _ in range(count):
-            self._commands.get(timeout=60)
-
-    def claim_chunks(self) -> ChunkQueue:
+    def claim_queue(self) -> RunQueue:
         """The queue for the step that is now being loaded."""
         return self._unclaimed.popleft()
 
@@ -50,14 +44,12 @@ class Inbox:
             self._thread.join(1)  # It ends with the session's end of the channel.
 
     def _listen(self) -> None:
-        positions = itertools.count()
-        by_step: dict[int, ChunkQueue] = {}
-        every: weakref.WeakSet[ChunkQueue] = weakref.WeakSet()
+        by_step: dict[int, RunQueue] = {}
+        every: weakref.WeakSet[RunQueue] = weakref.WeakSet()
         while not self._channel.closed:
             messages = deque(self._channel.receive(1))
             while messages:
                 message = messages.popleft()
-                position = next(positions)
                 match message:
                     case Halt():
                         self._halted.set()
@@ -67,14 +59,14 @@ class Inbox:
                         by_step.clear()
                         self._blocks.close()
                     case Load(step):
-                        by_step[step.number] = ChunkQueue(self._blocks)
+                        by_step[step.number] = RunQueue(self._blocks)
                         self._unclaimed.append(by_step[step.number])
                         every.add(by_step[step.number])
                     case RunStep():
-                        by_step[message.step].push(position, message)
+                        by_step[message.step].put(message)
                 self._commands.put(message)
                 del message  # It may hold the whole of a large model.
         self._on_close()
-        for chunks in list(every):
-            chunks.close()
+        for runs in list(every):
+            runs.close()
         self._commands.put(None)

@@ -29,7 +29,7 @@ def serve(
             if isinstance(start := inbox.take(), Start):
                 began = time.monotonic()
                 replicas = stack.enter_context(contextlib.closing(open_replicas(start)))
-                _send(channel, Done(1, time.monotonic() - began))
+                _send(channel, Done(time.monotonic() - began))
                 _answer_commands(channel, inbox, replicas)
         except Exception:
             _send(channel, Failed(traceback.format_exc()))

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.batches.batch import Batch, most_in_a_bundle
+from kerasfleet import bundles
 from kerasfleet.batches.origins import map_leaves, mark_tensor
 from kerasfleet.errors import ArgumentError
 from kerasfleet.requests import Wait
@@ -25,7 +25,6 @@ from kerasfleet.sources.tf_data.generator_dataset import Filler
 
 _POLL = 0.001  # The main thread serves one call of R each time that it wakes.
 _CLOSE_SECONDS = 5
-_BUNDLE_SECONDS = 0.2  # as often as the progress bar moves
 
 
 class _Order(enum.Enum):
@@ -90,19 +89,9 @@ class TfDataset(Source):
             self._start_over()
         yield from ()
 
-    def draw_bundle(self, epoch: int, step: int, number: int, most: int) -> Routine[Drawn | None]:
-        # An R generator's error ends the run at once, and would drop the batches before it.
-        if self._reader.preprocesses or self._filler.has_inlets:
-            return (yield from self.draw(epoch, step, number))
-        yield from self._have_some(most)
-        if not isinstance(first := (yield from self.draw(epoch, step, number)), Batch):
-            return first
-        bundle = self._reader.bundle_from_python(first, self._waiting, most)
-        self._used += bundle.count - 1
-        return bundle
-
-    def draw(self, epoch: int, step: int, number: int) -> Routine[Drawn | None]:
-        raw = yield from self._next()
+    def draw(self, epoch: int, step: int, number: int, most: int = 1) -> Routine[Drawn | None]:
+        # An R generator's error breaks the reading off, and would drop the batches before it.
+        raw = yield from self._next(1 if self._filler.has_inlets else most)
         if raw is None and not step and self._used:  # It ended just with the last epoch.
             self._start_over()
             raw = yield from self._next()
@@ -132,12 +121,8 @@ class TfDataset(Source):
         self._waiting.clear()
         self._used, self._error = 0, None
 
-    def _next(self) -> Routine[Any]:
-        yield from self._have_some(1)
-        return self._waiting.popleft()
-
-    def _have_some(self, most: int) -> Routine[None]:
-        """Unless something is waiting, has the helper thread read up to `most` batches."""
+    def _next(self, most: int = 1) -> Routine[Any]:
+        """Unless a batch is waiting, has the helper thread read up to `most`."""
         if not self._waiting and self._error is None:
             self._filler.claim()
             self._has_read.clear()
@@ -145,6 +130,7 @@ class TfDataset(Source):
             yield from self._serve_r_meanwhile()
         if not self._waiting and self._error is not None:
             raise self._error
+        return self._waiting.popleft()
 
     def _serve_r_meanwhile(self) -> Routine[None]:
         began = yielded_at = time.monotonic()
@@ -172,12 +158,12 @@ class TfDataset(Source):
             self._has_read.set()
 
     def _read(self, iterator: Any, most: int) -> None:
-        deadline = time.monotonic() + _BUNDLE_SECONDS
+        deadline = time.monotonic() + bundles.DRAWING_SECONDS
         for count in range(1, most + 1):
             raw = next(iterator, None)
             self._waiting.append(raw if self._reader.preprocesses else map_leaves(mark_tensor, raw))
             if raw is None or count == most or time.monotonic() > deadline:
                 return
             values = sum(t.shape.num_elements() for t in tf.nest.flatten(raw) if t is not None)
-            if count >= most_in_a_bundle(values):
+            if count >= bundles.capacity(values):
                 return

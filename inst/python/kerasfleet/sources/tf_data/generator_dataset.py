@@ -27,7 +27,7 @@ from kerasfleet.batches.matching import split_parts
 from kerasfleet.batches.origins import mark_within_r
 from kerasfleet.errors import BatchError
 from kerasfleet.patching import Depth, definers, replaced
-from kerasfleet.requests import Draw
+from kerasfleet.requests import Draw, FromR
 from kerasfleet.routines import Routine
 
 _UNFED = (
@@ -189,7 +189,8 @@ class Filler:
     def serve(self, name: str) -> Routine[None]:
         for inlet in self._inlets:
             if inlet.wanted:
-                inlet.fill((yield Draw(inlet.source, name, inlet.drawn + 1)))
+                yield Draw(drawn := FromR(), inlet.source, name, inlet.drawn + 1)
+                inlet.fill(drawn.take())
 
     def close(self) -> None:
         while self._inlets:

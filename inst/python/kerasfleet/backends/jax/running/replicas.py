@@ -12,7 +12,7 @@ from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.devices import claim_devices
 from kerasfleet.backends.jax.running.state import DeviceState
 from kerasfleet.backends.jax.running.step import ShardedStep
-from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import Printed, Start, Step, Variable
 from kerasfleet.values import Copies, Role, merge
 
@@ -36,9 +36,9 @@ class Replicas:
     def times_emptied(self) -> int:
         return self._compiled.times_emptied
 
-    def load(self, step: Step, chunks: ChunkQueue) -> ShardedStep:
+    def load(self, step: Step, runs: RunQueue) -> ShardedStep:
         self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
-        return ShardedStep(step, chunks, self._mesh, self._state, self._compiled)
+        return ShardedStep(step, runs, self._mesh, self._state, self._compiled)
 
     def assign(self, values: Mapping[str, Copies]) -> None:
         for key, copies in values.items():

@@ -16,8 +16,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from kerasfleet.backends.jax.running.state import along
-from kerasfleet.feed.chunks import ChunkQueue
 from kerasfleet.feed.reorder import in_column_order, in_row_order
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import RunStep
 from kerasfleet.values import Array, aligned_empty
 
@@ -45,18 +45,18 @@ class Staging:
     With a `capacity` above 1, each array has a new first axis, with room for so many batches.
     """
 
-    def __init__(self, queue: ChunkQueue, mesh: Mesh, specs: Sequence[Any], capacity: int) -> None:
+    def __init__(self, queue: RunQueue, mesh: Mesh, specs: Sequence[Any], capacity: int) -> None:
         self._queue = queue
         self._mesh = mesh
         self._specs = specs
         self._capacity = capacity
         self._own_devices = len(mesh.local_devices)
 
-    def stage(self, runs: list[RunStep]) -> list[Staged]:
-        """Starts the transfer of a chunk, and does not wait for it."""
-        if self._capacity > 1:
-            return list(self._stacked(runs))
-        return [staged for run in runs for staged in self._one_by_one(run)]
+    def stage_next(self) -> list[Staged]:
+        """Starts the transfer of the queue's next run, and does not wait for it."""
+        if (run := self._queue.get()) is None:
+            return []
+        return list(self._stacked(run) if self._capacity > 1 else self._one_by_one(run))
 
     def whole_batch(self, form: Form, arrays: Sequence[Any]) -> list[Any]:
         """Inside the compiled step: one staged batch, as a single device would get it."""
@@ -72,27 +72,17 @@ class Staging:
         most = max(form.all_rows)
         return most + -most % self._own_devices
 
-    def _batches_of(self, run: RunStep) -> list[Array]:
-        """Each array, with an axis for the batches. A worker's spare row is left out."""
-        pairs = zip(self._queue.arrays(run), self._specs, strict=True)
-        return [
-            array[: run.batches * run.rows].reshape(run.batches, run.rows, *spec.shape[1:])
-            for array, spec in pairs
-        ]
-
-    def _stacked(self, runs: list[RunStep]) -> Iterator[Staged]:
-        form = Form(runs[0].all_rows, (False,) * len(self._specs))
-        shape, rows = (self._capacity, self._padded_rows(form)), runs[0].rows
-        joined = [
-            parts[0] if len(parts) == 1 else np.concatenate(parts)
-            for parts in zip(*map(self._batches_of, runs), strict=True)
-        ]
-        for start in range(0, len(joined[0]), self._capacity):
-            count, buffers = min(self._capacity, len(joined[0]) - start), []
-            for array, spec in zip(joined, self._specs, strict=True):
-                buffers.append(aligned_empty((*shape, *spec.shape[1:]), spec.dtype))
-                buffers[-1][:count, :rows] = array[start : start + count]
-            yield Staged(form, count, [self._put(buffer, 1) for buffer in buffers])
+    def _stacked(self, run: RunStep) -> Iterator[Staged]:
+        form, rows = Form(run.all_rows, (False,) * len(self._specs)), run.rows
+        shape, views = (self._capacity, self._padded_rows(form)), self._queue.arrays(run)
+        for start in range(0, run.batches, self._capacity):
+            count, arrays = min(self._capacity, run.batches - start), []
+            for view, spec in zip(views, self._specs, strict=True):
+                buffer = aligned_empty((*shape, *spec.shape[1:]), spec.dtype)
+                own = view[start * rows :][: count * rows]  # This leaves out a worker's spare row.
+                buffer[:count, :rows] = own.reshape(count, rows, *spec.shape[1:])
+                arrays.append(self._put(buffer, 1))
+            yield Staged(form, count, arrays)
 
     def _one_by_one(self, run: RunStep) -> Iterator[Staged]:
         # The devices reorder faster than the host. But all workers must compile the same step.

@@ -1,4 +1,4 @@
-"""One exported step, compiled for all the devices and run over chunks of batches."""
+"""One exported step, compiled for all the devices and run over bundles of batches."""
 
 from __future__ import annotations
 
@@ -12,30 +12,28 @@ import numpy as np
 from jax import export
 from jax.sharding import Mesh
 
+from kerasfleet import bundles
 from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.staging import Form, Staged, Staging
 from kerasfleet.backends.jax.running.state import DeviceState, along
-from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import Kind, Predictions, RunStep, Step, Variable
 from kerasfleet.values import Array
 
-# A step that is cheaper than a call runs in a compiled loop. That is decided from its shapes
-# alone, and a single batch takes the loop too. So results never depend on how batches queued.
-_LOOP_BATCH_BYTES = 1 << 16
-_LOOP_STATE_BYTES = 1 << 23
-_LOOP_BUFFER_BYTES = 1 << 20
-_LOOP_BATCHES = 256
+# A step on small batches runs in a compiled loop, unless its variables have more values than this.
+# A single batch takes the loop too, so that results never depend on how batches were bundled.
+_SMALL_STATE = 1 << 21
 
 
-def _bytes(specs: Sequence[Any]) -> int:
-    return sum(math.prod(spec.shape) * int(spec.dtype.itemsize) for spec in specs)
+def _size(specs: Sequence[Any]) -> int:
+    return sum(math.prod(spec.shape) for spec in specs)
 
 
 class ShardedStep:
     def __init__(
         self,
         step: Step,
-        queue: ChunkQueue,
+        queue: RunQueue,
         mesh: Mesh,
         state: DeviceState,
         compiled: CompiledSteps,
@@ -51,24 +49,22 @@ class ShardedStep:
         inputs, self._output_specs = self._exported.in_avals, self._exported.out_avals
         self._output_specs = self._output_specs[len(self._written) :]
         batch = inputs[len(variables) :]
-        size = max(1, _bytes([*batch, *self._output_specs]))
-        loops = size <= _LOOP_BATCH_BYTES and _bytes(inputs) <= _LOOP_STATE_BYTES
-        self._capacity = min(_LOOP_BATCHES, _LOOP_BUFFER_BYTES // size) if loops else 1
+        is_small = _size(inputs) <= _SMALL_STATE
+        self._capacity = bundles.capacity(_size([*batch, *self._output_specs])) if is_small else 1
         self._staging = Staging(queue, mesh, batch, self._capacity)
         self._prefetched: list[Staged] = []
-        self._results: list[tuple[int, list[Any]]] = []  # of the last chunk: batches, outputs
-        self.joins_batches = loops and not self._predicts and not mesh.is_multi_process
+        self._results: list[tuple[int, list[Any]]] = []  # of the last run: batches, outputs
 
-    def run(self, first: RunStep) -> None:
-        chunk, self._prefetched = self._prefetched or self._stage_next(), []
-        self._results = [(staged.batches, self._dispatch(staged)) for staged in chunk]
-        if len(self._queue):  # The devices are busy meanwhile.
-            self._prefetched = self._stage_next()
+    def run(self, run: RunStep) -> None:
+        parts, self._prefetched = self._prefetched or self._staging.stage_next(), []
+        self._results = [(staged.batches, self._dispatch(staged)) for staged in parts]
+        if not self._queue.empty():  # The devices are busy meanwhile.
+            self._prefetched = self._staging.stage_next()
         jax.block_until_ready((self._results[-1][1], self._state.get(self._written[:1])))
 
     def skip(self) -> None:
         if not self._prefetched:
-            self._queue.take()
+            self._queue.get()
         self._prefetched = []
 
     def outputs(self) -> tuple[Array, ...]:
@@ -83,9 +79,6 @@ class ShardedStep:
 
         parts = ([rows(output, n) for output in outputs] for n, outputs in self._results)
         return tuple(map(list, zip(*parts, strict=True)))
-
-    def _stage_next(self) -> list[Staged]:
-        return self._staging.stage(self._queue.take())
 
     def _dispatch(self, staged: Staged) -> list[Any]:
         state = self._state.get(self._written), self._state.get(self._constant)

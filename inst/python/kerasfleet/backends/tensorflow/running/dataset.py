@@ -1,4 +1,4 @@
-"""A step's chunks as a prefetched tf.data dataset."""
+"""A step's runs as a prefetched tf.data dataset."""
 
 from __future__ import annotations
 
@@ -8,47 +8,38 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasfleet.feed.chunks import ChunkQueue, split_rows
 from kerasfleet.feed.reorder import in_row_order
+from kerasfleet.feed.runs import RunQueue, split_rows
 from kerasfleet.protocol import Cell, TensorType
 from kerasfleet.values import Array, aligned_empty
 
 
-def chunk_dataset(
-    chunks: ChunkQueue, types: Sequence[TensorType], replicas: int, rank: int = 0
-) -> Any:
-    """An element is a chunk's schedule, and then its arrays, with the batches joined by rows.
+def run_dataset(runs: RunQueue, types: Sequence[TensorType], replicas: int, rank: int = 0) -> Any:
+    """An element is a run's schedule, and then its arrays, with the batches joined by rows.
 
     The schedule has five numbers for each batch and replica: where its rows start and stop, and
     then the `rows`, `total` and `start` of its `Group`. This is worker number `rank`.
     """
 
-    def next_chunk(_index: Array) -> list[Array]:
-        if not (runs := chunks.take()):
+    def next_run(_index: Array) -> list[Array]:
+        if (run := runs.get()) is None:
+            runs.close()  # For the next fetch, which would otherwise wait.
             raise StopIteration  # tf.data takes this as the end of the dataset.
-        schedule, offset = [], 0
-        for run in runs:
-            parts, total = split_rows(run.rows, replicas), sum(run.all_rows)
-            offsets = offset + run.rows * np.arange(run.batches)
-            before = sum(run.all_rows[:rank])
-            first = [(a, b, own, total, before + a if own else 0) for a, b, own in parts]
-            schedule.append(first + np.multiply.outer(offsets, [[1, 1, 0, 0, 0]]))
-            offset += run.rows * run.batches
+        total, before = sum(run.all_rows), sum(run.all_rows[:rank])
+        parts = split_rows(run.rows, replicas)
+        first = [(a, b, own, total, before + a if own else 0) for a, b, own in parts]
+        schedule = first + np.multiply.outer(run.rows * np.arange(run.batches), [[1, 1, 0, 0, 0]])
         # TensorFlow may write into what it is given. So it is given copies.
-        arrays = [
-            _private_copy(cell, views)
-            for cell, *views in zip(runs[0].ticket.cells, *map(chunks.arrays, runs), strict=True)
-        ]
-        return [np.concatenate(schedule, dtype=np.int32), *arrays]
+        return [schedule.astype(np.int32), *map(_private_copy, run.ticket.cells, runs.arrays(run))]
 
     def fetch(index: Any) -> tuple[Any, ...]:
         dtypes = [tf.int32, *(tf.as_dtype(type_.dtype) for type_ in types)]
-        # Chunk `index` is fetched once, and in order. Were this stateful in TensorFlow's eyes,
+        # Run `index` is fetched once, and in order. Were this stateful in TensorFlow's eyes,
         # op determinism would turn the prefetching off.
-        schedule, *arrays = tf.numpy_function(next_chunk, [index], dtypes, stateful=False)
+        schedule, *arrays = tf.numpy_function(next_run, [index], dtypes, stateful=False)
         schedule.set_shape((None, replicas, 5))
         for array, type_ in zip(arrays, types, strict=True):
-            array.set_shape((None, *type_.shape[1:]))  # A chunk has more rows than a batch.
+            array.set_shape((None, *type_.shape[1:]))  # A bundle has more rows than a batch.
         return (schedule, *arrays)
 
     options = tf.data.Options()
@@ -58,13 +49,12 @@ def chunk_dataset(
     return fetched.prefetch(1).with_options(options)
 
 
-def _private_copy(cell: Cell, arrays: Sequence[Array]) -> Array:
-    """The arrays joined by rows, in row order, and outside the feed. `cell` is the first's."""
-    if cell.rows_of is not None:
-        return arrays[0]  # Picking its rows has made the copy.
+def _private_copy(cell: Cell, array: Array) -> Array:
+    """The array of a `cell`, in row order and outside the feed."""
+    if cell.rows_of is not None or array.dtype == object:
+        return array  # Picking its rows, or reading its text, has made the copy.
     if cell.transposed:
-        return in_row_order(arrays[0])
-    if arrays[0].dtype == object:
-        return np.concatenate(arrays)
-    shape = sum(map(len, arrays)), *arrays[0].shape[1:]
-    return np.concatenate(arrays, out=aligned_empty(shape, arrays[0].dtype))
+        return in_row_order(array)
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy

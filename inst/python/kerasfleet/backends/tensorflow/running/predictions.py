@@ -1,4 +1,4 @@
-"""Collects one output of a model inside the loop over a chunk's batches."""
+"""Collects one output of a model inside the loop over a bundle's batches."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from kerasfleet.backends.tensorflow.running.devices import claim_devices
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.step import ReplicatedStep
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
-from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import Printed, Start, Step
 from kerasfleet.values import Copies
 
@@ -32,9 +32,9 @@ class Replicas:
         self._first_key = _FIRST_GROUP_KEY + start.in_session * secrets.randbelow(1 << 30)
         self._plans: dict[str, int] = {}
 
-    def load(self, step: Step, chunks: ChunkQueue) -> ReplicatedStep:
+    def load(self, step: Step, runs: RunQueue) -> ReplicatedStep:
         key = self._first_key + self._plans.setdefault(step.plan, len(self._plans))
-        self._steps.append(ReplicatedStep(step, self._strategy, chunks, key, self._printing))
+        self._steps.append(ReplicatedStep(step, self._strategy, runs, key, self._printing))
         return self._steps[-1]
 
     def assign(self, values: Mapping[str, Copies]) -> None:

@@ -1,4 +1,4 @@
-"""One step of the program, run on every replica over chunks of batches."""
+"""One step of the program, run on every replica over bundles of batches."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasfleet.backends.tensorflow.running.dataset import chunk_dataset
+from kerasfleet.backends.tensorflow.running.dataset import run_dataset
 from kerasfleet.backends.tensorflow.running.library import Adaptation, Library
 from kerasfleet.backends.tensorflow.running.predictions import PackedRows, unpack_rows
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.backends.tensorflow.running.xla import XlaStep
-from kerasfleet.feed.chunks import ChunkQueue
+from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import Kind, Predictions, RunStep, Step, Variable, Xla
 from kerasfleet.values import Array, Copies, Role
 
@@ -25,7 +25,7 @@ _HOST = "CPU:0"
 
 class ReplicatedStep:
     def __init__(
-        self, step: Step, replicas: Strategy, queue: ChunkQueue, group_key: int, printing: Printing
+        self, step: Step, replicas: Strategy, queue: RunQueue, group_key: int, printing: Printing
     ) -> None:
         self._step = step
         self._queue = queue
@@ -42,34 +42,30 @@ class ReplicatedStep:
         variables = (captured for captured in step.captures if isinstance(captured, Variable))
         self._per_row = [v.key for v in variables if v.per_row and v.key in step.writes]
         with tf.device(_HOST):
-            self._chunks = iter(
-                chunk_dataset(queue, step.batch, len(replicas.devices), replicas.rank)
-            )
+            self._runs = iter(run_dataset(queue, step.batch, len(replicas.devices), replicas.rank))
         xla = step.xla.under(deterministic_on_gpu=strict)
         self._predicts = step.kind is Kind.PREDICT
-        # Collectives in a loop are matched by its counter, so all workers need the same chunks.
-        self.joins_batches = not (self._predicts or replicas.in_cluster or xla)
         self._is_graph = not xla
         self._call = self._through_xla(xla) if xla else self._as_graph()
-        self._outputs: list[list[Any]] = []  # of the last chunk, as `_call` returns them
+        self._outputs: list[list[Any]] = []  # of the last run, as `_call` returns them
 
     def close(self) -> None:
         self._queue.close()
         for library in self._libraries:
             library.close()
 
-    def run(self, first: RunStep) -> None:
-        keys = self._per_row if first.rows < len(self._replicas.devices) else []
+    def run(self, run: RunStep) -> None:
+        keys = self._per_row if run.rows < len(self._replicas.devices) else []
         before = self._replicas.read(keys)
         with tf.device(_HOST):
             count, self._outputs = self._call()
         int(count)  # Waits for the devices.
         for key, after in self._replicas.read(keys).items():
             role = self._replicas.variables[key].role
-            self._replicas.write(key, _without_spare_rows(before[key], after, first.rows, role))
+            self._replicas.write(key, _without_spare_rows(before[key], after, run.rows, role))
 
     def skip(self) -> None:
-        next(self._chunks)
+        next(self._runs)
 
     def outputs(self) -> tuple[Array, ...]:
         parts = zip(*self._outputs, strict=True)
@@ -100,7 +96,7 @@ class ReplicatedStep:
         compiled = XlaStep(body, specs, optional=xla is Xla.AUTO)
 
         def call() -> tuple[int, list[list[Any]]]:
-            schedule, *arrays = next(self._chunks)
+            schedule, *arrays = next(self._runs)
             count = len(schedule)
             parts = [tf.split(array, count) if count > 1 else [array] for array in arrays]
             with tf.device(self._replicas.devices[0]):
@@ -117,7 +113,7 @@ class ReplicatedStep:
 
     def _predict_batches(self) -> tuple[Any, list[list[Any]]]:
         """Returns each output's rows, as `PackedRows` has them."""
-        schedule, *arrays = next(self._chunks)
+        schedule, *arrays = next(self._runs)
         count, replicas = tf.shape(schedule)[0], len(self._replicas.devices)
 
         def body(i: Any, collected: list[PackedRows]) -> tuple[Any, list[PackedRows]]:
@@ -136,9 +132,9 @@ class ReplicatedStep:
 
     def _run_batches(self) -> tuple[Any, list[list[Any]]]:
         """Returns each replica's outputs for the last batch."""
-        # A chunk of one batch takes this loop too: another graph might round
-        # differently, and then results would depend on how batches happened to queue.
-        schedule, *arrays = next(self._chunks)
+        # A single batch takes this loop too: another graph might round
+        # differently, and then results would depend on how batches were bundled.
+        schedule, *arrays = next(self._runs)
         outputs = [
             [tf.zeros(()) for _ in self._libraries[0].output_types] for _ in self._replicas.devices
         ]

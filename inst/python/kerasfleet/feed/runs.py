@@ -1,0 +1,34 @@
+"""The trainer's end of the feed: the runs that wait for one step, and their arrays."""
+
+from __future__ import annotations
+
+import queue
+
+from kerasfleet.feed.store import Blocks
+from kerasfleet.protocol import RunStep
+from kerasfleet.values import Array
+
+
+def split_rows(rows: int, replicas: int) -> list[tuple[int, int, int]]:
+    """Each replica's (start, stop, rows). One that has none gets the first as a spare row."""
+    base, extra = divmod(rows, replicas)
+    parts, start = [], 0
+    for replica in range(replicas):
+        own = base + (replica < extra)
+        parts.append((start, start + own, own) if own else (0, 1, 0))
+        start += own
+    return parts
+
+
+class RunQueue(queue.SimpleQueue[RunStep | None]):
+    """The backend prefetches a step's batches from here. None means that no more will come."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+
+    def arrays(self, run: RunStep) -> list[Array]:
+        """Views into the feed, which must not be written to: a restart may need them again."""
+        return [self._blocks.view(run.ticket.block, cell) for cell in run.ticket.cells]
+
+    def close(self) -> None:
+        self.put(None)

@@ -32,7 +32,7 @@ fingerprint <- function(value, whole = TRUE, format_2 = FALSE) {
     } else if (!whole) {
       if (is.list(x)) of_each(x, depth) else sample_of(x)
     } else if (is.environment(x)) {
-      if (is_users_environment(x)) once(x, of(variables_of(x), depth)) else environmentName(x)
+      c(environmentName(x), if (is_users_environment(x)) once(x, of(variables_of(x), depth)))
     } else if (is.language(x)) {
       of_code(x, environment(x) %||% emptyenv(), depth)
     } else if (is.list(x) || isS4(x)) {
@@ -61,7 +61,9 @@ sample_of <- function(x) {
 is_users_environment <- function(env) !exists_in_loader(env) && !isNamespace(env)
 
 variables_of <- function(env) {
-  lapply(rlang::set_names(sort(names(env), method = "radix")), \(name) read_binding(name, env)$value)
+  lapply(rlang::set_names(sort(names(env), method = "radix")), \(name) {
+    read_binding(name, env)$value
+  })
 }
 
 checksum <- function(bytes) cli::hash_raw_md5(bytes)

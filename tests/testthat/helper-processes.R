@@ -134,3 +134,8 @@ leave_garbage <- function(seconds = 0.3) {
   collector$enable()
   Sys.sleep(seconds)
 }
+
+# Has trainers keep their compiled steps where they do for users; see setup.R.
+local_default_cache <- function(frame = parent.frame()) {
+  withr::local_envvar(JAX_COMPILATION_CACHE_DIR = NA, .local_envir = frame)
+}

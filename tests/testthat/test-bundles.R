@@ -30,6 +30,42 @@ test_that("bundles of a generator train what single batches do, to the bit", {
   expect_same_weights(model, train_on_each(small_model(optimizer = "sgd"), rep(batches, 2)))
 })
 
+test_that("bundles of a batch_source() train what single batches do, up to one that fails", {
+  batches <- many_batches(300)
+  train <- function(workers, broken = 0, ...) {
+    model <- fragile_model()
+    source <- batch_source(n = 300, workers = workers, function(i, epoch) {
+      if (i == broken) {
+        stop("broken")
+      }
+      list(batches[[i]][[1]] + stats::runif(1), batches[[i]][[2]])
+    })
+    outcome_of(model, source, epochs = 2, seed = 1, verbose = 0, control = on_thread(...))
+  }
+  use_keras()
+  singles <- train(0, prefetch = 1)
+  broken <- train(0, 233, prefetch = 1)
+  for (workers in c(0, 2)) {
+    local({
+      local_bundles()
+      expect_identical(train(workers)$state, singles$state)
+      outcome <- train(workers, 233)
+      expect_match(outcome$said, "failed at batch 233")
+      expect_equal(outcome$report$steps, 232)
+      expect_identical(outcome$state, broken$state)
+    })
+  }
+})
+
+test_that("a batch with large ids is not bundled with one that may become floats", {
+  local_bundles()
+  id <- keras_input(1, dtype = "int32")
+  model <- Model("Own", call = \(x) super$call(x))(id, op_mod(id, 1000L))
+  batches <- c(list(matrix(1)), rep(list(matrix(2L)), 40), rep(list(matrix(1000000003L)), 40))
+  predicted <- predict_distributed(model, replaying(batches), control = on_thread())
+  expect_equal(c(predicted), rep(1:3, c(1, 40, 40)))
+})
+
 test_that("bundles of arrays give fit()'s weights and predict()'s rows", {
   local_bundles()
   x <- numbers(2003, 4)

@@ -73,5 +73,14 @@ test_that("the search finds all that a function needs in another process", {
   expect_setequal(found(\() total <<- 0), "total")
   expect_setequal(found(\() ..2), "...")
   expect_setequal(found(\(...) a %then% stats::sd(b$c, ..1)), c("%then%", "a", "b"))
-  expect_setequal(found(\() while (more()) repeat if (done) break), c("more", "done"))
+  expect_setequal(
+    found(\() {
+      while (more()) {
+        repeat {
+          if (done) break
+        }
+      }
+    }),
+    c("more", "done")
+  )
 })

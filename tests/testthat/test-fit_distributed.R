@@ -1,4 +1,5 @@
 test_that("a fit in a child process matches one device, and leaves nothing behind", {
+  local_default_cache()
   use_keras()
   model <- small_model(metrics = "mae")
   fit_here(small_model(), cycling(), steps_per_epoch = 1)

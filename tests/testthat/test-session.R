@@ -94,6 +94,7 @@ test_on_jax("a fork is refused at once if JAX has started before it, and only th
 })
 
 test_that("a fit outlives the loss of its temporary folders, and takes any environment", {
+  local_default_cache()
   script <- start_script({
     Sys.setlocale("LC_CTYPE", "C.UTF-8")
     dir.create(scratch <- file.path(getwd(), "scratch"))
@@ -118,6 +119,7 @@ test_that("a fit outlives the loss of its temporary folders, and takes any envir
 })
 
 test_that("too few file descriptors are named as the cause, wherever they run out", {
+  local_default_cache()
   skip_on_os("mac")
   script <- start_script({
     model <- small_model()

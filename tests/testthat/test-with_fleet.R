@@ -91,6 +91,7 @@ test_that("loaders are kept, and forget the last call's variables", {
 })
 
 test_guarantee("nothing is left after an error, a Ctrl-C or a kill", {
+  local_default_cache()
   script <- start_script({
     start <- function() {
       fit_distributed(small_model(), noisy_source(workers = 1), devices = 1, verbose = 0)

@@ -1,4 +1,4 @@
-"""A dataset's small batches travel in bundles, and are still trained one by one."""
+"""The small batches of a dataset or an iterator travel in bundles, and are still trained one by one."""
 
 import numpy as np
 import pytest
@@ -58,3 +58,20 @@ def test_a_fault_within_a_bundle_names_its_batch_and_keeps_those_before_it(bundl
         assert text in outcome["error"]["message"]
         assert bundles == [16, 9]
         assert_same_weights(model, reference)
+
+
+def test_an_iterator_may_fill_the_same_arrays_again_and_then_fail(bundles):
+    batches = regression([4] * 25)
+
+    def refilling():
+        x, y = map(np.copy, batches[0])
+        for x[:], y[:] in batches:
+            yield x, y
+        raise OSError("No more files.")
+
+    model, reference = twins(dense)
+    outcome = drive("fit", model, refilling(), devices=2)
+    one_device(reference, batches)
+    assert "failed at batch 26" in outcome["error"]["message"]
+    assert bundles == [16, 9]
+    assert_same_weights(model, reference)

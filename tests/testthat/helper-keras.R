@@ -4,7 +4,7 @@
 use_keras <- function() {
   testthat::skip_on_cran()
   if (!isNamespaceLoaded("keras3") || !reticulate::py_available()) {
-    Sys.setenv(TF_CPP_MIN_LOG_LEVEL = "2")
+    Sys.setenv(TF_CPP_MIN_LOG_LEVEL = if (on_jax()) "3" else "2") # XLA's cache logs false alarms.
     reticulate::py_require(c("tensorflow", if (on_jax()) "jax"))
     if (on_jax()) {
       reticulate::import("jax")$config$update("jax_num_cpu_devices", 3L)

@@ -38,7 +38,7 @@ class GeneratorError(FleetError):
 
 
 class DrawError(GeneratorError):
-    """R could not make a batch. R keeps its own condition under `key`, and raises that one."""
+    """R could not make a batch. R raises the condition that it has kept under `key`."""
 
     def __init__(self, key: int, message: str) -> None:
         super().__init__(message)

@@ -5,22 +5,14 @@ from __future__ import annotations
 from collections import deque
 
 from kerasfleet.errors import printable
-from kerasfleet.requests import Inform, Request, ShowEpoch, ShowPass, ShowProgress, Warn
+from kerasfleet.requests import Notice, Request, ShowEpoch, ShowPass, ShowProgress
 
 
 class Notices:
     def __init__(self) -> None:
         self._waiting: deque[Request] = deque()
-        self._shows_progress = True
         self._said: set[str] = set()
-
-    @property
-    def shows_progress(self) -> bool:
-        return self._shows_progress
-
-    def hide_progress(self) -> None:
-        """In a cluster, only the first worker shows progress."""
-        self._shows_progress = False
+        self.shows_progress = True  # In a cluster, only the first worker shows progress.
 
     def take(self) -> Request | None:
         """The oldest that R has not had yet."""
@@ -30,11 +22,11 @@ class Notices:
         self._waiting.append(request)
 
     def show(self, progress: ShowProgress | ShowEpoch | ShowPass) -> None:
-        if self._shows_progress:
+        if self.shows_progress:
             self.post(progress)
 
     def inform(self, kind: str, text: str) -> None:
-        self.post(Inform(kind, printable(text)))
+        self.post(Notice("message", kind, printable(text)))
 
     def inform_once(self, kind: str, text: str, topic: str) -> None:
         """Once in this run for each `topic`."""
@@ -46,4 +38,4 @@ class Notices:
         """Once in this run for each `text`."""
         if text not in self._said:
             self._said.add(text)
-            self.post(Warn(kind, printable(text)))
+            self.post(Notice("warning", kind, printable(text)))

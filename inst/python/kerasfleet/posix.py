@@ -231,9 +231,7 @@ def _lock(file: IO[bytes], path: Path) -> None:
         fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except PermissionError:
         raise BlockingIOError from None
-    if not _is_at(
-        file, path
-    ):  # Its last holder has just removed it, and another may have a new one.
+    if not _is_at(file, path):  # The lock's last holder has just removed this file.
         raise BlockingIOError
 
 

@@ -98,21 +98,15 @@ class Print(Request):
 
 
 @dataclass(frozen=True)
-class Inform(Request):
-    """An R message, whose class ends in `kind`."""
+class Notice(Request):
+    """An R condition, whose class ends in `kind`. Its `level` is "message" or "warning"."""
 
-    what = "message"
+    level: str
     kind: str
     text: str
 
-
-@dataclass(frozen=True)
-class Warn(Request):
-    """An R warning, whose class ends in `kind`."""
-
-    what = "warning"
-    kind: str
-    text: str
+    def for_r(self) -> dict[str, Any]:
+        return {"what": self.level, "kind": self.kind, "text": self.text}
 
 
 @dataclass(frozen=True)

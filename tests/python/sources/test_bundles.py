@@ -1,4 +1,4 @@
-"""The small batches of a dataset or an iterator travel in bundles, and are still trained one by one."""
+"""Small batches from Python travel in bundles, and are still trained one by one."""
 
 import numpy as np
 import pytest

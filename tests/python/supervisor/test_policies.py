@@ -17,7 +17,7 @@ from kerasfleet.protocol import (
 )
 from kerasfleet.supervisor.devices import choose_devices
 from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
-from kerasfleet.supervisor.pacing import Backlog, snapshot_due
+from kerasfleet.supervisor.pacing import snapshot_due
 from kerasfleet.supervisor.remedies import Remedy, next_remedy
 from kerasfleet.supervisor.watchdog import Watchdog
 from kerasfleet.values import Role
@@ -63,9 +63,9 @@ def test_a_suspension_hardly_counts_as_silence():
 
 
 def test_snapshots_are_rare_unless_the_feed_is_full():
-    assert snapshot_due(Backlog(1 << 25, 10, seconds=5, snapshot_seconds=0.1))
-    assert not snapshot_due(Backlog(1 << 25, 10, seconds=1, snapshot_seconds=0.1))
-    assert snapshot_due(Backlog(1 << 33, 10, seconds=1, snapshot_seconds=0.1))
+    assert snapshot_due(1 << 25, 10, seconds=5, cost=0.1)
+    assert not snapshot_due(1 << 25, 10, seconds=1, cost=0.1)
+    assert snapshot_due(1 << 33, 10, seconds=1, cost=0.1)
 
 
 def test_a_warning_about_memory_does_not_hide_a_stall():

@@ -90,11 +90,11 @@ class Batch:
         return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays), count=count)
 
     def made(self) -> Batch:
-        """This with plain arrays in place of any `PickedRows`, for code that reads its values."""
+        """This batch with plain arrays for any `PickedRows`, for code that reads its values."""
         return replace(self, arrays=tuple(map(np.asarray, self.arrays)))
 
     def adapted(self) -> Batch:
-        """This with its `adaptation` carried out."""
+        """This batch with its `adaptation` carried out."""
         if (plan := self.adaptation) is None:
             return self
         arrays, types = list(self.arrays), list(self.types)
@@ -215,7 +215,7 @@ class Signature:
         )
 
     def widened(self, batch: Batch) -> Signature:
-        """This, with each axis on which a batch that resembles it differs left open."""
+        """This signature, with each axis on which a batch that resembles it differs left open."""
         types = []
         for type_, array in zip(self.types, batch.arrays, strict=True):
             sizes = zip(type_.shape, array.shape, strict=True)

@@ -57,7 +57,7 @@ class ArrayReader:
     def _by_names(
         self, array: Array | SparseRows, names: list[str], label: str
     ) -> Array | SparseRows:
-        if len(array.shape) == 1:  # Its names are those of rows, unless it is a row itself.
+        if len(array.shape) == 1:  # A vector's names name rows, unless it is a row itself.
             known = self._naming.known_columns(label) or []
             self.read_a_named_row |= len(known) > 1
             if len(known) < 2 or set(known).isdisjoint(names):

@@ -144,7 +144,7 @@ class Matcher:
             return self.free(value, part, label)
         if not given and part > 0 and 1 < len(names) >= len(items):
             items = self._paired(items, ports)
-            if part == 1:  # It stays a list, so that Keras pairs it with losses and metrics.
+            if part == 1:  # `y` stays a list, so that Keras pairs it with losses and metrics.
                 return list(self._with_names(items, part, ports).values())
         return self._in_order(self._known(items, part, ports), part, ports)
 

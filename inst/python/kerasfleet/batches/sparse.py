@@ -26,7 +26,7 @@ class SparseRows:
     @classmethod
     def from_scipy(cls, matrix: Any) -> SparseRows:
         rows = matrix.tocsr()
-        if not rows.has_canonical_format:  # It may hold a cell twice, meaning the sum.
+        if not rows.has_canonical_format:  # The matrix may hold a cell twice, meaning the sum.
             rows = rows.tocoo().tocsr()
         return cls(rows.indptr, rows.indices, rows.data, rows.shape[1], tuple(rows.shape))
 

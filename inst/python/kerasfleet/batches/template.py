@@ -19,7 +19,7 @@ from kerasfleet.values import Array
 
 @dataclass(frozen=True)
 class Template:
-    """It holds no array, since those may be R's memory."""
+    """A template holds no array, since an array may be R's memory."""
 
     outline: object  # the names, nesting, shapes and types of the parts
     places: tuple[int, ...]  # of each of the batch's arrays, among those in the parts

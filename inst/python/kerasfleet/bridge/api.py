@@ -1,4 +1,5 @@
 """All that R calls."""
+# ruff: noqa: F401
 
 from kerasfleet.bridge.loading import load_checkpoint
 from kerasfleet.bridge.questions import limits, properties, tensorboard
@@ -9,20 +10,3 @@ from kerasfleet.program.describing import r_functions_in_loss, r_losses_by_name,
 from kerasfleet.sources.choose import kind_of_object, make_generator_dataset
 from kerasfleet.sources.pending import call_r_from_a_thread
 from kerasfleet.supervisor.fleet import Fleet
-
-__all__ = [
-    "Fleet",
-    "Run",
-    "call_r_from_a_thread",
-    "is_fork_without_jax_threads",
-    "kind_of_object",
-    "limits",
-    "load_checkpoint",
-    "make_generator_dataset",
-    "place_in_cluster",
-    "properties",
-    "r_functions_in_loss",
-    "r_losses_by_name",
-    "r_methods_of",
-    "tensorboard",
-]

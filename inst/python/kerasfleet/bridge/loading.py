@@ -33,7 +33,7 @@ def load_checkpoint(model: Any, folder: str | bytearray) -> dict[str, Any]:
 
 
 def _newest(folder: Path, warnings: list[str]) -> Record:
-    """It takes no lock. So a fit may remove a file meanwhile, once it has written a newer one."""
+    """No lock is taken, so a running fit may replace the files while they are read."""
     deadline = time.monotonic() + _PATIENCE
     while True:
         warnings.clear()
@@ -83,7 +83,7 @@ def _set_weights(model: Any, record: Record, folder: Path) -> None:
         variables.write(storage, value.astype(variables.read(storage).dtype, copy=False))
     for layer in dialect.layers(model):
         if isinstance(layer, dialect.keras.layers.Normalization):
-            layer.finalize_state()  # It computes with copies of its weights.
+            layer.finalize_state()  # The layer computes with copies of its weights.
     keep_fitted_names(model, Names(**record.names))
 
 

@@ -126,7 +126,7 @@ class Run:
         self._delivered = False
         try:
             if self._request is None and thrown is not None:
-                self._request = next(routine)  # It cannot catch before it has begun.
+                self._request = next(routine)  # A routine cannot catch before it has begun.
             self._request = routine.throw(thrown) if thrown else routine.send(answer)
         except StopIteration:
             self._routine = self._request = None
@@ -188,8 +188,7 @@ class Run:
         key = job_key(settings.env, settings.config_folder, cluster.job)
         self._team = Team(cluster, Link(cluster, key, control.worker_timeout), key)
         stack.callback(self._team.close)
-        if cluster.rank:
-            self._notices.hide_progress()
+        self._notices.shows_progress = cluster.rank == 0
         yield from self._team.assemble(control.startup_timeout, self._notices.inform)
 
     def _open(

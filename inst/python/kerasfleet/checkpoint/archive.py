@@ -73,17 +73,10 @@ def write(
                         write_member(archive, name, array)
             return {key: [array.dtype.name for array in arrays] for key, arrays in groups.items()}
 
-        position = record.position
         manifest = {
             "format": FORMAT,
             "version": VERSION,
-            "position": {
-                "epoch": position.epoch,
-                "step": position.step,
-                "stage": position.stage.value,
-                "batches": position.batches,
-                "cursor": position.cursor and asdict(position.cursor),
-            },
+            "position": {**asdict(record.position), "stage": record.position.stage.value},
             "epochs": record.epochs,
             "stopped": record.stopped,
             "seed": record.seed,

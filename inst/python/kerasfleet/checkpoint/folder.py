@@ -29,7 +29,7 @@ class Folder:
         self._warn = warn
         self._previous: list[str] = []  # the names of the last checkpoint's files
         self._frozen: frozen.Frozen | None = None
-        self._has_room_for_two = True  # copies of the frozen variables
+        self._has_room_for_two = True  # whether two copies of the frozen variables fit
         self._lock = contextlib.ExitStack()
         self._is_locked: Callable[[], bool] = lambda: False
         self._logs = archive.LogEncoder()

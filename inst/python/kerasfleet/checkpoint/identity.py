@@ -79,7 +79,7 @@ class Identity:
     validation: Fingerprint | None
     shuffle: bool | None = None
     call: Call | None = None
-    earlier_calls: list[Call] = field(default_factory=list)  # that one script made on its model
+    earlier_calls: list[Call] = field(default_factory=list)  # the script's calls before this
     settings: Settings = field(default_factory=dict)
     first_weights: FirstWeights | None = None
     samples: dict[str, Samples] = field(default_factory=dict)  # by the name of the data

@@ -24,8 +24,8 @@ class Cursor:
     """A place in one pass over the data, which holds for any size of batch and any workers."""
 
     unit: str  # "rows" of arrays, or "batches"
-    offset: int  # how many of them have been taken
-    epoch: int  # in which the pass began, and whose order it has
+    offset: int  # how many units have been taken
+    epoch: int  # the epoch in which the pass began, which decides the pass's order
     shuffled: bool
 
 

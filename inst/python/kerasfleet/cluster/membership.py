@@ -29,7 +29,7 @@ class Cluster:
     address: tuple[str, int]
     job: str  # the same on all workers, and on no other job's
     hosts: frozenset[str]
-    # Among the workers that divide this node's GPUs: this one's place, and their number.
+    # Among the workers that divide this node's GPUs: this worker's place, and their number.
     neighbours: tuple[int, int] = (0, 1)
     crowd: int = 1  # the most workers that divide the GPUs of any one node
     bound_to_same_card: bool = False
@@ -45,7 +45,7 @@ class Cluster:
         return replace(self, host=LOOPBACK, address=address, hosts=frozenset([LOOPBACK]))
 
     def shares_a_card(self, gpus: int) -> bool:
-        """Whether any two workers do, if each node has as many `gpus` as this one."""
+        """Whether any two workers share a card, if each node has as many `gpus` as this node."""
         return self.bound_to_same_card or self.crowd > gpus
 
     def share_of(self, gpus: Sequence[str]) -> Sequence[str]:

@@ -59,7 +59,7 @@ class Team:
         self.link = link
         self.key = key  # the secret of the job
         self.generation = 0  # how often the trainers have been replaced
-        self.alarm: Alarm | None = None  # the first
+        self.alarm: Alarm | None = None  # the first alarm that any worker has raised
         self.is_complete = link is None  # whether all workers have arrived, and none has gone
         self._cluster = cluster
         self._refused = False  # whether the first worker has turned this one away

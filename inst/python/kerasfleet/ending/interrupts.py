@@ -16,7 +16,7 @@ from kerasfleet.ending.states import USER_CODE_SECONDS
 class Interrupts:
     def __init__(self) -> None:
         self.owed = False  # whether R has yet to report an interrupt that is not to be counted
-        self._heard_at = math.inf  # of the user's interrupt, until it has been counted
+        self._heard_at = math.inf  # when the user's interrupt came, until it has been counted
         self._sent_at = -math.inf
         self._is_unwinding = False  # whether an interrupt is taking R out of the user's code
 

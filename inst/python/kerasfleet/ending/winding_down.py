@@ -132,7 +132,7 @@ class WindingDown:
         return Alarm(rank, state.status.value, f"failed: {state.reason}", kind)
 
     def _adopt_alarm(self) -> None:
-        """Takes over the first ending worker's reason, unless this one has its own."""
+        """Takes over the first ending worker's reason, unless this worker has its own."""
         if (alarm := self._team.alarm) is None:
             return
         text = f"Worker {alarm.rank + 1} of {self._team.size} {alarm.text}"

@@ -72,8 +72,8 @@ class Engine:
             effort=supervisor.effort,
             update_seconds=self._update_seconds,
             has_trainer=supervisor.alive,
-            has_run_a_step=supervisor.warm,
-            has_steps_in_flight=supervisor.log.has_counted_runs,
+            has_run_a_step=supervisor.watchdog.warm,
+            has_steps_in_flight=supervisor.log.counted_runs > 0,
             steps_held=supervisor.log.steps,
             steps_done=supervisor.steps_done,
             backlog=supervisor.backlog,
@@ -140,7 +140,7 @@ class Engine:
 
     def snapshot_by(self, moment: float) -> None:
         """Has a snapshot taken after the first step that is submitted from that time on."""
-        self._snapshots.take_by(moment)
+        self._snapshots.deadline = moment
 
     def request_snapshot(self) -> None:
         """Asks for a snapshot of all that was submitted. Polls then bring it in."""
@@ -229,7 +229,7 @@ class Engine:
     def restore(self, values: Mapping[str, Copies], latest: Reading) -> None:
         """Puts a checkpoint's variables into the model and the trainer."""
         self._write_and_assign(values)
-        self._snapshots.start_from(latest)
+        self._snapshots.latest = latest
 
     def update_model(self) -> None:
         """Writes the snapshot into the session's model."""

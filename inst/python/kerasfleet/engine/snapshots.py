@@ -11,12 +11,12 @@ import numpy as np
 from kerasfleet.cluster.team import Team
 from kerasfleet.feed.store import Feed
 from kerasfleet.protocol import Read, Reading
-from kerasfleet.supervisor.pacing import Backlog, guess_snapshot_seconds, snapshot_due
+from kerasfleet.supervisor.pacing import guess_snapshot_seconds, snapshot_due
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Role
 
-_LARGE_BYTES = 1 << 28  # too many to hold beside the model until the pass ends
+_LARGE_BYTES = 1 << 28  # A larger snapshot is not held beside the model until the pass ends.
 
 
 class Snapshots:
@@ -25,10 +25,10 @@ class Snapshots:
     ) -> None:
         self.pending: list[Entry] = []
         self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
-        self.holds_large_copy = False  # whether it is large, and the model has yet to get it
+        self.holds_large_copy = False  # whether a large snapshot is not in the model yet
         self.count = 0  # how many snapshots have been committed
         self._expected_bytes = 0
-        self._deadline = float("inf")
+        self.deadline = float("inf")  # from when on a step is to be followed by a snapshot
         self._supervisor = supervisor
         self._feed = feed
         self._team = team
@@ -40,26 +40,19 @@ class Snapshots:
         """Notes the size of the variables that a step changes."""
         self._expected_bytes = max(self._expected_bytes, variable_bytes)
 
-    def take_by(self, moment: float) -> None:
-        self._deadline = moment
-
-    def start_from(self, latest: Reading) -> None:
-        """For a resumed fit, whose last step an earlier run took."""
-        self.latest = latest
-
     def due(self) -> bool:
         if self.pending:
             return False
         now, entries = time.monotonic(), len(self._supervisor.log.entries)
         cost = self._supervisor.snapshot_seconds or guess_snapshot_seconds(self._expected_bytes)
-        backlog = Backlog(self._feed.held_bytes, entries, now - self._committed_at, cost)
-        return now >= self._deadline or (backlog.bytes > 0 and snapshot_due(backlog))
+        seconds = now - self._committed_at
+        return now >= self.deadline or snapshot_due(self._feed.held_bytes, entries, seconds, cost)
 
     def request(self, resume: bool = False) -> None:
         self.pending.append(self._supervisor.submit(Read(resume=resume)))
 
     def collect(self) -> None:
-        """Offers the other workers this one's part of the next snapshot, once it is in."""
+        """Offers the other workers this worker's part of the next snapshot, once it is in."""
         while self.pending and self.pending[0].done and not self._offered:
             reading = self.pending[0].result
             assert isinstance(reading, Reading)
@@ -71,7 +64,7 @@ class Snapshots:
         """Asks a new trainer again, since its results may differ from the old one's."""
         self._offered = False
         for read in self.pending:
-            read.forget_answer()
+            read.done, read.result = False, None
 
     def abandon(self) -> None:
         """Drops the requests at a cluster's ending, when some workers may not have made them."""

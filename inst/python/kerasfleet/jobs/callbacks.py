@@ -51,7 +51,7 @@ class Callbacks:
             for c in callbacks
             if not is_of_keras(type(c)) or isinstance(c, builtin.LambdaCallback)
         ]
-        self.seconds = 0.0
+        self.seconds = 0.0  # time spent in the callbacks, or on sending what they have changed
         self.watches_for_nan = any(isinstance(c, builtin.TerminateOnNaN) for c in callbacks)
         self.lock_step = {kind.value for kind in Kind if self._has_batch_hooks(kind)}
         self.hooks = {hook for hook in dir(builtin.Callback) if self._overridden(hook)}
@@ -87,10 +87,6 @@ class Callbacks:
             self.seconds += time.monotonic() - began
         if hook == "on_train_end":
             self._in_training = [other for other in self._in_training if other is not callback]
-
-    def count_seconds(self, seconds: float) -> None:
-        """Adds time that was spent because of the callbacks, though not in them."""
-        self.seconds += seconds
 
     def may_prepare_source(self, hook: str) -> bool:
         """Whether code of the user's runs in `hook`."""
@@ -129,7 +125,7 @@ class Callbacks:
                 try:
                     writer.on_train_end(callback)
                 except (AttributeError, IndexError):
-                    continue  # It had not opened them.
+                    continue  # The callback had not opened its files.
 
     def _needs(self, callback: Any, hook: str) -> bool:
         builtin = self.builtin

@@ -54,8 +54,8 @@ class Passes:
     """`run` makes a pass. A job that acts on snapshots calls `begin`, `advance` and `end`."""
 
     def __init__(self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds) -> None:
-        self.tracing_seconds = 0.0  # after the first step, and so while the trainer waits
-        self.trail: Trail | None = None  # if a checkpoint may need one
+        self.tracing_seconds = 0.0  # time spent on tracing while the trainer had to wait
+        self.trail: Trail | None = None  # set only if a checkpoint may need a trail
         self._program, self._engine = context.program, context.engine
         self._notices = context.notices
         self._callbacks = callbacks
@@ -70,7 +70,7 @@ class Passes:
         if hook in self._callbacks.hooks:
             began = time.monotonic()
             yield from self._engine.push_changes(self._rebuilds.take())
-            self._callbacks.count_seconds(time.monotonic() - began)
+            self._callbacks.seconds += time.monotonic() - began
 
     def run(self, this: Pass) -> Routine[None]:
         yield from self.begin(this)

@@ -95,7 +95,7 @@ class Attempts:
         for signature in reversed(earlier):
             if signature.resembles(batch):
                 wider = signature.widened(batch).with_rows(shown.rows)
-                if wider == shown:  # That has just been traced.
+                if wider == shown:  # This signature has just been traced.
                     return None
                 attempt = self.of_signature(kind, wider)
                 return None if isinstance(attempt, Exception) else attempt

@@ -25,7 +25,7 @@ class SessionDevices:
     scope: tuple[str, ...]  # the devices that the model was built for, if it says
     start: Start  # with the session's settings, and no devices yet
     present: Callable[[], Sequence[str]]  # all that a trainer on a thread could use
-    # Lets such a trainer be deterministic while it is entered. None if that cannot be had.
+    # Inside this context, a trainer on a thread is deterministic. None if it cannot be.
     determinism: Callable[[], AbstractContextManager[object]] | None
 
 
@@ -59,7 +59,7 @@ class Traced:
     pack_predictions: Callable[[list[Array]], Any]  # into what `predict_step` returned
     loss_tracker: Any  # the metric whose result is the log "loss", or None
     seed_generators: Sequence[Any]  # the generators that the step draws from
-    classes: frozenset[int]  # the number of them, for each output whose targets are labels
+    classes: frozenset[int]  # the number of classes of each output whose targets are labels
 
     @property
     def keys(self) -> list[str]:
@@ -93,7 +93,7 @@ class Backend(Protocol):
 
     title: str
     exact_shapes: bool  # whether a step takes only one shape, with the rows of all workers
-    narrows: bool  # whether it cuts 64-bit numbers to 32 bits
+    narrows: bool  # whether the backend cuts 64-bit numbers to 32 bits
     builds_first: bool  # whether Keras builds the model before it calls any callback
     can_keep_to_loopback: bool  # whether the trainers of one machine can listen there alone
     open_port_risk: str  # what a stranger can do at a trainer's port

@@ -140,7 +140,7 @@ def _plain(value: Any) -> Any:
 def _enclosed(function: Any) -> list[Any]:
     values = []
     for cell in getattr(function, "__closure__", None) or ():
-        with contextlib.suppress(ValueError):  # It is empty.
+        with contextlib.suppress(ValueError):  # The cell is empty.
             values.append(cell.cell_contents)
     return values
 
@@ -159,7 +159,7 @@ def _code_of(code: CodeType) -> str:
     constants = [
         _code_of(constant) if isinstance(constant, CodeType) else repr(constant)
         for constant in code.co_consts
-        if not isinstance(constant, frozenset)  # Its order changes between sessions.
+        if not isinstance(constant, frozenset)  # A set's order changes between sessions.
     ]
     return repr((code.co_code, code.co_names, constants))
 

@@ -125,10 +125,9 @@ class Keras3:
         return keras_private.reduction_axes(layer), False, mask
 
     def finish_training(self, model: Any) -> None:
-        if hasattr(model.optimizer, "finalize_variable_values") and (
-            model.optimizer.built if hasattr(model.optimizer, "built") else True
-        ):
-            model.optimizer.finalize_variable_values(model.trainable_weights)
+        optimizer = model.optimizer
+        if hasattr(optimizer, "finalize_variable_values") and getattr(optimizer, "built", True):
+            optimizer.finalize_variable_values(model.trainable_weights)
 
     def order_logs(self, logs: dict[str, Any]) -> dict[str, Any]:
         return dict(sorted(logs.items()))

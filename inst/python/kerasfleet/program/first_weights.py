@@ -53,7 +53,7 @@ def was_set(value: Array, initializer: Any, program: Program) -> bool:
             warnings.simplefilter("ignore")  # Keras 2 warns that it draws the same again.
             return _sample(np.asarray(initializer(value.shape, dtype=value.dtype.name)))
 
-    if value.dtype.kind in "iub" or not value.size:  # It has been quantised.
+    if value.dtype.kind in "iub" or not value.size:  # a quantised weight
         return False
     own, drawn = _sample(value), draw()
     if np.ptp(drawn) == 0:

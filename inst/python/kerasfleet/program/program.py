@@ -166,7 +166,7 @@ class Program:
         if self._seed is not None and generator.get_config()["seed"] is None:
             first = np.random.default_rng([self._seed, len(self._seeded)]).integers(10**9)
             optimizer = getattr(self.model, "optimizer", None)
-            # Its counter starts at the steps so far, so that a second fit draws new masks.
+            # The counter starts at the steps so far, so that a second fit draws new masks.
             generator.state.assign([first, int(optimizer.iterations) if optimizer else 0])
 
 

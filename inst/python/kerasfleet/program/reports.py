@@ -84,7 +84,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
-        if value.get("class_name") == "__lambda__":  # It is compiled code, with its file's name.
+        if value.get("class_name") == "__lambda__":  # a lambda's bytecode, which names its file
             return "a function"
         return {str(key): _plain(item) for key, item in value.items() if key not in _LEFT_OUT}
     if isinstance(value, list | tuple):

@@ -71,12 +71,6 @@ class State:
     def key_of(self, keras_variable: Any) -> str:
         return self.add(self._access.storage(keras_variable))
 
-    def set_role(self, key: str, role: Role) -> None:
-        self.roles[key] = role
-
-    def with_role(self, role: Role) -> list[str]:
-        return [key for key, its in self.roles.items() if its is role]
-
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
         values = {key: self._access.read(self._variables[key]) for key in keys}
         self.known.update(values)
@@ -94,7 +88,7 @@ class State:
         A sum is always read, since its parts on the replicas may differ from zero even if it does
         not. What the optimizer updates is large, and is not looked at.
         """
-        summed = self.with_role(Role.SUMMED)
+        summed = [key for key, role in self.roles.items() if role is Role.SUMMED]
         before = {
             key: self._access.read(variable)
             for key, variable in self._variables.items()

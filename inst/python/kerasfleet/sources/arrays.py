@@ -39,7 +39,7 @@ class AllRows:
         self._names = reader.names.copy()
 
     def batch(self) -> Batch:
-        """It is read again if a generator or a checkpoint has brought names since."""
+        """The arrays are read again if a generator or a checkpoint has brought names since."""
         if self._names != self._reader.names:
             self._batch = self._reader.all_data(self._values)
             self._names = self._reader.names.copy()
@@ -104,7 +104,7 @@ class Arrays(Indexed):
     def batch(self, place: Cursor, number: int, most: int) -> Routine[Drawn | None]:
         """None if the batch has too few rows for this worker to get any."""
         start, rows = place.offset, min(self.width, self.size - place.offset)
-        if self._reader.preprocesses:  # That may pad or mix rows, so it gets the whole batch.
+        if self._reader.preprocesses:  # Preprocessing may pad or mix rows, so it gets them all.
             return self._reader.from_rows(
                 (yield from self._take(place, slice(start, start + rows)))
             )

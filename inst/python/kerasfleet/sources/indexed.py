@@ -157,7 +157,7 @@ class RIndexed(Indexed):
 class KerasDataset(Indexed):
     """A PyDataset. Its own workers are not used: they would call R from other threads."""
 
-    rewinds = divisible = False  # It may shuffle itself between epochs.
+    rewinds = divisible = False  # A PyDataset may shuffle itself between epochs.
 
     def __init__(self, dataset: Any, shuffle: bool, stride: int | None, reader: Reader) -> None:
         try:

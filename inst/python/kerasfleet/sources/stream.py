@@ -21,8 +21,8 @@ T = TypeVar("T")
 
 class Source:
     length: int | None = None  # batches in one pass, if known
-    restarts = True  # whether it starts over after its end
-    rewinds = False  # whether it can yield any batch again
+    restarts = True  # whether the source starts over after its end
+    rewinds = False  # whether the source can yield any batch again
     divisible = False  # whether workers that have the same source can each take their part
     is_indexed = False  # whether drawing a batch does not use it up
     is_plain_data = False  # whether drawing a batch runs none of the user's code
@@ -115,7 +115,7 @@ class Stream:
         self._class_weight = class_weight
         self._has_begun = False  # whether the source is in a pass
         self._ahead: list[Drawn | None] = []  # drawn early, and kept for `draw`
-        self._peeked: Batch | None = None  # the first of those, as `draw` will return it
+        self._peeked: Batch | None = None  # the first batch of `_ahead`, as `draw` will return it
 
     @property
     def steps(self) -> int | None:

@@ -98,6 +98,7 @@ _PEER_IS_GONE = re.compile(
 _HARMLESS = re.compile(
     r"Unable to register cu\w+ factory|Local rendezvous|computation placer already registered"
     r"|All log messages before absl::InitializeLog|^Extension modules:"
+    r"|Loading XLA:CPU AOT result"
 )
 
 # What TensorFlow wraps around an operation's own message.

@@ -56,7 +56,7 @@ def _helps(remedy: Remedy, start: Start) -> bool:
     if remedy is Remedy.SHARD:
         return several and start.can_shard and not start.shard
     if remedy is Remedy.NO_NCCL and start.backend == "jax":
-        return False  # It has no other all-reduce for GPUs.
+        return False  # JAX has no other all-reduce for GPUs.
     return several and start.nccl and start.devices[0].startswith("GPU")
 
 

@@ -36,12 +36,6 @@ class Entry:
     def batches(self) -> int:
         return self.command.batches if isinstance(self.command, RunStep) else 0
 
-    def answer(self, result: Reading | Predictions | None) -> None:
-        self.done, self.result = True, result
-
-    def forget_answer(self) -> None:
-        self.done, self.result = False, None
-
 
 class ReplayLog:
     def __init__(self, release: Callable[[Ticket], None]) -> None:
@@ -49,17 +43,13 @@ class ReplayLog:
         self._loads: list[Load] = []
         self.entries: deque[Entry] = deque()
         self.snapshot: dict[str, Copies] = {}
-        self.steps = 0  # in the snapshot, as the trainer counted them
-        self._counted_runs = 0  # among the entries
+        self.steps = 0  # the steps in the snapshot, as the trainer counted them
+        self.counted_runs = 0  # how many entries are counted runs
 
     def add(self, command: Command) -> Entry:
         self.entries.append(Entry(command))
-        self._counted_runs += self.entries[-1].counted
+        self.counted_runs += self.entries[-1].counted
         return self.entries[-1]
-
-    @property
-    def has_counted_runs(self) -> bool:
-        return self._counted_runs > 0
 
     def runs(self) -> Iterator[RunStep]:
         """The steps that have been submitted since the snapshot."""
@@ -83,7 +73,7 @@ class ReplayLog:
                     self.snapshot.update(entry.result.values)  # `read` has only what changed since.
                 case RunStep(ticket=ticket):
                     self._release(ticket)
-                    self._counted_runs -= entry.counted
+                    self.counted_runs -= entry.counted
         self.snapshot.update({**read.result.values, **of_all_workers})
         self.steps = read.result.steps_held
 
@@ -106,7 +96,7 @@ class ReplayLog:
 
     def forget_values(self) -> None:
         """Frees the snapshot at the end of a run, without waiting for Python's collector."""
-        self.snapshot, self._loads, self._counted_runs = {}, [], 0
+        self.snapshot, self._loads, self.counted_runs = {}, [], 0
         self.entries.clear()
 
     def replay(self) -> list[Entry]:

@@ -16,7 +16,7 @@ class Stopwatch:
         self._since = time.monotonic()
 
     def count(self, batches: int, computed: float) -> None:
-        """Takes that time for so many `batches`, of which the trainer has `computed` a part."""
+        """Adds the time since the last call. The trainer `computed` the `batches` in part of it."""
         before, self._since = self._since, time.monotonic()
         self._batches += batches
         self._waited += self._since - before

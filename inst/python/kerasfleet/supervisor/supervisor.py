@@ -51,7 +51,7 @@ class Effort:
 class Supervisor:
     def __init__(self, recovery: Recovery, watchdog: Watchdog, log: ReplayLog) -> None:
         self.log = log
-        self._watchdog = watchdog
+        self.watchdog = watchdog
         self.incidents: list[Incident] = []
         self._remedies = set(recovery.remedies)
         self.effort = Effort()
@@ -85,11 +85,6 @@ class Supervisor:
         return self._recovery.start.nccl
 
     @property
-    def warm(self) -> bool:
-        """Whether the present trainer has finished a step."""
-        return self._watchdog.warm
-
-    @property
     def is_idle(self) -> bool:
         """Whether the trainer has nothing left to do but set variables."""
         return all(isinstance(entry.command, protocol.Assign) for entry in self._unanswered)
@@ -105,7 +100,7 @@ class Supervisor:
             self._recovery = replace(self._recovery, start=start)
         start, env = self._settings()
         self._host = self._recovery.launch(start, env)
-        self._watchdog.restarted()
+        self.watchdog.restarted()
         for entry in [Entry(start), *self.log.replay()]:
             self._send(entry)
 
@@ -132,7 +127,7 @@ class Supervisor:
 
         Returns whether to wait for its snapshot. One that is still starting has no new steps.
         """
-        if self._host is None or not self._watchdog.warm:
+        if self._host is None or not self.watchdog.warm:
             return False
         self._host.channel.send(protocol.Halt())
         return True
@@ -153,11 +148,11 @@ class Supervisor:
         if channel.closed:
             return Failure(self._host.ending(), self._host.log(False))
         if channel.bytes_read + channel.bytes_sent != moved or not self._unanswered:
-            self._watchdog.heard()
+            self.watchdog.heard()
         elif timeout:
-            self._watchdog.waited(time.monotonic() - began)
-            limit = self._watchdog.limit(self._unanswered[0].command)
-            if self._watchdog.silence > limit:
+            self.watchdog.waited(time.monotonic() - began)
+            limit = self.watchdog.limit(self._unanswered[0].command)
+            if self.watchdog.silence > limit:
                 summary = f"made no progress for {limit:.3g} seconds"
                 return Failure(summary, self._host.log(True), stalled=True)
         return None
@@ -212,16 +207,16 @@ class Supervisor:
             self.guard_tripped |= done.guard_tripped
         if isinstance(command, RunStep) and isinstance(done.result, Reading):
             self.progress = done.result
-            entry.answer(None)
         else:
-            entry.answer(done.result)
+            entry.result = done.result
+        entry.done = True
 
     def _account(self, command: Command, done: Done, batches: int) -> None:
         if isinstance(command, Start):
             self.effort.starting += done.seconds
-        if self._watchdog.warm:
+        if self.watchdog.warm:
             self.effort.idle += done.idle
-        if self._watchdog.is_startup(command):
+        if self.watchdog.is_startup(command):
             self.stopwatch.skip()
         else:
             self.stopwatch.count(batches, done.seconds)
@@ -233,8 +228,8 @@ class Supervisor:
         if isinstance(command, Read) and command.snapshot:
             self.snapshot_seconds = done.seconds
         if done.emptied:
-            self._watchdog.restarted()  # The batches of every other shape must be compiled again.
-        self._watchdog.finished(command, done.seconds)
+            self.watchdog.restarted()  # The batches of every other shape must be compiled again.
+        self.watchdog.finished(command, done.seconds)
 
     def _error(self, diagnosis: Diagnosis) -> TrainerError:
         kind = (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,19 +15,13 @@ from kerasfleet.values import Role
 _PROGRESS_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    step: Step
-    runner: LoadedStep
-
-
 class Commands:
     def __init__(self, inbox: Inbox, replicas: Replicas) -> None:
         self._inbox = inbox
         self._replicas = replicas
-        self._steps: dict[int, _Loaded] = {}
+        self._steps: dict[int, tuple[Step, LoadedStep]] = {}
         self._roles: dict[str, Role] = {}
-        self._latest: _Loaded | None = None  # the step that ran last, unless it predicts
+        self._latest: int | None = None  # the step that ran last, unless it predicts
         self._changed: set[str] = set()  # the variables that have changed since the last snapshot
         self._steps_held = 0
         self._guard_tripped = False
@@ -42,7 +35,7 @@ class Commands:
                 return self._run(command)
             case protocol.Load(step):
                 runner = self._replicas.load(step, self._inbox.claim_queue())
-                self._steps[step.number] = _Loaded(step, runner)
+                self._steps[step.number] = step, runner
                 self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
             case protocol.Clear():
                 self._steps, self._roles, self._latest, self._changed = {}, {}, None, set()
@@ -57,18 +50,18 @@ class Commands:
         return Done(time.monotonic() - began, result)
 
     def _run(self, run: RunStep) -> Done:
-        loaded = self._steps[run.step]
-        if self._inbox.halted or self._guard_tripped:
-            loaded.runner.skip()
+        step, runner = self._steps[run.step]
+        if self._inbox.halted.is_set() or self._guard_tripped:
+            runner.skip()
             return Done(0, skipped=True)
         began = time.monotonic()
-        loaded.runner.run(run)
+        runner.run(run)
         now = time.monotonic()
-        self._changed |= loaded.step.writes
+        self._changed |= step.writes
         self._steps_held += run.batches * run.counted
-        if loaded.step.kind is Kind.PREDICT:
-            return Done(now - began, loaded.runner.predictions())
-        self._latest = loaded
+        if step.kind is Kind.PREDICT:
+            return Done(now - began, runner.predictions())
+        self._latest = run.step
         self._guard_tripped = run.guard is not None and not self._finite(run.guard)
         progress = None
         if now >= self._progress_at:
@@ -88,5 +81,5 @@ class Commands:
         values = self._replicas.read(keys)
         if self._latest is None:
             return Reading(values, None, (), self._steps_held)
-        outputs = self._latest.runner.outputs()
-        return Reading(values, self._latest.step.number, outputs, self._steps_held)
+        outputs = self._steps[self._latest][1].outputs()
+        return Reading(values, self._latest, outputs, self._steps_held)

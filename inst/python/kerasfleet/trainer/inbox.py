@@ -23,13 +23,9 @@ class Inbox:
         self._on_close = on_close
         self._commands: queue.SimpleQueue[Command | Reset | None] = queue.SimpleQueue()
         self._unclaimed: deque[RunQueue] = deque()  # one for each step that is yet to be loaded
-        self._halted = threading.Event()
+        self.halted = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="kerasfleet-inbox", daemon=True)
         self._thread.start()
-
-    @property
-    def halted(self) -> bool:
-        return self._halted.is_set()
 
     def take(self) -> Command | Reset | None:
         """Waits for the next command. None means that the session has gone."""
@@ -41,7 +37,7 @@ class Inbox:
 
     def wait_for_end(self) -> None:
         while self._thread.is_alive():
-            self._thread.join(1)  # It ends with the session's end of the channel.
+            self._thread.join(1)  # The thread ends with the session's end of the channel.
 
     def _listen(self) -> None:
         by_step: dict[int, RunQueue] = {}
@@ -52,10 +48,10 @@ class Inbox:
                 message = messages.popleft()
                 match message:
                     case Halt():
-                        self._halted.set()
+                        self.halted.set()
                         continue
                     case Reset():
-                        self._halted.clear()
+                        self.halted.clear()
                         by_step.clear()
                         self._blocks.close()
                     case Load(step):
@@ -65,7 +61,7 @@ class Inbox:
                     case RunStep():
                         by_step[message.step].put(message)
                 self._commands.put(message)
-                del message  # It may hold the whole of a large model.
+                del message  # A message may hold the whole of a large model.
         self._on_close()
         for runs in list(every):
             runs.close()

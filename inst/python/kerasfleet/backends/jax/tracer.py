@@ -125,7 +125,7 @@ class Tracer:
         # As in any argument of a compiled function, names are sorted.
         data = jax.tree.map(lambda array: array, pack(signature.structure, batch))
         metrics = None
-        if kind is Kind.PREDICT:  # That step returns only the variables that are not trainable.
+        if kind is Kind.PREDICT:  # `predict_step` returns only the untrainable variables.
             result, not_trainable = step(state, data)
             new_state = state[0], not_trainable
         else:
@@ -169,7 +169,7 @@ class Tracer:
                     "the trainer cannot call back into the session.",
                     "Write that part with op_*() functions, or move it into the generator.",
                 ) from None
-        # JAX holds back the kernels that a later release of it may lack. The trainer has this one.
+        # JAX refuses to export kernels that a later release may lack. The trainer has this release.
         text = trace.lower(lowering_platforms=(self._platform,)).as_text()
         allowed = map(export.DisabledSafetyCheck.custom_call, set(_CUSTOM_CALL.findall(text)))
         return attempt(disabled_checks=list(allowed))(*specs)

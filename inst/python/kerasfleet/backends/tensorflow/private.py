@@ -19,9 +19,6 @@ import tensorflow as tf
 from kerasfleet.patching import replaced
 from kerasfleet.program.keras_private import require
 
-COLOCATION = "_class"
-"""The attribute by which a node of a graph asks for the device of another."""
-
 _IN_MODULES = {
     "distribute.values_util": ["is_saving_non_distributed"],
     "eager.context": ["context", "global_seed"],

@@ -26,7 +26,7 @@ from kerasfleet.values import Array
 class Session:
     title = "TensorFlow"
     exact_shapes = narrows = False
-    can_keep_to_loopback = False  # Its server ignores the address that it is given.
+    can_keep_to_loopback = False  # TensorFlow's server ignores the address that it is given.
     open_port_risk = "run any code as you, with no password"
 
     def __init__(self, model: Any, dialect: Keras3) -> None:
@@ -88,7 +88,7 @@ def _short_name(name: str) -> str:
 
 
 def _determinism() -> Any:
-    """It holds for the whole process, where random operations then need a seed."""
+    """Op determinism holds for the whole process, where random operations then need a seed."""
     if private.is_deterministic():
         return contextlib.nullcontext
     return private.determinism if private.has_global_seed() else None

@@ -63,7 +63,7 @@ class TfDataset(Source):
         self._orders: queue.SimpleQueue[_Order | int] = queue.SimpleQueue()
         self._has_read = threading.Event()
         self._waiting: deque[Any] = deque()  # read, and not yet returned; None is the end
-        self._error: Exception | None = None  # that came after those batches
+        self._error: Exception | None = None  # raised by the dataset after the waiting batches
         self._thread: threading.Thread | None = None
         self._used = 0  # batches from the present iterator
 
@@ -92,7 +92,7 @@ class TfDataset(Source):
     def draw(self, epoch: int, step: int, number: int, most: int = 1) -> Routine[Drawn | None]:
         # An R generator's error breaks the reading off, and would drop the batches before it.
         raw = yield from self._next(1 if self._filler.has_inlets else most)
-        if raw is None and not step and self._used:  # It ended just with the last epoch.
+        if raw is None and not step and self._used:  # The dataset ended just with the last epoch.
             self._start_over()
             raw = yield from self._next()
         if raw is None:
@@ -114,7 +114,7 @@ class TfDataset(Source):
         self._orders.put(_Order.CLOSE)
         deadline = time.monotonic() + _CLOSE_SECONDS
         while thread.is_alive() and time.monotonic() < deadline:
-            thread.join(_POLL)  # Its prefetching may have to finish a call of R.
+            thread.join(_POLL)  # The dataset's prefetching may have to finish a call of R.
 
     def _start_over(self) -> None:
         self._orders.put(_Order.START_OVER)

@@ -24,7 +24,7 @@ class CompiledSteps:
         self.times_emptied = 0
         self._compile = compile_
         self._kept: dict[Hashable, Any] = {}
-        self._most_mappings = 0  # that one compilation has taken
+        self._most_mappings = 0  # the most mappings that one compilation has taken
         self._free_before = 0  # the free mappings before the latest compilation
 
     def get(self, key: Hashable, lower: Callable[[], Any]) -> Any:

@@ -72,7 +72,7 @@ class DeviceState:
     def assign(self, key: str, value: Array) -> None:
         placement = self._placements[key]
         padded = placement.pad(value)
-        self._arrays.pop(key, None)  # Its memory is then free for the new one.
+        self._arrays.pop(key, None)  # This frees the old value's memory for the new value.
         # A CPU device would borrow the array, and the first step would then hold both that and a
         # copy, for all variables at once. Only a second `device_put` makes the copy now.
         parts = placement.sharding.addressable_devices_indices_map(placement.padded).items()

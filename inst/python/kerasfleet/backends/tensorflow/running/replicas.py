@@ -47,7 +47,7 @@ class Replicas:
         return self._printing.take()
 
     def describe(self, error: Exception) -> str | None:
-        # Its stack would be the trainer's, which says nothing about the model.
+        # The error's stack would be the trainer's, which says nothing about the model.
         if isinstance(error, tf.errors.OpError):
             return f"{type(error).__name__}: {error.message}"
         return None

@@ -14,7 +14,7 @@ from kerasfleet.values import Copies, Role, spread
 
 
 def _join_cluster(start: Start) -> tuple[Any, tuple[str, ...]]:
-    """The strategy that connects the trainers, and this one's devices under it."""
+    """The strategy that connects the trainers, and this trainer's devices under it."""
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": list(start.peers)}),
         task_type="worker",
@@ -51,7 +51,7 @@ class Strategy:
 
     def run(self, function: Callable[[int], None]) -> None:
         """Traces `function` on each device, given the device's number."""
-        if self.in_cluster:  # That strategy would make one replica of all of a worker's CPUs.
+        if self.in_cluster:  # A cluster's strategy makes one replica of all a worker's CPUs.
             for number, device in enumerate(self.devices):
                 with tf.device(device):
                     function(number)

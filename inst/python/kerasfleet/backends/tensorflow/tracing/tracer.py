@@ -36,7 +36,7 @@ class Tracer:
         self._target = target
         self._notices = notices
         self._tracing = Tracing(model, dialect, target)
-        self._first_rows: dict[Kind, int | None] = {}  # that the first step of a kind was shown
+        self._first_rows: dict[Kind, int | None] = {}  # the rows shown to each kind's first step
         self._stateful = [x for x in dialect.layers(model) if getattr(x, "stateful", False) is True]
 
     def signature_for(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Signature:
@@ -123,7 +123,7 @@ class Tracer:
             if layer.trainable
         }
         for key in keys:
-            self._state.set_role(key, Role.AVERAGED)
+            self._state.roles[key] = Role.AVERAGED
         return keys
 
     def _warn_of_raw_noise(self, step: Step) -> None:

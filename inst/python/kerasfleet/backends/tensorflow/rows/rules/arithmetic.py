@@ -108,7 +108,7 @@ def _product(op: Any, joins: Joins) -> Join:
     if isinstance(other, Count):
         return times(other, _single_size(op.inputs[place]))
     if op.type == "MulNoNan" and not isinstance(other, Rows):
-        need(place == 1)  # It tests its second input for 0.
+        need(place == 1)  # The operation tests its second input for 0.
     return _scaled(op, joins, other)
 
 

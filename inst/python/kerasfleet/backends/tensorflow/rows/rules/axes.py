@@ -86,7 +86,7 @@ def _vector_by_vector(op: Any, joins: Joins) -> Join:
 
 @rule("MatrixDiagV3")
 def _diagonal_matrices(op: Any, joins: Joins) -> Join:
-    need(rank(op.outputs[0]) > rank(op.inputs[0]))  # It then makes one diagonal.
+    need(rank(op.outputs[0]) > rank(op.inputs[0]))  # The operation then makes one diagonal.
     return _before_the_last(1, op, joins)
 
 

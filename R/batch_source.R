@@ -30,8 +30,8 @@
 #'   as `list(x, y)` or `list(x, y, sample_weight)`. If `steps_per_epoch` spreads
 #'   one pass over several epochs, `epoch` is the first of them.
 #' @param n The number of batches in a pass.
-#' @param workers The number of loaders, at most 256. With 0, the session makes
-#'   the batches.
+#' @param workers The number of loaders, at most 256. With 0, and on Windows,
+#'   the session makes the batches.
 #' @returns An object of class `kerasfleet_batch_source`, for the `x` or the
 #'   `validation_data` of [fit_distributed()].
 #' @examples
@@ -61,6 +61,16 @@ batch_source <- function(fn, n, workers = 0) {
 }
 
 max_loaders <- 256
+
+# On Windows, processx's pipes run in one direction only, and a loader cannot use them.
+with_possible_loaders <- function(source) {
+  if (source$workers > 0 && is_windows()) {
+    text <- "On Windows, the session makes the batches of a batch_source(), whatever its `workers`."
+    signal_notice(list(what = "message", kind = "loaders", text = text, once = TRUE))
+    source$workers <- 0L
+  }
+  source
+}
 
 #' @export
 print.kerasfleet_batch_source <- function(x, ...) {

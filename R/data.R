@@ -41,7 +41,10 @@ describe_data <- function(
     return(list(core = c(core, value = list(x))))
   }
   core$value <- name
-  core$length <- if (kind == "indexed") x$n
+  if (kind == "indexed") {
+    x <- with_possible_loaders(x)
+    core[c("length", "in_loaders")] <- list(x$n, x$workers > 0)
+  }
   list(core = core, source = x)
 }
 

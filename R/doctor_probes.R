@@ -35,9 +35,9 @@ doctor_probes <- function(backend = chosen_backend()) {
       probe_fit,
       "Try a remedy that passed above, or `devices = 1`. If that fails too, please report it."
     ),
-    `A seeded softmax fit` = probe(
-      probe_seeded_fit,
-      "On a GPU, `seed` needs deterministic operations. Leave it out, and please report this."
+    `A deterministic softmax fit` = probe(
+      probe_deterministic_fit,
+      'Leave out the remedy "deterministic", and please report this.'
     )
   )
   names(probes)[names(probes) == "Backend"] <- backend_title(backend)
@@ -68,6 +68,7 @@ backend_title <- function(backend = chosen_backend()) {
 # Runs in the disposable process, and writes each probe's finding to a numbered file.
 serve_probes <- function(folder) {
   plan <- readRDS(file.path(folder, "plan.rds"))
+  follow_python_wishes(plan$python)
   loadNamespace("keras3")
   for (i in seq_along(plan$names)) {
     found <- tryCatch(
@@ -116,7 +117,7 @@ gpu_count <- function() {
 
 probe_devices <- function(devices) {
   if (gpu_count()) {
-    return(finding("ok", paste(gpu_count(), "GPU(s)")))
+    return(structure(finding("ok", paste(gpu_count(), "GPU(s)")), gpus = gpu_count()))
   }
   fix <- "If there are GPUs, check CUDA_VISIBLE_DEVICES and that the backend was built for CUDA."
   finding("warning", paste(backend_title(), "sees no GPU, so replicas run on the CPU"), fix)
@@ -138,7 +139,12 @@ trial_fit <- function(loss, rate, ..., devices, remedies = character(), classes 
     ...,
     devices = devices %||% if (!gpu_count()) 2,
     verbose = 0,
-    control = fleet_control("process", max_restarts = 0, remedies = remedies, cluster = FALSE)
+    control = fleet_control(
+      if (is_windows()) "auto" else "process",
+      max_restarts = 0,
+      remedies = remedies,
+      cluster = FALSE
+    )
   )
   list(weight = keras3::get_weights(model)[[1]][[1]], devices = fit_report(history)$devices)
 }
@@ -161,12 +167,13 @@ probe_fit <- function(devices) {
   compared_with(trial_fit(loss, 1, \() list(x, 3 * x), steps_per_epoch = 50, devices = devices), 3)
 }
 
-# On a GPU a seed turns op determinism on, which the usual cross-entropy kernels refuse.
-probe_seeded_fit <- function(devices) {
+# On a GPU, TensorFlow's usual kernels for a cross-entropy refuse op determinism.
+probe_deterministic_fit <- function(devices) {
   loss <- "sparse_categorical_crossentropy"
   # Both classes start with a probability of 0.5, so one step adds 1 - 0.5 to the weight of the
   # true class.
-  trial <- trial_fit(loss, 1, matrix(1, 32), rep(0L, 32), seed = 1, devices = devices, classes = 2)
+  x <- matrix(1, 32)
+  trial <- trial_fit(loss, 1, x, 0 * x, devices = devices, remedies = "deterministic", classes = 2)
   compared_with(trial, 0.5)
 }
 

@@ -30,7 +30,8 @@
 #'   once. JAX needs no proof.
 #' @param remedies Remedies to use from the start, as an earlier fit's
 #'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"`,
-#'   `"one_device"` and `"shard"`. See `vignette("recovery")`.
+#'   `"one_device"`, `"shard"`, `"preallocate"` and `"flash_attention"`. See
+#'   `vignette("recovery")`.
 #' @param cluster Whether the tasks of a Slurm step, or the workers in
 #'   `TF_CONFIG`, train one model together. `FALSE` leaves them independent, as
 #'   for a grid search. See `vignette("clusters")`.
@@ -106,6 +107,7 @@ fleet_control <- function(
 
 as_remedies <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device", "shard")
+  known <- c(known, "preallocate", "flash_attention")
   lapply(unname(x), as_choice, known, arg = arg, call = call)
 }
 

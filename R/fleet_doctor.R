@@ -106,7 +106,8 @@ check_session_memory <- function() {
 run_probes <- function(probes, devices, timeout, note) {
   folder <- tempfile("doctor", tempdir(check = TRUE))
   dir.create(folder)
-  saveRDS(list(names = names(probes), devices = devices), file.path(folder, "plan.rds"))
+  plan <- list(names = names(probes), devices = devices, python = python_wishes("keras3"))
+  saveRDS(plan, file.path(folder, "plan.rds"))
   child <- start_r(
     "kerasfleet:::serve_probes(commandArgs(TRUE))",
     folder,
@@ -152,14 +153,4 @@ await_finding <- function(child, path, timeout) {
     describe_exit(child)
   }
   finding("failed", paste(c(paste("the check", ending), log_tail(child, 3)), collapse = "; "))
-}
-
-# The Python that this session has started, or was told to use. NULL leaves it to reticulate.
-chosen_python <- function() {
-  if (reticulate::py_available()) {
-    return(reticulate::py_config()$python)
-  }
-  if (!nzchar(Sys.getenv("RETICULATE_PYTHON"))) {
-    get0(".globals", asNamespace("reticulate"))$required_python_version
-  }
 }

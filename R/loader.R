@@ -23,9 +23,7 @@ start_loader <- function(folder, slot_count, call) {
 loader_setting <- function() list(environment_variables(), .libPaths())
 
 launch_loader <- function(loader, folder, slot_count) {
-  if (.Platform$OS.type == "unix") {
-    loader$slots <- replicate(slot_count, new_slot(), simplify = FALSE)
-  }
+  loader$slots <- replicate(slot_count, new_slot(), simplify = FALSE)
   # The first end of a pair is for writing. Only the loader's writes may block, so that a
   # frozen loader cannot hold up the session.
   requests <- processx::conn_create_pipepair(nonblocking = c(TRUE, TRUE))
@@ -101,9 +99,8 @@ send_update <- function(loaders, update) {
 send_order <- function(loader, spec, slot) {
   # In the loader, file descriptors 0 to 2 are the standard ones, 3 and 4 are its pipes, and
   # its slots follow.
-  place <- if (length(loader$slots)) {
-    list(path = paste0("/dev/fd/", 4 + slot), fd = processx::conn_get_fileno(loader$slots[[slot]]))
-  }
+  fd <- processx::conn_get_fileno(loader$slots[[slot]])
+  place <- list(path = paste0("/dev/fd/", 4 + slot), fd = fd)
   ask_loader(loader, as_message(list(spec = spec, place = place)))
 }
 

@@ -28,7 +28,7 @@ serve_session <- function() {
 batch_maker <- function(fn) {
   function(spec, place) {
     result <- keeping_conditions(make_batch(fn, spec))
-    if (!is.null(place) && is.list(result$value)) {
+    if (is.list(result$value)) {
       # If the slot has no room, the arrays go through the pipe, which is slower.
       result$value <- tryCatch(put_in_slot(result$value, place), condition = \(cnd) result$value)
     }

@@ -36,14 +36,22 @@ share_devices <- function(devices, each, gpus = visible_gpus(), call = caller_en
   })
 }
 
-# What CUDA_VISIBLE_DEVICES calls each GPU of this session. Only a machine with NVIDIA's driver
-# is worth the seconds that it takes to ask the backend.
+# What CUDA_VISIBLE_DEVICES calls each GPU that the backend sees. A short-lived process counts them,
+# since a backend opens every card as it starts. That takes seconds, so it needs NVIDIA's driver.
 visible_gpus <- function() {
   if (!nzchar(Sys.which("nvidia-smi"))) {
     return(character())
   }
-  loadNamespace("keras3")
+  found <- NULL
+  run_probes(doctor_probes()["Devices"], NULL, seconds_to_start_runner, \(name, its) found <<- its)
+  if (found$verdict == "failed") {
+    cli::cli_abort(
+      c("The GPUs could not be counted: {found$detail}", i = "{.fn fleet_doctor} checks more."),
+      class = error_class("process"),
+      call = NULL
+    )
+  }
   listed <- strsplit(Sys.getenv("CUDA_VISIBLE_DEVICES"), ", *")[[1]]
-  numbers <- seq_len(gpu_count())
+  numbers <- seq_len(attr(found, "gpus") %||% 0)
   if (length(listed)) listed[numbers] else as.character(numbers - 1)
 }

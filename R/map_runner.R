@@ -31,9 +31,8 @@ send_item <- function(runner, map, item) {
     seed = map$seeds[[item]],
     kinds = RNGkind(),
     devices = runner$devices,
-    remedies = if (map$is_seeded && runner$devices[[1]] == "GPU:0") list("deterministic"),
-    keras = if (isNamespaceLoaded("keras") && !isNamespaceLoaded("keras3")) "keras" else "keras3",
-    python = if (!nzchar(Sys.getenv("RETICULATE_PYTHON"))) reticulate::py_require()$packages
+    is_seeded = map$is_seeded,
+    python = python_wishes()
   )
   arguments <- list(run_item = run_item, order = order)
   runner$answer <- mirai::mirai(run_item(order), .args = arguments, .compute = runner$profile)
@@ -64,10 +63,10 @@ end_runner <- function(runner) {
 run_item <- function(order) {
   if (is.null(current_fleet())) {
     the$fleet <- new_fleet()
-    if (length(order$python)) reticulate::py_require(order$python)
+    follow_python_wishes(order$python)
   }
   the$fleet$devices <- order$devices
-  the$fleet$remedies <- order$remedies
+  the$fleet$is_seeded <- order$is_seeded
   outcome <- keeping_conditions({
     suppressPackageStartupMessages(apply_update(order$update))
     start_afresh(order)
@@ -81,7 +80,7 @@ run_item <- function(order) {
 start_afresh <- function(order) {
   the$report <- NULL
   gc() # A fork by the item, as by mclapply(), would abort if it collected mirai's objects.
-  if (order$keras == "keras3") {
+  if (order$python$keras == "keras3") {
     keras3::clear_session(free_memory = FALSE)
     keras3::set_random_seed(order$seed)
   } else {

@@ -1,5 +1,7 @@
 # Facts about the R process itself.
 
+is_windows <- function() .Platform$OS.type == "windows"
+
 # A named character vector. In a UTF-8 locale, Sys.getenv() fails if any value is not UTF-8.
 environment_variables <- function() {
   withr::with_locale(c(LC_CTYPE = "C", LC_COLLATE = "C"), unclass(Sys.getenv()))

@@ -9,8 +9,7 @@
 #' The results are those of separate calls, bit for bit. A trainer drops its
 #' model after each call, and a loader its variables. A trainer is replaced if
 #' it has failed, or if a call has other devices, remedies or environment
-#' variables. On a GPU a `seed` counts as the remedy `"deterministic"`, so give
-#' that remedy to the calls between seeded fits.
+#' variables.
 #'
 #' A kept trainer holds on to the GPU memory that it has used. The trainers of a
 #' cluster are not kept. An inner scope uses the outer one's processes.
@@ -75,13 +74,13 @@ close_fleet <- function(fleet) {
 }
 
 # Adds to a run's arguments what follows from the fleet that it is in. That of a process of
-# fleet_map() also has the item's `devices`, and the `remedies` that its seed needs.
+# fleet_map() also has the item's `devices`, and whether the map `is_seeded`.
 with_fleet_arguments <- function(arguments) {
   fleet <- current_fleet()
   if (!is.null(fleet)) {
     arguments$fleet <- fleet$trainers <- fleet$trainers %||% core()$Fleet()
     arguments["devices"] <- list(arguments$devices %||% fleet$devices)
-    arguments$control$remedies <- c(arguments$control$remedies, fleet$remedies)
+    arguments$in_seeded_map <- isTRUE(fleet$is_seeded)
   }
   arguments
 }

@@ -6,10 +6,10 @@ from driving import drive, keras, regression
 SGD, Adam = keras.optimizers.SGD, keras.optimizers.Adam
 
 
-def run(model, folder, arrays=(X, Y), resume="auto", data=None, **arguments):
+def run(model, folder, arrays=(X, Y), resume="auto", data=None, control=(), **arguments):
     data = {"kind": "arrays", "value": list(arrays), "batch_size": 8, **(data or {})}
     arguments = {"devices": 1, "seed": 1, "checkpoint": folder and str(folder), **arguments}
-    return drive("fit", model, [], {"resume": resume}, data=data, **arguments)
+    return drive("fit", model, [], {"resume": resume, **dict(control)}, data=data, **arguments)
 
 
 def trained(*args, **kwargs):

@@ -14,6 +14,9 @@ ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
 ANY_BACKEND = {
     "test_bit_for_bit.py",
     "test_identity.py",
+    "test_large_models.py",
+    "test_never_waits.py",
+    "test_adapters.py",
     "test_large_state.py",
     "test_pacing.py",
     "test_resuming.py",
@@ -60,7 +63,8 @@ def pytest_ignore_collect(collection_path):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if not (ON_JAX and item.get_closest_marker("tensorflow"))]
+    other = "tensorflow" if ON_JAX else "jax"
+    items[:] = [item for item in items if not item.get_closest_marker(other)]
     if os.environ.get("KERASFLEET_SAMPLE") == "true":
         config.hook.pytest_deselected(items=[item for item in items if not is_in_sample(item)])
         items[:] = filter(is_in_sample, items)

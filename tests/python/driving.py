@@ -1,8 +1,11 @@
 """Drives runs as R does, in a session with several devices: CPUs, or GPUs for `make test-gpu`."""
 
+import atexit
 import math
 import os
+import shutil
 import signal
+import tempfile
 import time
 from pathlib import Path
 
@@ -17,6 +20,10 @@ def make_jax_devices():
     import jax
 
     jax.config.update("jax_num_cpu_devices", 4)
+    # Compiling takes most of a small fit's time, and many tests have the same model.
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if KIND == "CPU":
         jax.config.update("jax_platforms", "cpu")
         return 4
@@ -54,6 +61,7 @@ import keras  # noqa: E402
 
 from defaults import CONTROL  # noqa: E402
 from kerasfleet.bridge.api import Run  # noqa: E402
+from kerasfleet.supervisor import hosts  # noqa: E402
 
 ROWS = (7, 8, 1, 5, 6)
 
@@ -138,6 +146,14 @@ class Batches(keras.utils.PyDataset):
 def kill_trainer():
     children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
     os.kill(int(children[-1]), signal.SIGKILL)
+
+
+def patched_trainer(code):
+    """Stands in for `hosts.script_command`. The real trainer runs `code` first."""
+    *python, script, session = hosts.script_command("run_trainer.py")
+    start = f"import runpy, sys; sys.path.insert(0, {os.path.dirname(script)!r})"
+    run = f"runpy.run_path({script!r}, run_name='__main__')"
+    return lambda _: [*python, "-c", f"{start}\n{code}\n{run}", session]
 
 
 def one_device(model, batches, **arguments):

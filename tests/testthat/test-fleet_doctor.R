@@ -9,7 +9,7 @@ test_that("a healthy machine gets a real all-reduce and a real fit", {
     verdicts(findings)[[if (on_jax()) "All-reduce" else "All-reduce without NCCL"]],
     "ok"
   )
-  expect_equal(verdicts(findings)[["A seeded softmax fit"]], "ok")
+  expect_equal(verdicts(findings)[["A deterministic softmax fit"]], "ok")
   expect_false("failed" %in% findings$verdict)
   expect_length(children_of(), 0)
 })

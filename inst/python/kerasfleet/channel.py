@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import pickle
 import selectors
 import socket
@@ -12,7 +13,9 @@ from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Protocol
 
-from kerasfleet.values import aligned_empty
+import numpy as np
+
+from kerasfleet.values import aligned_empty, aligned_zeros, is_all_zero
 
 _COUNT = struct.Struct("<QQ")  # bytes in the first frame, number of further frames
 _LARGE = 1 << 16
@@ -27,6 +30,14 @@ class Codec(Protocol):
     def decode(self, frames: Sequence[memoryview]) -> Any: ...
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """An optimizer's fresh slots are all zero, so the other end makes them itself."""
+        if type(value) is np.ndarray and value.nbytes >= _LARGE and is_all_zero(value):
+            return aligned_zeros, (value.shape, value.dtype)
+        return NotImplemented
+
+
 class Pickled:
     """Only for the private socket between a session and its own trainer."""
 
@@ -39,7 +50,8 @@ class Pickled:
                 large.append(raw)
             return raw.nbytes < _LARGE
 
-        return [memoryview(pickle.dumps(message, 5, buffer_callback=in_band)), *large]
+        _Pickler(file := io.BytesIO(), 5, buffer_callback=in_band).dump(message)
+        return [file.getbuffer(), *large]
 
     def decode(self, frames: Sequence[memoryview]) -> Any:
         return pickle.loads(frames[0], buffers=frames[1:])
@@ -93,6 +105,12 @@ class Channel:
         self._outbox.append(memoryview(_COUNT.pack(first.nbytes, len(rest)) + sizes + first))
         self._outbox.extend(rest)
         self._write()
+
+    def send_whole(self, message: Any) -> None:
+        """For a trainer, whose session reads whenever R lets it, or else closes the channel."""
+        self.send(message)
+        while not self.flush(1) and not self.closed:
+            pass
 
     def flush(self, timeout: float) -> bool:
         """Whether all that was queued went out within `timeout`."""
@@ -158,7 +176,7 @@ class Channel:
         header = memoryview(bytearray(_COUNT.size))
         while True:
             yield header
-            self._in_message, began = True, time.monotonic()
+            self._in_message, began = True, time.perf_counter()
             size, more = _COUNT.unpack(header)
             body = memoryview(bytearray(8 * more + size))
             yield body
@@ -166,7 +184,7 @@ class Channel:
             for length in struct.unpack_from(f"<{more}Q", body):
                 frames.append(aligned_empty((length,), "uint8").data)
                 yield frames[-1]
-            self.receiving_seconds += time.monotonic() - began
+            self.receiving_seconds += time.perf_counter() - began
             self._inbox.append(self._codec.decode(frames))
             self._in_message = False
             del body, frames

@@ -34,6 +34,10 @@ class Notices:
             self._said.add(topic)
             self.inform(kind, text)
 
+    def inform_in_session(self, kind: str, text: str) -> None:
+        """Once in R's session for each `kind`."""
+        self.post(Notice("message", kind, text, once=True))
+
     def warn(self, kind: str, text: str) -> None:
         """Once in this run for each `text`."""
         if text not in self._said:

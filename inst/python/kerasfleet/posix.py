@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
-AVAILABLE = os.name == "posix"
+AVAILABLE = sys.platform != "win32"
 
 ENDING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP) if AVAILABLE else ()
 JOB_CONTROL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT) if AVAILABLE else ()
@@ -114,7 +114,7 @@ def request_stacks(child: subprocess.Popen[bytes]) -> None:
 def shared_memory_file() -> IO[bytes] | None:
     """A file in memory that has no name, so that nothing can be left behind."""
     try:
-        return tempfile.TemporaryFile(dir="/dev/shm", buffering=0)
+        return tempfile.TemporaryFile(dir="/dev/shm", buffering=0) if AVAILABLE else None
     except OSError:
         return None
 
@@ -144,6 +144,9 @@ def free_mappings() -> int:
 
 
 def free_bytes(file: IO[bytes]) -> int:
+    """The room on the file's disk. Windows does not tell that of an open file."""
+    if not AVAILABLE:
+        return 0
     stats = os.fstatvfs(file.fileno())
     return stats.f_bavail * stats.f_frsize
 

@@ -13,6 +13,9 @@ The trainer carries out commands in the order sent, and answers each with `Done`
 `Halt` alone jumps the queue: from then on all `RunStep`s are skipped. After `Failed` the
 trainer does nothing more.
 
+A trainer in a process has a second channel, the *side channel*. It may send a snapshot's large
+variables there, one `Piece` for each, and go on with its steps meanwhile.
+
 `Reset` makes a trainer as it was after `Start`, for another call, and is sent back as its
 own answer. That call begins with the same `Start`, which then does nothing.
 
@@ -95,6 +98,7 @@ class Step:
     xla: Xla = Xla.OFF
     entry: str = ""  # the name of the function to call, if `code` has several
     raw_random: tuple[str, ...] = ()  # its operations that draw what no variable decides
+    deterministic: bool = False  # whether a seed asks for that, and it costs this step no speed
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,10 @@ class Cell:
     shape: tuple[int, ...]
     transposed: bool
     rows_of: Ticket | None = None
+
+    def row_numbers(self) -> Cell:
+        """The cell of the numbers that the block has, if this cell picks rows."""
+        return Cell(self.offset, self.size, "int64", self.shape[:1], transposed=False)
 
 
 @dataclass(frozen=True)
@@ -153,6 +161,7 @@ class Start:
     part_mb: float | None = None
     # JAX's:
     x64: bool = False
+    preallocate: bool = False  # whether to take the GPUs' free memory at once, in one piece
     credentials: tuple[tuple[str, str], ...] = ()  # named files, for mutual TLS in a cluster
 
 
@@ -193,10 +202,16 @@ class RunStep:
 
 @dataclass(frozen=True)
 class Read:
-    """Asks for a snapshot, or else for the logs and metrics alone."""
+    """Asks for a snapshot, or else for the logs and metrics alone.
+
+    With `aside`, more steps follow at once, so the trainer uses the side channel if it can. After
+    the `last` snapshot no step follows, so the trainer frees each variable that it has sent.
+    """
 
     snapshot: bool = True
     resume: bool = False
+    aside: bool = False
+    last: bool = False
 
 
 @dataclass(frozen=True)
@@ -233,6 +248,7 @@ class Done:
     """The command took `seconds`. Before it, the trainer had waited for `idle` seconds.
 
     With `emptied`, the trainer has dropped the compiled code for all but these batches.
+    A `Reading` lacks so many `pieces`, which follow on the side channel.
     """
 
     seconds: float
@@ -242,6 +258,13 @@ class Done:
     idle: float = 0.0
     emptied: bool = False
     printed: Printed = ()
+    pieces: int = 0
+
+
+@dataclass(frozen=True)
+class Piece:
+    key: str
+    copies: Copies
 
 
 @dataclass(frozen=True)

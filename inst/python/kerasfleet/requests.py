@@ -104,9 +104,10 @@ class Notice(Request):
     level: str
     kind: str
     text: str
+    once: bool = False  # whether R shows only the first of its kind
 
     def for_r(self) -> dict[str, Any]:
-        return {"what": self.level, "kind": self.kind, "text": self.text}
+        return {"what": self.level, "kind": self.kind, "text": self.text, "once": self.once}
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Data:
     kind: str
     value: Any = None
     length: int = 0
+    in_loaders: bool = False  # whether other processes make the batches
     steps: int | None = None
     capped: bool = False  # whether `steps` is Keras's limit, where the user gave none
     batch_size: int | None = None
@@ -77,6 +78,7 @@ class Settings:
     epochs: int = 1
     initial_epoch: int = 0
     seed: int | None = None
+    in_seeded_map: bool = False  # whether the call is in an item of a fleet_map() with a seed
     checkpoint: str | None = None
     loss_code: Sequence[Sequence[str]] = ()  # R's texts for each R function in the loss
     # Pairs of R functions, which get and set what a checkpoint keeps of R's own state:

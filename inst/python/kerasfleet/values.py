@@ -56,11 +56,24 @@ class PickedRows:
             return np.asarray(result, dtype)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike, make: Any = np.empty) -> Array:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + ALIGNMENT, np.uint8)
+    memory: Array = make(size + ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+    """A large one takes no memory until it is written to."""
+    return aligned_empty(shape, dtype, np.zeros)
+
+
+def is_all_zero(array: Array) -> bool:
+    """Whether every bit is. Most arrays that are not show it in their first bytes."""
+    if array.dtype == object or not array.flags.c_contiguous:
+        return False
+    bits = array.reshape(-1).view(np.uint8)
+    return not (bits[:4096].any() or bits.max(initial=0))
 
 
 def same(left: Array, right: Array) -> bool:

@@ -33,7 +33,7 @@ from kerasfleet.values import Role
 class FakeTrainer:
     """A host and its channel in one. It carries out a command only when told to `work`."""
 
-    busy = False
+    busy, side = False, None
     bytes_read = bytes_sent = receiving_seconds = 0
 
     def __init__(self, feed):
@@ -92,6 +92,9 @@ class FakeFeed:
         ticket = protocol.Ticket(protocol.Block(0, number, 1), (), 1)
         self.batches[ticket] = number
         return ticket
+
+    def is_full(self, _):
+        return False
 
     def release(self, ticket):
         del self.batches[ticket]  # So a replay of a released batch fails the test.

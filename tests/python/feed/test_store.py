@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from kerasfleet import posix
+from kerasfleet.feed import store
 from kerasfleet.feed.runs import split_rows
 from kerasfleet.feed.store import Blocks, Feed
 from kerasfleet.values import PickedRows
@@ -76,3 +77,14 @@ def test_a_lasting_array_that_finds_no_room_keeps_none(free, monkeypatch):
     with contextlib.closing(Feed()) as feed:
         assert lasting(feed, np.zeros((40, 1 << 20), "u1")) is None
         assert [os.fstat(fd).st_size for fd in feed.fds] == [0, 0]
+
+
+def test_batches_go_to_the_disk_before_they_force_a_large_snapshot(monkeypatch):
+    monkeypatch.setattr(store, "_MEMORY_BUDGET", 8 << 20)
+    with contextlib.closing(Feed()) as feed:
+        tickets = [feed.put([np.full(1 << 20, i)], ["float32"]) for i in range(4)]  # 4 MB each
+        assert [ticket.block.file for ticket in tickets] == [0, 0, 1, 1]
+        assert [feed.view(ticket, 0)[0] for ticket in tickets] == [0, 1, 2, 3]
+        assert [feed.is_full(snapshot << 20) for snapshot in (1, 4, 5)] == [True, True, False]
+        monkeypatch.setattr(posix, "free_bytes", lambda _: 1 << 20)
+        assert feed.is_full(5 << 20)

@@ -110,12 +110,12 @@ def test_each_device_holds_and_computes_only_its_share_of_the_rows(rows, share, 
     held, texts, stage, compile_ = [], [], Staging.stage_next, Replicas._compile
 
     def staging(self):
-        parts = stage(self)
+        parts = list(stage(self))
         held.extend(shard.data.shape[-2] for shard in parts[0].arrays[0].addressable_shards)
         return parts
 
-    def compiling(self, lowered):
-        compiled = compile_(self, lowered)
+    def compiling(self, *arguments):
+        compiled = compile_(self, *arguments)
         texts.append(compiled.as_text())
         return compiled
 

@@ -32,12 +32,20 @@ LINES = {
         "Failed to initialize BLAS support",
         "libdevice not found at ./libdevice.10.bc",
         "Autotuning failed for HLO: %dot",
+        "CUDNN_STATUS_EXECUTION_FAILED in cuda_dnn.cc(3956): 'cudnnConvolutionForward(...)'",
+        "Failed to determine best cudnn convolution algorithm for: %cudnn-conv",
     ],
     Fault.MEMORY: [
         "Failed copying input tensor in order to run _EagerConst: Dst tensor is not initialized.",
         "failed to allocate memory",
         "Autotuning failed: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 16 bytes.",
         "failed call to cuInit: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
+        "NCCL operation ncclGroupEnd() failed. Last NCCL warning 'Cuda failure 2 'out of memory''",
+        "NCCL WARN Cuda failure 'out of memory'",
+    ],
+    Fault.UNAVAILABLE: [
+        "Unable to initialize backend 'cuda': DEADLINE_EXCEEDED: GetKeyValue() timed out",
+        "Failed call to cuDevicePrimaryCtxRetain: CUDA_ERROR_DEVICE_UNAVAILABLE: busy",
     ],
 }
 HARMLESS = [
@@ -51,6 +59,8 @@ HARMLESS = [
 ]
 OUTLIVED = [
     "failed to allocate 3.5GiB (3758096384 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY",
+    "[0] Failed to allocate device memory of 28.85GiB (30979129344 bytes): RESOURCE_EXHAUSTED: : "
+    "CUDA_ERROR_OUT_OF_MEMORY: out of memory",
     "libdevice not found at ./libdevice.10.bc",
 ]
 LABELS = "InvalidArgumentError: Received a label value of 3"
@@ -111,6 +121,9 @@ def test_jaxs_errors_get_their_diagnosis(line, fault):
 def test_jax_has_shards_for_a_remedy_but_no_other_all_reduce():
     start = Start(("GPU:0", "GPU:1"), "jax", can_shard=True)
     assert next_remedy(Fault.MEMORY, False, (), start) is Remedy.SHARD
-    assert next_remedy(Fault.MEMORY, True, [Remedy.SHARD], start) is None
+    assert next_remedy(Fault.MEMORY, True, [Remedy.SHARD], start) is Remedy.PREALLOCATE
+    assert next_remedy(Fault.MEMORY, True, [Remedy.SHARD, Remedy.PREALLOCATE], start) is None
+    assert next_remedy(Fault.MEMORY, False, (), Start(("CPU:0",), "jax")) is None
+    assert next_remedy(Fault.UNAVAILABLE, True, (), start) is Remedy.RESTART
     assert next_remedy(Fault.NCCL, True, (), start) is Remedy.ONE_DEVICE
     assert next_remedy(Fault.NCCL, True, [Remedy.SHARD], start) is Remedy.RESTART

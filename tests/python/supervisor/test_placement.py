@@ -17,12 +17,15 @@ from driving import assert_same_weights, dense, drive, fit, one_device, regressi
 from kerasfleet.backends.choose import backend_of
 from kerasfleet.backends.tensorflow.op_libraries import loaded_op_libraries
 from kerasfleet.backends.tensorflow.running.devices import claim_devices, local_names
+from kerasfleet.batches.batch import Signature
 from kerasfleet.cluster.membership import Cluster
 from kerasfleet.engine import placement
 from kerasfleet.errors import ArgumentError
 from kerasfleet.notices import Notices
-from kerasfleet.protocol import Start
-from kerasfleet.supervisor.devices import Gpu
+from kerasfleet.nvidia import Gpu
+from kerasfleet.program.backend import Target
+from kerasfleet.program.program import Program
+from kerasfleet.protocol import Kind, Start, TensorType
 from kerasfleet.supervisor.remedies import Remedy, apply
 
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(3)]
@@ -170,3 +173,15 @@ def test_slots_wait_on_the_host_until_a_plain_fit_needs_them(tmp_path):
     assert slot_devices() == {"CPU:1"}
     assert "apply" not in vars(model.optimizer)
     assert_same_weights(model, reference)
+
+
+def test_a_seed_leaves_a_gpu_its_speed_and_says_so(monkeypatch):
+    monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: None)
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:1])
+    session, notices = backend_of(model := dense()).devices(), Notices()
+    start = placement.place(session, replace(SETTINGS, seed=1), mock.Mock(), notices).start
+    assert (start.devices, start.deterministic) == (("GPU:0",), False)
+    target = Target(False, True, False, True, "auto", True)
+    signature = Signature([0, 1], tuple(TensorType("float32", (None, n)) for n in (4, 2)))
+    Program(model, backend_of(model), target, 1, notices).trace_signature(Kind.TRAIN, signature)
+    assert ["last digits" in notice.text for notice in iter(notices.take, None)] == [True]

@@ -62,10 +62,9 @@ def test_a_suspension_hardly_counts_as_silence():
     assert watchdog.silence < 1
 
 
-def test_snapshots_are_rare_unless_the_feed_is_full():
+def test_snapshots_are_rare():
     assert snapshot_due(1 << 25, 10, seconds=5, cost=0.1)
     assert not snapshot_due(1 << 25, 10, seconds=1, cost=0.1)
-    assert snapshot_due(1 << 33, 10, seconds=1, cost=0.1)
 
 
 def test_a_warning_about_memory_does_not_hide_a_stall():

@@ -3,7 +3,6 @@
 import contextlib
 import signal
 import socket
-import sys
 from unittest import mock
 
 import keras
@@ -12,22 +11,29 @@ import pytest
 import tensorflow as tf
 
 from defaults import SETTINGS
-from driving import assert_same_answer, assert_same_weights, dense, fit, regression, twins
+from driving import (
+    assert_same_answer,
+    assert_same_weights,
+    dense,
+    fit,
+    patched_trainer,
+    regression,
+    twins,
+)
 from kerasfleet.backends.choose import backend_of
 from kerasfleet.channel import Channel
 from kerasfleet.engine import placement
 from kerasfleet.notices import Notices
+from kerasfleet.nvidia import Gpu
 from kerasfleet.supervisor import hosts
-from kerasfleet.supervisor.devices import Gpu
 
 # The real trainer, which first writes down the state that it finds itself in.
 TELLING = """
-import os, runpy, sys
-sys.path.insert(0, os.path.dirname(sys.argv[2]))
+import os
 sys.modules["keras"] = None
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from kerasfleet.backends.tensorflow.running.replicas import Replicas
-path, original = sys.argv[1], Replicas.__init__
+original = Replicas.__init__
 def init(self, start):
     original(self, start)
     state = os.environ.get("NCCL_P2P_DISABLE"), start.nccl, is_op_determinism_enabled()
@@ -35,8 +41,6 @@ def init(self, start):
     with open(path, "w") as file:
         print(len(self._strategy.devices), *state, file=file)
 Replicas.__init__ = init
-sys.argv = sys.argv[2:]
-runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
@@ -48,9 +52,8 @@ runpy.run_path(sys.argv[0], run_name="__main__")
     ],
 )
 def test_each_remedy_reaches_the_trainer(remedies, state, tmp_path, monkeypatch):
-    real = hosts.script_command("run_trainer.py")[2:]
-    command = [sys.executable, "-B", "-c", TELLING, str(tmp_path / "state"), *real]
-    monkeypatch.setattr(hosts, "script_command", lambda _: command)
+    code = f"path = {str(tmp_path / 'state')!r}{TELLING}"
+    monkeypatch.setattr(hosts, "script_command", patched_trainer(code))
     control = {"isolation": "process", "remedies": remedies}
     assert_same_answer(dense, regression(), 2, control=control)
     assert (tmp_path / "state").read_text().strip() == state

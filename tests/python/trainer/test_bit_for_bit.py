@@ -1,4 +1,4 @@
-"""With a seed, a fit that is broken and mended is an unbroken one, to the bit."""
+"""With a seed and determinism, a fit that is broken and mended is an unbroken one, to the bit."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,9 @@ def train(model, devices, epochs, **arguments):
     value = [{".kind": "python", "value": part} for part in DATA]
     data = {"kind": "arrays", "value": value, "batch_size": 8, "shuffle": True}
     arguments |= {"data": data, "devices": devices, "epochs": epochs, "seed": 1}
-    outcome = drive("fit", model, [], {"isolation": "process"}, **arguments)
+    outcome = drive(
+        "fit", model, [], {"isolation": "process", "remedies": ["deterministic"]}, **arguments
+    )
     assert outcome["status"] == "completed", outcome["error"]
     return outcome
 

@@ -51,7 +51,9 @@ def classifier(loss):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("seeded", [True, False], ids=["seed", "remedy in mid-run"])
+@pytest.mark.parametrize(
+    "seeded", [True, False], ids=["remedy from the start", "remedy in mid-run"]
+)
 def test_nothing_that_refuses_determinism_is_left_on_a_gpu(sparse, seeded):
     model = classifier("sparse_" * sparse + "categorical_crossentropy")
     batch = IMAGES, LABELS if sparse else np.eye(3, dtype="f4")[LABELS]

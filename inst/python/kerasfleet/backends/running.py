@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
+from kerasfleet.backends.room import Room
 from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import Predictions, Printed, RunStep, Step
 from kerasfleet.values import Array, Copies
@@ -22,22 +23,36 @@ class MissingGpuError(Exception):
         )
 
 
-class LoadedStep(Protocol):
-    def run(self, run: RunStep) -> None:
-        """Runs all the batches of `run`, which is the next in the step's queue."""
+class Started(Protocol):
+    """A run that the devices have been given."""
 
-    def skip(self) -> None:
-        """Drops the next run of the queue instead."""
+    def is_over(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Raises the error of any step that has failed."""
 
     def outputs(self) -> tuple[Array, ...]:
         """This worker's part of the last batch's logs. The workers' parts add up."""
 
-    def predictions(self) -> Predictions:
-        """The predictions of the last run."""
+    def predictions(self) -> Predictions: ...
+
+
+class LoadedStep(Protocol):
+    def start(self, run: RunStep) -> Started:
+        """Starts all the batches of `run`, which is the next in the step's queue."""
+
+    def skip(self) -> None:
+        """Drops the next run of the queue instead."""
+
+
+Held = dict[str, Callable[[], Copies]]
+"""For each of some variables, a function that reads the value that it had at one moment."""
 
 
 class Replicas(Protocol):
     """Made from the command `Start`, whose devices it claims."""
+
+    room: Room
 
     @property
     def times_emptied(self) -> int:
@@ -50,6 +65,12 @@ class Replicas(Protocol):
         """Takes this trainer's part of values that are for all replicas."""
 
     def read(self, keys: Iterable[str]) -> dict[str, Copies]: ...
+
+    def hold(self, keys: Iterable[str], give_up: bool = False) -> Held:
+        """Keeps the values that the variables have after the runs so far, without waiting.
+
+        Each takes room on its device. With `give_up`, no step will need the variables again.
+        """
 
     def printed(self) -> Printed:
         """What steps have printed since the last call."""

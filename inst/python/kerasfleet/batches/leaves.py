@@ -5,7 +5,10 @@ R sends what reticulate would garble as a dictionary with a ".kind"; see R/batch
 
 from __future__ import annotations
 
+import math
 import mmap
+import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,8 +72,13 @@ def _dense(value: Any, label: str) -> Array:
 
 def _from_slot(cell: dict[str, Any]) -> Array:
     """An array that a loader has written into a file, in R's order; see R/loader_process.R."""
-    memory = mmap.mmap(cell["fd"], 0, access=mmap.ACCESS_READ)
-    array: Array = np.ndarray(cell["shape"], cell["dtype"], memory, int(cell["offset"]), order="F")
+    shape, dtype, offset = cell["shape"], np.dtype(cell["dtype"]), int(cell["offset"])
+    memory: Any
+    if sys.platform == "darwin":  # There, Python flushes a file to the disk before it maps it.
+        memory, offset = os.pread(cell["fd"], math.prod(shape) * dtype.itemsize, offset), 0
+    else:
+        memory = mmap.mmap(cell["fd"], 0, access=mmap.ACCESS_READ)
+    array: Array = np.ndarray(shape, dtype, memory, offset, order="F")
     return array.astype(bool) if cell["logical"] else array
 
 

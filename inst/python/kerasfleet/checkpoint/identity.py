@@ -84,6 +84,11 @@ class Identity:
     first_weights: FirstWeights | None = None
     samples: dict[str, Samples] = field(default_factory=dict)  # by the name of the data
 
+    def copy(self) -> Identity:
+        """A fit adds to the `settings` and `samples`, also while a thread writes a checkpoint."""
+        samples = {name: Samples(its.n, list(its.batches)) for name, its in self.samples.items()}
+        return replace(self, settings=dict(self.settings), samples=samples)
+
 
 def differences(stored: Identity, ours: Identity) -> list[str]:
     """A sentence for each thing that makes `ours` another fit, however far that has got."""

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from kerasfleet.cluster.slurm_gpus import gpu_binding, may_share_a_card
+from kerasfleet.cluster.slurm_gpus import gpu_binding, share_a_card
 from kerasfleet.cluster.slurm_lists import expand_counts, expand_nodes
 from kerasfleet.cluster.slurm_task import runs_alone
 from kerasfleet.errors import ArgumentError
@@ -31,8 +31,8 @@ class Cluster:
     hosts: frozenset[str]
     # Among the workers that divide this node's GPUs: this worker's place, and their number.
     neighbours: tuple[int, int] = (0, 1)
-    crowd: int = 1  # the most workers that divide the GPUs of any one node
-    bound_to_same_card: bool = False
+    crowd: int = 1  # the most workers that use the GPUs of any one node
+    binding: str = ""  # how Slurm has bound the GPUs to the tasks, if it has
 
     @property
     def is_on_one_machine(self) -> bool:
@@ -44,9 +44,12 @@ class Cluster:
         address = LOOPBACK, self.address[1]
         return replace(self, host=LOOPBACK, address=address, hosts=frozenset([LOOPBACK]))
 
-    def shares_a_card(self, gpus: int) -> bool:
-        """Whether any two workers share a card, if each node has as many `gpus` as this node."""
-        return self.bound_to_same_card or self.crowd > gpus
+    def shares_a_card(self, gpus: int, for_certain: bool = False) -> bool:
+        """Whether two workers may share a card, if each node has as many `gpus` as this node."""
+        if not self.binding:
+            return self.crowd > gpus
+        shares = share_a_card(self.binding, self.crowd)
+        return not for_certain if shares is None else shares
 
     def share_of(self, gpus: Sequence[str]) -> Sequence[str]:
         place, count = self.neighbours
@@ -114,7 +117,7 @@ def _from_slurm(env: Mapping[str, str]) -> Cluster:
     rank = int(env["SLURM_PROCID"])
     cluster = Cluster(rank, len(hosts), host, (first, port), job, frozenset(hosts))
     if binding := gpu_binding(env):
-        return replace(cluster, bound_to_same_card=may_share_a_card(binding, crowd))
+        return replace(cluster, binding=binding, crowd=crowd)
     return replace(cluster, neighbours=neighbours, crowd=crowd)
 
 

@@ -21,19 +21,19 @@ def gpu_binding(env: Mapping[str, str]) -> str | None:
     return None
 
 
-def may_share_a_card(binding: str, tasks: int) -> bool:
-    """Whether two of a node's `tasks` may get the same GPU."""
+def share_a_card(binding: str, tasks: int) -> bool | None:
+    """Whether two of a node's `tasks` get the same GPU. None if the `binding` does not tell."""
     kind, _, value = binding.partition(":")
     if tasks < 2 or kind == "per_task":
         return False
     if kind == "single":
         return value != "1"
     if kind not in ("map_gpu", "mask_gpu"):
-        return True  # "closest" gives the tasks of a socket all of its GPUs.
+        return None  # "closest" gives the tasks of a socket all of its GPUs.
     try:
         masks = [mask for item in value.split(",") for mask in _masks(kind, item)]
     except ValueError:
-        return True
+        return None
     taken = 0
     for task in range(tasks):
         mask = masks[task % len(masks)]

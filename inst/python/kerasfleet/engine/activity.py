@@ -23,6 +23,7 @@ class Activity(NamedTuple):
     backlog: int  # the batches that the trainer has yet to answer for
     step_seconds: float | None  # the time per step in the latest pass, apart from start-up
     guard_tripped: bool  # whether the trainer skips the rest of this pass; see `RunStep`
+    snapshot_cost: float  # in seconds, or a guess at that
     snapshots: int  # how many snapshots have been committed
     awaits_snapshot: bool
     latest: Reading  # the outputs of the last step in the snapshot

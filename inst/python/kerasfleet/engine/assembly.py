@@ -55,10 +55,11 @@ def assemble(
         several_replicas=len(supervisor.devices) * team.size > 1,
         gpu=supervisor.devices[0].startswith("GPU"),
         deterministic=supervisor.deterministic,
-        seeded=settings.seed is not None,
+        seeded=settings.seed is not None or settings.in_seeded_map,
         step_reduction=control.step_reduction,
         sync_batch_norm=control.sync_batch_norm,
         in_cluster=team.size > 1,
+        flash_attention=Remedy.FLASH_ATTENTION.value in control.remedies,
     )
     program = Program(model, backend, target, settings.seed, notices)
     stack.callback(program.state.clear)

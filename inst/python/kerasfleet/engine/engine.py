@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,9 @@ from kerasfleet.engine.snapshots import Snapshots
 from kerasfleet.feed.store import Feed
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Traced, UnsplittableError
+from kerasfleet.program.onlookers import has_plain_metrics
 from kerasfleet.program.program import Program
-from kerasfleet.protocol import Assign, Clear, Kind, Load, Reading, RunStep
+from kerasfleet.protocol import Assign, Clear, Kind, Load, Read, Reading, RunStep
 from kerasfleet.requests import OpenSources, Print, Wait
 from kerasfleet.routines import SLICE, Routine
 from kerasfleet.settings import Settings
@@ -79,6 +81,7 @@ class Engine:
             backlog=supervisor.backlog,
             step_seconds=supervisor.stopwatch.step_seconds,
             guard_tripped=supervisor.guard_tripped,
+            snapshot_cost=snapshots.cost,
             snapshots=snapshots.count,
             awaits_snapshot=bool(snapshots.pending),
             latest=snapshots.latest,
@@ -132,7 +135,7 @@ class Engine:
             self._last_runs[step.kind] = step.number, batch.size
             entries.append(self._supervisor.submit(run))
             if steps.snapshot:
-                self._snapshots.request()
+                self._snapshots.request(Read(aside=not self._in_cluster))
 
         own = Steps((share.rows,), share.batch.count, step.plan, self._snapshots.due())
         yield from self.peers.agree_on_steps(own, submit)
@@ -142,9 +145,24 @@ class Engine:
         """Has a snapshot taken after the first step that is submitted from that time on."""
         self._snapshots.deadline = moment
 
-    def request_snapshot(self) -> None:
-        """Asks for a snapshot of all that was submitted. Polls then bring it in."""
-        self._snapshots.request(resume=True)
+    def request_snapshot(self, last: bool = False) -> None:
+        """Asks for a snapshot of all that was submitted. Polls then bring it in.
+
+        After the `last` one, no step may be submitted.
+        """
+        self._snapshots.request(Read(resume=True, last=last))
+
+    def snapshot_is_costly(self) -> bool:
+        return self._snapshots.is_costly()
+
+    def update_metrics(self, poll: Callable[[], Routine[object]]) -> Routine[None]:
+        """Waits for all that was submitted, and writes only the metrics into the model."""
+        entry = self._supervisor.submit(Read(snapshot=False, resume=True))
+        while not entry.done or self._snapshots.pending:
+            yield from poll()
+        assert isinstance(entry.result, Reading)
+        self._program.state.write(entry.result.values)
+        self._snapshots.latest = replace(entry.result, values={})
 
     def wait_for_snapshot(self, may_restart: bool = True) -> Routine[None]:
         while self._snapshots.pending:
@@ -204,6 +222,7 @@ class Engine:
         values = state.read(key for key in state.roles if key in new or key not in state.known)
         if values:
             values = self._write((yield from self.peers.values_of_first_worker(values)))
+            values |= state.free_fresh_slots(values)
         self._loaded |= new
         self._snapshots.expect(sum(state.known[key].nbytes for key in traced.step.writes))
         self._supervisor.stopwatch.skip()  # The time since the last answer went to tracing.
@@ -244,14 +263,16 @@ class Engine:
         self._snapshots.holds_large_copy = False
         self._update_seconds += time.monotonic() - began
 
-    def push_changes(self, rebuilt: bool) -> Routine[None]:
+    def push_changes(self, rebuilt: bool, only_scalars: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. They may have `rebuilt` its steps."""
-        changes = self._program.state.changes()
+        changes = self._program.state.changes(only_scalars)
         if (yield from self.peers.share_changes(changes, rebuilt, self._write_and_assign)):
             yield from self.trace_again()
 
     def reset_metrics(self) -> None:
-        self._assign(self._program.state.read_after_reset(self._program.model.reset_metrics))
+        program = self._program
+        only_sums = has_plain_metrics(program)
+        self._assign(program.state.read_after_reset(program.model.reset_metrics, only_sums))
 
     def _go_on_with_one_device(
         self, error: UnsplittableError, signatures: Sequence[tuple[Kind, Signature]] | None

@@ -10,17 +10,21 @@ from kerasfleet import posix
 from kerasfleet.cluster.membership import Cluster
 from kerasfleet.errors import ArgumentError
 from kerasfleet.notices import Notices
+from kerasfleet.nvidia import Gpu, gpu_numbers, query_gpus
 from kerasfleet.program.backend import SessionDevices
 from kerasfleet.protocol import Start
 from kerasfleet.settings import Settings
-from kerasfleet.supervisor.devices import Gpu, choose_devices, gpu_numbers, reason_for_thread
+from kerasfleet.supervisor.devices import choose_devices, reason_for_thread
 from kerasfleet.supervisor.fleet import Berth
 from kerasfleet.supervisor.hosts import ThreadHost
-from kerasfleet.supervisor.nvidia import query_gpus
 from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.supervisor import Recovery
 
 _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy", "grpc_address_http_proxy")
+_UNBOUND_TASKS = (
+    "Every task of this node sees all its GPUs, so each keeps its model on the first one. That "
+    "leaves less room for training. `srun --gpus-per-task` gives each task only its own."
+)
 
 
 def place(
@@ -37,6 +41,8 @@ def place(
     # NCCL refuses two replicas on one card.
     nccl = not (cluster and joined and visible and cluster.shares_a_card(len(visible)))
     if cluster and cluster.neighbours[1] > 1 and visible and control.isolation != "session":
+        if len(visible) > 1 and cluster.neighbours[0] == 0:
+            notices.inform_in_session("gpus", _UNBOUND_TASKS)
         visible, scope = list(cluster.share_of(visible)), ()
     devices = choose_devices(settings.devices, scope, len(visible))
     numbers = gpu_numbers(devices)
@@ -45,8 +51,12 @@ def place(
         session.start,
         devices=devices,
         nccl=nccl and len({visible[number] for number in numbers}) == len(numbers),
-        deterministic=session.start.deterministic or (settings.seed is not None and bool(numbers)),
     )
+    if numbers and start.backend == "jax" and cluster and joined:
+        _refuse_shared_card(cluster, len(session.gpus))
+    if session.unused and settings.devices is None and not numbers:
+        text = f"kerasfleet cannot use this machine's {session.unused}, so the CPU does the work."
+        notices.inform_in_session("devices", text)
 
     if Remedy.NO_NCCL in remedies and numbers and start.backend == "jax":
         notices.inform("incident", 'The remedy "no_nccl" has no effect: JAX has only NCCL.')
@@ -64,14 +74,17 @@ def place(
             reason = reason_for_thread(gpus)
     if joined and (reason or control.isolation == "session"):
         raise ArgumentError('In a cluster, the trainer needs `isolation = "process"`.')
-    if reason:
-        notices.inform(
-            "isolation",
-            f"The trainer runs on a thread of this session, because {reason}. "
-            "A stall will be reported, but not recovered from.",
-        )
     if reason or control.isolation == "session":
-        _check_in_session(devices, session.present())
+        present, fewer = session.present(), ""
+        if reason and not numbers and not set(devices) <= set(present):
+            start, fewer = replace(start, devices=("CPU:0",)), " It has one CPU device there."
+        if reason:
+            notices.inform(
+                "isolation",
+                f"The trainer runs on a thread of this session, because {reason}. "
+                f"A stall will be reported, but not recovered from.{fewer}",
+            )
+        _check_in_session(start.devices, present)
         start = replace(start, in_session=True)
         return _on_a_thread(session, start, remedies, settings.env, berth.feed.fds, notices)
     if not posix.AVAILABLE:
@@ -83,6 +96,14 @@ def place(
     if not (joined and cluster and not cluster.is_on_one_machine):
         env = {"NCCL_SOCKET_IFNAME": "lo", **env}  # NCCL listens even for the GPUs of one process.
     return Recovery(berth.launch, start, env, control.max_restarts, remedies)
+
+
+def _refuse_shared_card(cluster: Cluster, gpus: int) -> None:
+    if cluster.shares_a_card(gpus, for_certain=True):
+        raise ArgumentError(
+            "Two workers would share a GPU, and JAX's all-reduce takes only one worker on each.",
+            "Start at most one task for each GPU, as `srun --gpus-per-task=1` does.",
+        )
 
 
 def _refuse_exclusive_mode(cards: Sequence[Gpu], joined: bool) -> None:
@@ -137,5 +158,7 @@ def _check_in_session(devices: Sequence[str], present: Sequence[str]) -> None:
         raise ArgumentError(
             f"A trainer in the session can only use its devices ({', '.join(present)}), "
             f"and {missing[0]} is not one of them.",
-            'Use `isolation = "process"`, or fewer devices.',
+            'Use fewer devices, or `isolation = "process"`.'
+            if posix.AVAILABLE
+            else "Use fewer devices.",
         )

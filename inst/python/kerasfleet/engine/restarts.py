@@ -8,11 +8,11 @@ from typing import Any
 
 from kerasfleet.cluster.team import Team
 from kerasfleet.notices import Notices
+from kerasfleet.nvidia import Gpu, query_gpus
 from kerasfleet.requests import Wait
 from kerasfleet.routines import Routine
-from kerasfleet.supervisor.devices import Gpu, memory_is_back
+from kerasfleet.supervisor.devices import memory_is_back
 from kerasfleet.supervisor.diagnosis import Diagnosis, Fault, diagnose
-from kerasfleet.supervisor.nvidia import query_gpus
 from kerasfleet.supervisor.remedies import describe
 from kerasfleet.supervisor.supervisor import Supervisor
 

@@ -11,12 +11,13 @@ import numpy as np
 from kerasfleet.cluster.team import Team
 from kerasfleet.feed.store import Feed
 from kerasfleet.protocol import Read, Reading
-from kerasfleet.supervisor.pacing import guess_snapshot_seconds, snapshot_due
+from kerasfleet.supervisor.pacing import guess_snapshot_seconds, is_affordable, snapshot_due
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Role
 
 _LARGE_BYTES = 1 << 28  # A larger snapshot is not held beside the model until the pass ends.
+_SMALL_BYTES = 1 << 24  # A smaller snapshot is never too costly for the end of a pass.
 
 
 class Snapshots:
@@ -40,16 +41,25 @@ class Snapshots:
         """Notes the size of the variables that a step changes."""
         self._expected_bytes = max(self._expected_bytes, variable_bytes)
 
+    @property
+    def cost(self) -> float:
+        return self._supervisor.snapshot_seconds or guess_snapshot_seconds(self._expected_bytes)
+
+    def is_costly(self) -> bool:
+        """Whether a snapshot now would take more than its share of the time since the last."""
+        seconds = time.monotonic() - self._committed_at
+        return self._expected_bytes >= _SMALL_BYTES and not is_affordable(seconds, self.cost)
+
     def due(self) -> bool:
         if self.pending:
             return False
-        now, entries = time.monotonic(), len(self._supervisor.log.entries)
-        cost = self._supervisor.snapshot_seconds or guess_snapshot_seconds(self._expected_bytes)
-        seconds = now - self._committed_at
-        return now >= self.deadline or snapshot_due(self._feed.held_bytes, entries, seconds, cost)
+        now, feed, entries = time.monotonic(), self._feed, len(self._supervisor.log.entries)
+        if now >= self.deadline or feed.is_full(self._expected_bytes):
+            return True
+        return snapshot_due(feed.held_bytes, entries, now - self._committed_at, self.cost)
 
-    def request(self, resume: bool = False) -> None:
-        self.pending.append(self._supervisor.submit(Read(resume=resume)))
+    def request(self, read: Read) -> None:
+        self.pending.append(self._supervisor.submit(read))
 
     def collect(self) -> None:
         """Offers the other workers this worker's part of the next snapshot, once it is in."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import queue
 
 from kerasfleet.feed.store import Blocks
-from kerasfleet.protocol import RunStep
+from kerasfleet.protocol import Cell, RunStep, Ticket
 from kerasfleet.values import Array
 
 
@@ -26,9 +26,9 @@ class RunQueue(queue.SimpleQueue[RunStep | None]):
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
 
-    def arrays(self, run: RunStep) -> list[Array]:
-        """Views into the feed, which must not be written to: a restart may need them again."""
-        return [self._blocks.view(run.ticket.block, cell) for cell in run.ticket.cells]
+    def view(self, ticket: Ticket, cell: Cell) -> Array:
+        """A view into the feed, which must not be written to: a restart may need it again."""
+        return self._blocks.view(ticket.block, cell)
 
     def close(self) -> None:
         self.put(None)

@@ -23,6 +23,7 @@ from kerasfleet.values import ALIGNMENT, Array, PickedRows
 
 _SMALLEST_BLOCK = 1 << 22
 _BLOCK_UNIT = 1 << 16  # a multiple of every platform's mapping granularity
+_MEMORY_BUDGET = 1 << 31  # Batches beyond this go to the disk, if that has room.
 _RESERVED_AT_ONCE = 1 << 24  # bytes between two chances to notice Ctrl-C
 
 
@@ -46,10 +47,9 @@ class Blocks:
         """A cell's array, in place unless it is text or has to be picked from another."""
         memory = self.memory(block)
         if (all_data := cell.rows_of) is not None:
-            rows: Array = np.ndarray(cell.shape[:1], np.int64, memory, cell.offset)
-            return np.asarray(
-                PickedRows(self.view(all_data.block, all_data.cells[0]), rows), cell.dtype
-            )
+            rows = self.view(block, cell.row_numbers())
+            picked = PickedRows(self.view(all_data.block, all_data.cells[0]), rows)
+            return np.asarray(picked, cell.dtype)
         if cell.dtype == "string":
             text: Array = pickle.loads(memory[cell.offset : cell.offset + cell.size])
             return text
@@ -117,6 +117,16 @@ class Feed:
     def view(self, ticket: Ticket, index: int) -> Array:
         return self._blocks.view(ticket.block, ticket.cells[index])
 
+    def is_full(self, snapshot_bytes: int) -> bool:
+        """Whether a snapshot is to be taken at any cost, so that the batches can be released.
+
+        To put batches on the disk is cheaper, until they come to several times a snapshot.
+        """
+        if (spilled := self.held_bytes - _MEMORY_BUDGET) < 0:
+            return False
+        allowance = 4 * snapshot_bytes - _MEMORY_BUDGET
+        return spilled >= allowance or posix.free_bytes(self._files[-1]) < 2 * allowance
+
     def release(self, ticket: Ticket) -> None:
         self._tickets[ticket.block] -= 1
         self.held_bytes -= ticket.size
@@ -166,7 +176,8 @@ class Feed:
         # Blocks grow with the feed, since each mapping costs a file descriptor.
         size = max(needed, _SMALLEST_BLOCK, sum(block.size for block in self._tickets) // 8)
         size = _round_up(_round_up(size, max(needed, 1)), _BLOCK_UNIT)
-        for number in range(len(self._files)):
+        numbers = range(len(self._files))
+        for number in reversed(numbers) if self.held_bytes >= _MEMORY_BUDGET else numbers:
             if block := self._extend(number, size):
                 return block
         raise TrainerError(

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +14,7 @@ from kerasfleet.checkpoint.identity import Identity, settings_differences
 from kerasfleet.checkpoint.record import Position, Record
 from kerasfleet.errors import CheckpointError
 from kerasfleet.jobs.callbacks import Callbacks
+from kerasfleet.jobs.checkpoint_writer import CheckpointWriter
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.identifying import Identifier
 from kerasfleet.jobs.rebuilds import Rebuilds
@@ -27,11 +26,7 @@ from kerasfleet.program.callback_state import CallbackStates
 from kerasfleet.program.facts import outline
 from kerasfleet.routines import Routine
 from kerasfleet.sources.stream import Stream
-
-# An epoch's end gets a checkpoint if that is small, or if the fit has run for so many times as
-# long as the last one took to write.
-_SMALL_BYTES = 1 << 22
-_PACE = 10
+from kerasfleet.values import Role
 
 
 @dataclass
@@ -51,22 +46,19 @@ class Checkpointer:
     def __init__(
         self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds, trail: Trail
     ) -> None:
-        self.seconds = 0.0  # spent on writing checkpoints
+        self.writer = CheckpointWriter(context)
         self._context = context
         self._settings, self._notices = context.settings, context.notices
         self._program, self._engine, self._team = context.program, context.engine, context.team
         self._callbacks = callbacks
         self._rebuilds = rebuilds
         self._trail = trail
-        self._due_at = math.inf
-        self._affordable_at = 0.0
-        self._folder: Folder | None = None
         self._identifier: Identifier | None = None
         self._identity: Identity | None = None
         self._setups: Setups | None = None  # once the fit is known to go ahead
         self._restorer: Restorer | None = None
         self._states: CallbackStates | None = None
-        self._unwritten: Record | None = None
+        self._marked: tuple[int, Record] | None = None  # its steps, and all but their variables
 
     @property
     def restored(self) -> Record | None:
@@ -116,7 +108,7 @@ class Checkpointer:
 
     def begin_training(self) -> Routine[None]:
         """Call once `on_train_begin` has run."""
-        if self._folder is not None or self._restorer is not None:
+        if self._identifier is not None or self._restorer is not None:
             pairs = zip(self._settings.callbacks, self._settings.private_members, strict=False)
             privates = {id(callback): functions for callback, functions in pairs if functions}
             self._states = CallbackStates(self._callbacks.all, self._program.model, privates)
@@ -133,13 +125,18 @@ class Checkpointer:
         """Frees the checkpoint that was read, once training goes on."""
         self._restorer = None
 
-    def mark(self, progress: Progress) -> None:
-        """Notes that the snapshot is at `progress`, for the next write."""
+    def mark(self, progress: Progress, steps: int) -> None:
+        """Notes the `progress` after so many `steps` of this call.
+
+        It can be written once there is a snapshot of just those steps. If there is none yet, the
+        model has their metrics.
+        """
         program, latest = self._program, self._engine.activity.latest
         if not (self._identifier and self._states and program.steps):
             return
         self._identifier.note_new_parts()
-        known = {key: (value,) for key, value in program.state.known.items()}
+        state, is_early = program.state, steps > self._engine.activity.steps_held
+        sums = [key for key in state.known if is_early and state.roles[key] is Role.SUMMED]
         callbacks, callback_arrays = self._states.read()
         passages, randomness = self._trail.at(progress.position)
         record = Record(
@@ -149,76 +146,58 @@ class Checkpointer:
             seed=progress.seed,
             model=outline(program.model, program.dialect),
             signatures=[(t.step.kind.value, t.signature.to_json()) for t in program.steps],
-            variables={**known, **self._engine.snapshot()},
+            variables={key: (state.known[key],) for key in sums},
             latest=(latest.step, [output.tolist() for output in latest.outputs]),
             logs=list(progress.logs),
             callbacks=callbacks,
             callback_arrays=callback_arrays,
             rebuilds=list(self._rebuilds.history),
-            identity=self._identity,
+            identity=self._identity and self._identity.copy(),
             names=vars(progress.names.copy()),
             rate_key=rate_key(program),
             backend=program.backend.title,
-            frozen=frozenset(known).difference(*(traced.step.writes for traced in program.steps)),
+            frozen=frozenset(state.known).difference(
+                *(traced.step.writes for traced in program.steps)
+            ),
             passages=passages,
             randomness=randomness,
             awaits_hook=progress.awaits_hook,
         )
+        self._marked = steps, record
+        self._complete_mark()
+
+    def write_soon(self, at_epoch_end: bool) -> None:
+        if self._marked is None:
+            self.writer.write_soon(at_epoch_end)
+
+    def write(self, last: bool = False) -> None:
+        self._complete_mark()
+        self.writer.write(last)
+
+    def close(self) -> None:
+        self._marked = self._restorer = self._states = None
+        self.writer.close()
+        if self._setups is not None:
+            self._setups.remember(self._rebuilds.history)
+            if self._identifier and self._identity:
+                self._identifier.remember(self._identity)
+
+    def _complete_mark(self) -> None:
+        if self._marked is None or self._marked[0] != self._engine.activity.steps_held:
+            return
+        (_, record), self._marked, program = self._marked, None, self._program
+        known = {key: (value,) for key, value in program.state.known.items()}
+        record = replace(record, variables=known | self._engine.snapshot() | record.variables)
         if record.has_diverged([weight.trainable for weight in program.model.weights]):
             self._warn(
                 "The model's weights are no longer finite, and no checkpoint is made of them. "
                 "The script can be run again, such as with a lower learning rate."
             )
         else:
-            self._unwritten = record
-
-    def write_if_due(self) -> None:
-        if time.monotonic() >= self._due_at:
-            self.write()
-
-    def write_if_affordable(self) -> None:
-        if time.monotonic() >= min(self._affordable_at, self._due_at):
-            self.write()
-
-    def write(self, last: bool = False) -> None:
-        """A failure is only a warning while the fit can go on and try again."""
-        if self._folder is None or self._unwritten is None:
-            self._schedule()
-            return
-        began = time.monotonic()
-        try:
-            with self._context.writing:
-                self._folder.write(self._unwritten)
-                self._unwritten = None
-        except CheckpointError as error:
-            if last:
-                kept = "An earlier" if self._folder.has_checkpoint else "No"
-                state = f"{kept} checkpoint of this fit is there. The model holds all its steps."
-                raise CheckpointError(error.message, *error.hints, state) from None
-            self._warn(f"{error.message} The fit goes on, and will try again.")
-        finally:
-            seconds = time.monotonic() - began
-            self.seconds += seconds
-            is_small = self._folder.last_bytes < _SMALL_BYTES
-            self._affordable_at = 0.0 if is_small else time.monotonic() + _PACE * seconds
-            self._schedule()
-
-    def close(self) -> None:
-        self._unwritten = self._restorer = self._states = None
-        if self._folder is not None:
-            self._folder.close()
-        if self._setups is not None:
-            self._setups.remember(self._rebuilds.history)
-            if self._identifier and self._identity:
-                self._identifier.remember(self._identity)
+            self.writer.offer(record)
 
     def _warn(self, text: str) -> None:
         self._notices.warn("checkpoint", text)
-
-    def _schedule(self) -> None:
-        if self._folder is not None:
-            self._due_at = time.monotonic() + self._settings.control.checkpoint_every
-            self._engine.snapshot_by(self._due_at)
 
     def _insist_on_same_settings(self, stored: Identity | None) -> None:
         """Compares the settings of the layers that the model has made as it was built."""
@@ -256,7 +235,7 @@ class Checkpointer:
         settings, record, found = self._settings, None, None
         if settings.checkpoint is None:
             return None
-        folder = self._folder = Folder(settings.checkpoint, self._warn)
+        self.writer.open(folder := Folder(settings.checkpoint, self._warn))
         if settings.control.resume == "never":
             folder.supersede()
         else:
@@ -267,7 +246,7 @@ class Checkpointer:
             self._context, streams, self._trail, str(folder.path), bool(self._callbacks.of_user)
         )
         self._identity = yield from identifier.identify(setups)
-        self._schedule()
+        self.writer.schedule()
         if record is not None:
             record = for_backend(record, self._program.backend.title, settings)
             differences = yield from identifier.differences(record, self._identity)

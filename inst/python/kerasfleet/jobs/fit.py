@@ -17,11 +17,13 @@ from kerasfleet.jobs.passing_over import PassingOver
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program import first_weights
 from kerasfleet.program.layout import keep_fitted_names
+from kerasfleet.program.onlookers import has_plain_metrics
 from kerasfleet.protocol import Kind
 from kerasfleet.randomness import SEEDS
 from kerasfleet.requests import ShowEpoch
 from kerasfleet.routines import Routine, Status
 from kerasfleet.sources import choose
+from kerasfleet.values import Role
 
 
 class Fit(Job):
@@ -53,6 +55,7 @@ class Fit(Job):
         self._pass: Pass | None = None  # the latest pass over the training data
         self._noted = 0, False  # the count of snapshots and `awaits_hook`, when last acted on
         self._ran_out = False
+        self._steps_by_epoch: dict[int, int] = {}  # this call's steps up to each epoch's end
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
 
     @property
@@ -90,6 +93,8 @@ class Fit(Job):
         yield from self._checkpointer.begin_training()
         while self._work_left():
             yield from self._epoch()
+        if self._pass is not None and self.engine.activity.has_steps_in_flight:
+            yield from self.passes.catch_up(self._pass, last=True)
         # The checkpoint is from before the last hooks, so a call that loads it runs them again.
         self._checkpointer.write()
         if progress.logs:
@@ -114,14 +119,15 @@ class Fit(Job):
             progress.awaits_hook = this.awaits_hook
             # If callbacks have begun a step that was not taken, the last mark holds.
             if step >= max(1, this.begun):
-                self._checkpointer.mark(progress)
-                self._checkpointer.write_if_due()
+                self._checkpointer.mark(progress, activity.steps_held)
+                self._checkpointer.write_soon(at_epoch_end=False)
 
     def snapshot_seconds(self) -> float:
-        return super().snapshot_seconds() + self._checkpointer.seconds
+        return super().snapshot_seconds() + self._checkpointer.writer.seconds
 
     def save(self) -> None:
         self.callbacks.close_files()
+        self._forget_lost_epochs()
         self._checkpointer.write(last=True)
 
     def close(self) -> None:
@@ -139,6 +145,34 @@ class Fit(Job):
     def _extend_series(self, logs: dict[str, Any]) -> None:
         for name, value in _with_matrices(logs).items():
             self._series.setdefault(name, []).append(value)
+
+    def _forget_lost_epochs(self) -> None:
+        """An ending that had to make do with an earlier snapshot has lost the epochs since."""
+        progress, held = self._progress, self.engine.activity.steps_held
+        kept = [each for each in progress.logs if self._steps_by_epoch.get(each[0], 0) <= held]
+        if len(kept) < len(progress.logs):
+            progress.logs = kept
+            self._series.clear()
+            for _, logs in kept:
+                self._extend_series(logs)
+
+    def _must_update_model(self, epoch: int) -> bool:
+        """Whether the end of this epoch's training needs a snapshot, and not only the metrics."""
+        program, is_alone = self.program, self.context.team.size == 1
+        if (
+            not (is_alone and self.engine.snapshot_is_costly())
+            or self._checkpointer.writer.is_wanted()
+        ):
+            return True
+        if any(stream.source.may_see_model for stream in self.streams):
+            return True
+        if self._validation is not None and self._validates(epoch):
+            # A trace sees the model. And a resumed fit repeats a validation from its first state.
+            tests = [traced.step for traced in program.steps if traced.step.kind is Kind.TEST]
+            roles = {program.state.roles[key] for step in tests for key in step.writes}
+            if not tests or roles - {Role.SUMMED}:
+                return True
+        return not (self.passes.are_callbacks_blind() and has_plain_metrics(program))
 
     def _work_left(self) -> bool:
         progress = self._progress
@@ -160,8 +194,10 @@ class Fit(Job):
             if self._passing_over is not None:
                 yield from self._passing_over.validation_passes()
             validated = Pass(Kind.TEST, self._validation, epoch, counted=False)
+            validated.updates_model = trained.updates_model
             yield from self.evaluate(validated)
             validation_logs = validated.logs
+        self._steps_by_epoch[epoch] = steps = self.engine.activity.steps_done
         logs = self.program.epoch_logs(trained.logs, validation_logs)
         try:
             yield from self.passes.call("on_epoch_end", epoch, logs)
@@ -171,8 +207,8 @@ class Fit(Job):
         self.model.history.history = self._series
         progress.position = self._position(epoch + 1, 0, Stage.START)
         progress.stopped = bool(self.model.stop_training)
-        self._checkpointer.mark(progress)
-        self._checkpointer.write_if_affordable()
+        self._checkpointer.mark(progress, steps)
+        self._checkpointer.write_soon(at_epoch_end=True)
         self.advise_on_input()
         seconds = time.monotonic() - began
         logs = progress.logs[-1][1]
@@ -219,7 +255,7 @@ class Fit(Job):
         if progress.position.stage is Stage.VALIDATING:
             this.logs = self.program.logs(self.engine.activity.latest, at_end=True)
             return this
-        this.offset = this.step - self.engine.activity.steps_held
+        this.offset = this.step - self.engine.activity.steps_done
         self._noted = self.engine.activity.snapshots, this.awaits_hook
         progress.position = self._position(epoch, this.step, Stage.TRAINING)
         with self._training.in_epoch(epoch):
@@ -227,6 +263,7 @@ class Fit(Job):
             while (yield from self.passes.advance(this)):
                 self.note_snapshot()
             self.note_snapshot()
+            this.updates_model = self._must_update_model(epoch)
             yield from self.passes.end(this)
             self.note_snapshot()
             self.check_not_empty(this)
@@ -235,7 +272,7 @@ class Fit(Job):
         self._ran_out = short and stops
         if this.step:
             progress.position = self._position(epoch, this.step, Stage.VALIDATING)
-            self._checkpointer.mark(progress)
+            self._checkpointer.mark(progress, self.engine.activity.steps_done)
         return this
 
     def _position(self, epoch: int, step: int, stage: Stage) -> Position:

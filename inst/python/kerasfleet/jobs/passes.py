@@ -16,6 +16,7 @@ from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.rebuilds import Rebuilds
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program.backend import Traced
+from kerasfleet.program.onlookers import is_blind
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import ShowProgress
 from kerasfleet.routines import Routine
@@ -44,6 +45,7 @@ class Pass:
     bundler: Bundler = field(init=False)  # made as the pass begins
     begun: int = 0  # the steps whose beginning the callbacks have been told of
     awaits_hook: bool = False  # whether the callbacks have yet to hear of the last step's end
+    updates_model: bool = True  # whether its end writes more than the metrics into the model
     ran_out: bool = False  # whether the data of every worker has ended
     entries: list[Entry] = field(default_factory=list)  # kept for predictions only
     logs: dict[str, Any] = field(default_factory=dict)
@@ -69,8 +71,11 @@ class Passes:
             self._rebuilds.note_changes(callback, hook, args)
         if hook in self._callbacks.hooks:
             began = time.monotonic()
-            yield from self._engine.push_changes(self._rebuilds.take())
+            yield from self._engine.push_changes(self._rebuilds.take(), self.are_callbacks_blind())
             self._callbacks.seconds += time.monotonic() - began
+
+    def are_callbacks_blind(self) -> bool:
+        return all(is_blind(callback, self._program) for callback in self._callbacks.all)
 
     def run(self, this: Pass) -> Routine[None]:
         yield from self.begin(this)
@@ -106,7 +111,10 @@ class Passes:
         return (yield from self._step(this, min(room, left)))
 
     def end(self, this: Pass) -> Routine[None]:
-        yield from self._catch_up(this)
+        if this.updates_model:
+            yield from self.catch_up(this)
+        else:
+            yield from self._engine.update_metrics(lambda: self._poll(this, wait=True))
         activity = self._engine.activity
         this.step_seconds = activity.step_seconds
         if activity.guard_tripped:  # The loss is NaN, and the trainer has skipped the later steps.
@@ -118,6 +126,13 @@ class Passes:
         if self.trail is not None:
             self.trail.end(this.stream, this.step, this.ran_out)
         yield from this.stream.end()
+
+    def catch_up(self, this: Pass, last: bool = False) -> Routine[None]:
+        """Waits for all that was submitted, and brings the session's model up to date."""
+        self._engine.request_snapshot(last)
+        while self._engine.activity.awaits_snapshot:
+            yield from self._poll(this, wait=True)
+        self._engine.update_model()
 
     def _step(self, this: Pass, most: int) -> Routine[bool]:
         """Submits the next batch, or a bundle of up to `most`. Returns whether there was one."""
@@ -143,7 +158,7 @@ class Passes:
             this.entries.append(entry)
         if lock_step or (guarded and guard is None):
             this.awaits_hook = True
-            yield from self._catch_up(this)
+            yield from self.catch_up(this)
         return True
 
     def _traced_for(self, this: Pass, share: Share) -> Routine[tuple[Traced, Share]]:
@@ -170,13 +185,6 @@ class Passes:
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
         this.awaits_hook = False
         return not getattr(program.model, _STOP_FLAGS[this.kind], False)
-
-    def _catch_up(self, this: Pass) -> Routine[None]:
-        """Waits for all that was submitted, and brings the session's model up to date."""
-        self._engine.request_snapshot()
-        while self._engine.activity.awaits_snapshot:
-            yield from self._poll(this, wait=True)
-        self._engine.update_model()
 
     def _poll(self, this: Pass, wait: bool) -> Routine[bool]:
         """As `Engine.poll`, and moves the progress bar."""

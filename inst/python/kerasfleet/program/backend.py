@@ -27,6 +27,7 @@ class SessionDevices:
     present: Callable[[], Sequence[str]]  # all that a trainer on a thread could use
     # Inside this context, a trainer on a thread is deterministic. None if it cannot be.
     determinism: Callable[[], AbstractContextManager[object]] | None
+    unused: str = ""  # an accelerator that the backend has, and that is no GPU
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Target:
     step_reduction: str
     sync_batch_norm: bool
     in_cluster: bool = False
+    flash_attention: bool = False  # whether to keep it where it cannot be split by rows
 
 
 class UnsplittableError(ModelError):

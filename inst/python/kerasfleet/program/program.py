@@ -22,6 +22,12 @@ from kerasfleet.program.state import State
 from kerasfleet.protocol import Kind, Predictions, Reading
 from kerasfleet.values import Array
 
+_LAST_DIGITS = (
+    "The seed fixes the batches and the noise, but on a GPU two runs may differ in their last "
+    "digits, since deterministic operations could slow this model down a great deal. "
+    'To have them all the same, give `fleet_control(remedies = "deterministic")`.'
+)
+
 
 class Program:
     def __init__(
@@ -154,6 +160,10 @@ class Program:
         for key, variable in self.state.declared_variables().items():
             self.state.add(variable, key)
         self.steps.append(draft.export(len(self.steps)))
+        target, step = self._target, self.steps[-1].step
+        is_exact = target.deterministic or step.deterministic
+        if target.seeded and target.gpu and step.kind is Kind.TRAIN and not is_exact:
+            self._notices.inform_in_session("digits", _LAST_DIGITS)
         for generator in self.steps[-1].seed_generators:
             self._apply_seed(generator)
         return self.steps[-1]

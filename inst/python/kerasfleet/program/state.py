@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.values import Array, Copies, Role, merge, same
+from kerasfleet.values import Array, Copies, Role, aligned_zeros, is_all_zero, merge, same
+
+_LARGE = 1 << 20  # bytes
 
 
 class Variables(Protocol):
@@ -82,26 +84,39 @@ class State:
             self._access.write(self._variables[key], value)
             self.known[key] = self._access.view(self._variables[key], value)
 
-    def read_after_reset(self, reset: Callable[[], object]) -> dict[str, Copies]:
+    def free_fresh_slots(self, keys: Iterable[str]) -> dict[str, Copies]:
+        """Gives the optimizer's large variables that are all zero memory that is yet untouched.
+
+        Only the trainer writes to a slot, so the session's then take no room until a snapshot.
+        """
+        slots = {key: self.known[key] for key in keys if key.startswith("optimizer/")}
+        fresh = [key for key, its in slots.items() if its.nbytes >= _LARGE and is_all_zero(its)]
+        self.write({key: (aligned_zeros(slots[key].shape, slots[key].dtype),) for key in fresh})
+        return {key: (self.known[key],) for key in fresh}
+
+    def read_after_reset(self, reset: Callable[[], object], only_sums: bool) -> dict[str, Copies]:
         """Calls a function that resets metrics, and reads each variable that it has changed.
 
         A sum is always read, since its parts on the replicas may differ from zero even if it does
-        not. What the optimizer updates is large, and is not looked at.
+        not. What the optimizer updates is large, and is not looked at. With `only_sums`, `reset`
+        is known to change nothing else.
         """
         summed = [key for key, role in self.roles.items() if role is Role.SUMMED]
         before = {
             key: self._access.read(variable)
             for key, variable in self._variables.items()
-            if key not in summed and not _is_trained(key, variable)
+            if not (only_sums or key in summed or _is_trained(key, variable))
         }
         reset()
         now = {key: self._access.read(self._variables[key]) for key in before}
         return self.read([*summed, *(key for key in now if not same(now[key], before[key]))])
 
-    def changes(self) -> dict[str, Copies]:
+    def changes(self, only_scalars: bool = False) -> dict[str, Copies]:
         """What others, such as callbacks, have changed since the last read or write."""
         changed: dict[str, Copies] = {}
         for key, before in self.known.items():
+            if only_scalars and before.ndim:
+                continue
             value = self._access.read(self._variables[key])
             if not same(value, before):
                 self.known[key] = value

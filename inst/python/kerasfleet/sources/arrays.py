@@ -73,6 +73,7 @@ class Arrays(Indexed):
         self._reader = reader
         self.allocate = allocate
         self.is_plain_data = not reader.preprocesses
+        self.may_see_model = reader.preprocesses
         self.keep_rows(range(self.all_data.rows))
 
     @property

@@ -114,6 +114,7 @@ class RIndexed(Indexed):
     def __init__(self, source: str, data: Data, stride: int | None, reader: Reader) -> None:
         super().__init__(False, stride)
         self.length = data.length
+        self.may_see_model = reader.preprocesses or not data.in_loaders
         self._steps = data.steps
         self._source = source
         self._reader = reader

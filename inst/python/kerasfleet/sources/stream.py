@@ -26,6 +26,7 @@ class Source:
     divisible = False  # whether workers that have the same source can each take their part
     is_indexed = False  # whether drawing a batch does not use it up
     is_plain_data = False  # whether drawing a batch runs none of the user's code
+    may_see_model = True  # whether the code that makes its batches could look at the model
     rank, workers = 0, 1  # this worker's place, if the workers take turns at the batches
     resumed: Position | None = None
     seed = 0

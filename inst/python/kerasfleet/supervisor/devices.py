@@ -6,22 +6,9 @@ A device's name has the form "GPU:0" or "CPU:1". `as_devices()` in R parses the 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from kerasfleet.errors import ArgumentError
-
-
-@dataclass(frozen=True)
-class Gpu:
-    """A card as its driver reports it."""
-
-    free_mb: float
-    total_mb: float
-    exclusive: bool
-
-
-def gpu_numbers(devices: Sequence[str]) -> list[int]:
-    return [int(name.removeprefix("GPU:")) for name in devices if name.startswith("GPU:")]
+from kerasfleet.nvidia import Gpu, gpu_numbers
 
 
 def choose_devices(

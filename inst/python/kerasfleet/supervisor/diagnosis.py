@@ -19,6 +19,7 @@ class Fault(enum.Enum):
     CUDNN = "cudnn"
     CONNECTION = "connection"
     NO_GPU = "missing gpu"
+    UNAVAILABLE = "gpu unavailable"
     MAPPINGS = "out of memory mappings"
     DESCRIPTORS = "out of file descriptors"
     ERROR = "error"
@@ -51,7 +52,10 @@ _SIGNS = (
     (
         Fault.MEMORY,
         r"OOM when allocating tensor|ResourceExhaustedError|Dst tensor is not initialized"
-        r"|failed to allocate memory|^(?!.*failed to allocate \d).*CUDA_ERROR_OUT_OF_MEMORY",
+        r"|failed to allocate memory|Cuda failure (2 )?'out of memory'"
+        # The allocator logs a failure, in two wordings, each time that it then asks for less.
+        r"|^(?!.*(failed to allocate|Failed to allocate device memory of) \d)"
+        r".*CUDA_ERROR_OUT_OF_MEMORY",
     ),
     (
         Fault.CUDA,
@@ -86,7 +90,12 @@ _SIGNS_IF_FATAL = (
     ),
     (Fault.STALL, r"Termination timeout for"),  # XLA ends a process whose collective hangs.
     (Fault.NO_GPU, r"No visible GPU devices"),
-    (Fault.CUDNN, r"libdevice not found|Autotuning failed|JIT compilation failed"),
+    (
+        Fault.CUDNN,
+        r"libdevice not found|Autotuning failed|JIT compilation failed"
+        r"|CUDNN_STATUS_EXECUTION_FAILED|Failed to determine best cudnn convolution algorithm",
+    ),
+    (Fault.UNAVAILABLE, r"Unable to initialize backend|CUDA_ERROR_DEVICE_UNAVAILABLE"),
 )
 _MISSING_GPU = re.compile(r"^[\w.]*MissingGpuError: (.*)", re.MULTILINE)
 _SOURCE_LOCATIONS = re.compile(r"=== Source Location Trace: ===(\s+\S+:\d+(?!\S))*")
@@ -126,6 +135,8 @@ _ADVICE = {
     Fault.NO_GPU: "The trainer gets CUDA_VISIBLE_DEVICES as it is now, not as it was when "
     'Keras started. tensorflow::set_random_seed() sets it to "-1": use '
     "keras3::set_random_seed(). If the variable is right, check the driver with nvidia-smi.",
+    Fault.UNAVAILABLE: "Another process may hold the GPU, or the workers may not reach each other "
+    "in time. nvidia-smi shows what is on each card.",
     Fault.CONNECTION: "Check that the workers can reach each other on any port.",
     Fault.MAPPINGS: "The compiler could not map memory for the step. Free some memory, or have "
     "the system's limit vm.max_map_count raised.",

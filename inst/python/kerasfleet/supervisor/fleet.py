@@ -90,8 +90,11 @@ class Fleet:
         try:
             yield berth
         finally:
-            berth.feed.empty()
-            self._free.append(berth)
+            try:
+                berth.feed.empty()
+                self._free.append(berth)
+            except OSError:  # Windows cannot shrink a file that a stalled thread still has mapped.
+                berth.close()
 
     def close(self) -> None:
         while self._free:

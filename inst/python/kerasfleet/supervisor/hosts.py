@@ -39,6 +39,7 @@ def script_command(name: str) -> list[str]:
 
 class Host(Protocol):
     channel: Channel
+    side: Channel | None
 
     def ending(self) -> str:
         """How the trainer ended, once its channel has closed."""
@@ -89,8 +90,10 @@ class Child:
 
 class ProcessHost(Child):
     def __init__(self, fds: Sequence[int], env: Mapping[str, str]) -> None:
-        ours, theirs = socket.socketpair()
+        (ours, theirs), (our_side, their_side) = socket.socketpair(), socket.socketpair()
         self.channel = Channel(ours, Pickled())
+        self.side: Channel | None = Channel(our_side, Pickled())
+        self._channels = self.channel, self.side
         # The log is private, so it can have the warnings that explain a failure.
         env = {
             **_KEEP_FREED_MEMORY,
@@ -100,17 +103,20 @@ class ProcessHost(Child):
             "TF_USE_LEGACY_KERAS": "0",
             "TF_CONFIG": "{}",
         }
-        with theirs:
-            fds = [theirs.fileno(), *fds]
+        with theirs, their_side:
+            fds = [theirs.fileno(), their_side.fileno(), *fds]
             super().__init__([*script_command("run_trainer.py"), *map(str, fds)], env, fds)
 
     def close(self) -> None:
         super().close()
-        self.channel.close()
+        for channel in self._channels:
+            channel.close()
 
 
 class ThreadHost:
     """The session stays inside `meanwhile` until this is closed."""
+
+    side: Channel | None = None
 
     def __init__(self, fds: Sequence[int], meanwhile: AbstractContextManager[object]) -> None:
         self._undo = contextlib.ExitStack()

@@ -17,6 +17,8 @@ class Remedy(enum.Enum):
     DETERMINISTIC = "deterministic"
     ONE_DEVICE = "one_device"
     SHARD = "shard"
+    PREALLOCATE = "preallocate"
+    FLASH_ATTENTION = "flash_attention"  # Only the user chooses this one.
 
 
 _LADDERS = {
@@ -26,6 +28,7 @@ _LADDERS = {
     Fault.CRASH: (),
     Fault.CUDNN: (),
     Fault.CONNECTION: (),
+    Fault.UNAVAILABLE: (),
 }
 
 
@@ -43,6 +46,7 @@ def apply(
         nccl=start.nccl and Remedy.NO_NCCL not in remedies,
         deterministic=start.deterministic or Remedy.DETERMINISTIC in remedies,
         shard=start.shard or Remedy.SHARD in remedies,
+        preallocate=Remedy.PREALLOCATE in remedies,
     )
     return start, {**env, **({"NCCL_P2P_DISABLE": "1"} if Remedy.NO_P2P in remedies else {})}
 
@@ -52,6 +56,10 @@ def _helps(remedy: Remedy, start: Start) -> bool:
         return not start.deterministic
     if remedy is Remedy.ONE_DEVICE:
         return len(start.devices) > 1 and not start.shard  # The state may not fit on one.
+    if remedy is Remedy.PREALLOCATE:  # A pool that has grown piece by piece is fragmented.
+        return (
+            start.backend == "jax" and start.devices[0].startswith("GPU") and not start.preallocate
+        )
     several = len(start.devices) > 1 or bool(start.peers)
     if remedy is Remedy.SHARD:
         return several and start.can_shard and not start.shard
@@ -66,7 +74,7 @@ def next_remedy(
     """What to try for `fault`, or None if trying again cannot mend it."""
     start, _ = apply(in_force, start, {})
     if fault is Fault.MEMORY:
-        return Remedy.SHARD if _helps(Remedy.SHARD, start) else None
+        return next((r for r in (Remedy.SHARD, Remedy.PREALLOCATE) if _helps(r, start)), None)
     if fault not in _LADDERS:
         return None
     rungs = (r for r in _LADDERS[fault] if again and r not in in_force and _helps(r, start))
@@ -80,6 +88,7 @@ def describe(remedy: Remedy) -> str:
         Remedy.DETERMINISTIC: "with deterministic operations",
         Remedy.ONE_DEVICE: "on one device, with the same batches",
         Remedy.SHARD: "with the weights and the optimizer's state divided among the devices",
+        Remedy.PREALLOCATE: "with the GPUs' free memory taken in one piece",
     }.get(remedy)
     if how is None:
         return "Restarting it from the last snapshot; no work is lost."

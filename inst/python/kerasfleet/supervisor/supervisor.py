@@ -12,6 +12,7 @@ from kerasfleet import protocol
 from kerasfleet.errors import TrainerError
 from kerasfleet.protocol import Command, Done, Read, Reading, RunStep, Start
 from kerasfleet.supervisor import remedies
+from kerasfleet.supervisor.arrival import Arrival
 from kerasfleet.supervisor.diagnosis import Diagnosis, Failure, Fault
 from kerasfleet.supervisor.hosts import Host
 from kerasfleet.supervisor.remedies import Remedy
@@ -67,6 +68,8 @@ class Supervisor:
         self._failures = 0  # the restarts since a trainer last finished a new step
         self._unanswered: deque[Entry] = deque()
         self._host: Host | None = None
+        self._moved = 0  # the bytes that had gone to or come from the trainer at the last poll
+        self._arriving: tuple[Entry, Done, Arrival] | None = None  # a snapshot that lacks pieces
 
     @property
     def alive(self) -> bool:
@@ -87,7 +90,8 @@ class Supervisor:
     @property
     def is_idle(self) -> bool:
         """Whether the trainer has nothing left to do but set variables."""
-        return all(isinstance(entry.command, protocol.Assign) for entry in self._unanswered)
+        commands = (entry.command for entry in self._unanswered)
+        return not self._arriving and all(isinstance(c, protocol.Assign) for c in commands)
 
     @property
     def transferring(self) -> bool:
@@ -135,8 +139,10 @@ class Supervisor:
     def poll(self, timeout: float, wakeup: socket.socket | None = None) -> Failure | None:
         """Takes in what the trainer has said, waiting up to `timeout` for it."""
         assert self._host is not None
-        channel = self._host.channel
-        began, moved = time.monotonic(), channel.bytes_read + channel.bytes_sent
+        channel, began, waits = self._host.channel, time.monotonic(), bool(timeout)
+        if self._arriving and not self._unanswered:  # Only the snapshot's pieces are to come.
+            self._arriving[2].wait(timeout)
+            timeout = 0
         received = channel.receiving_seconds
         events = channel.exchange(timeout, wakeup)
         receiving = channel.receiving_seconds - received
@@ -145,17 +151,11 @@ class Supervisor:
                 self._printed += event.printed
                 return Failure("raised an error", self._host.log(False), error=event.text)
             self._answered(event, receiving)
+        if error := self._take_arrival():
+            return Failure("raised an error", self._host.log(False), error=error)
         if channel.closed:
             return Failure(self._host.ending(), self._host.log(False))
-        if channel.bytes_read + channel.bytes_sent != moved or not self._unanswered:
-            self.watchdog.heard()
-        elif timeout:
-            self.watchdog.waited(time.monotonic() - began)
-            limit = self.watchdog.limit(self._unanswered[0].command)
-            if self.watchdog.silence > limit:
-                summary = f"made no progress for {limit:.3g} seconds"
-                return Failure(summary, self._host.log(True), stalled=True)
-        return None
+        return self._check_silence(self._host, time.monotonic() - began if waits else None)
 
     def give_up_on(self, diagnosis: Diagnosis, may_restart: bool = True) -> Incident:
         """Ends a failed trainer and picks a remedy for the next, or raises if there is none."""
@@ -178,6 +178,7 @@ class Supervisor:
     def release(self) -> Host | None:
         """Hands the trainer over, without ending it."""
         host, self._host, self.backlog = self._host, None, 0
+        self._drop_arrival()
         self._unanswered.clear()
         return host
 
@@ -190,6 +191,36 @@ class Supervisor:
             self.backlog += entry.batches
             self._host.channel.send(entry.command)
 
+    def _check_silence(self, host: Host, waited: float | None) -> Failure | None:
+        before, side = self._moved, host.side.bytes_read if host.side else 0
+        self._moved = host.channel.bytes_read + host.channel.bytes_sent + side
+        awaited = self._unanswered or self._arriving
+        if self._moved != before or not awaited:
+            self.watchdog.heard()
+        elif waited is not None:
+            self.watchdog.waited(waited)
+            if self.watchdog.silence > (limit := self.watchdog.limit(awaited[0].command)):
+                summary = f"made no progress for {limit:.3g} seconds"
+                return Failure(summary, host.log(True), stalled=True)
+        return None
+
+    def _take_arrival(self) -> str | None:
+        """Completes the snapshot whose pieces have all come. Returns the error if they cannot."""
+        if self._arriving is None:
+            return None
+        entry, done, arrival = self._arriving
+        if arrival.is_whole:
+            assert isinstance(done.result, Reading)
+            done.result.values.update(arrival.values)
+            entry.done, entry.result = True, done.result
+            self._drop_arrival()
+        return arrival.failure
+
+    def _drop_arrival(self) -> None:
+        if self._arriving is not None:
+            self._arriving[2].close()
+            self._arriving = None
+
     def _answered(self, done: Done, receiving: float) -> None:
         entry = self._unanswered.popleft()
         command = entry.command
@@ -198,6 +229,9 @@ class Supervisor:
         self.backlog -= entry.batches
         if not done.skipped:
             self._account(command, done, entry.batches)
+        if done.pieces and self._host and self._host.side:
+            self._arriving = entry, done, Arrival(self._host.side, done.pieces)
+            return
         if entry.done:
             return  # A replay: the session has had this answer.
         self._printed += done.printed

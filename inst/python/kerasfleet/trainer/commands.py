@@ -2,84 +2,110 @@
 
 from __future__ import annotations
 
+import math
 import time
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from kerasfleet import protocol
 from kerasfleet.backends.running import LoadedStep, Replicas
-from kerasfleet.protocol import Command, Done, Kind, Reading, RunStep, Step, Variable
+from kerasfleet.channel import Channel
+from kerasfleet.protocol import Command, Done, Read, Reading, RunStep, Step, Variable
+from kerasfleet.trainer.aside import send_aside
 from kerasfleet.trainer.inbox import Inbox
+from kerasfleet.trainer.runs import Runs
 from kerasfleet.values import Role
 
-_PROGRESS_SECONDS = 0.2
+_SMALLEST_PIECE = 1 << 16  # bytes
 
 
 class Commands:
-    def __init__(self, inbox: Inbox, replicas: Replicas) -> None:
+    """`side` is the side channel, which a trainer on a thread does not have."""
+
+    def __init__(self, inbox: Inbox, replicas: Replicas, side: Channel | None) -> None:
         self._inbox = inbox
         self._replicas = replicas
+        self._side = side
+        self._runs = Runs(replicas)
         self._steps: dict[int, tuple[Step, LoadedStep]] = {}
-        self._roles: dict[str, Role] = {}
-        self._latest: int | None = None  # the step that ran last, unless it predicts
+        self._variables: dict[str, Variable] = {}
+        self._metrics: list[str] = []  # the keys of the variables that are summed
         self._changed: set[str] = set()  # the variables that have changed since the last snapshot
         self._steps_held = 0
         self._guard_tripped = False
-        self._progress_at = 0.0
 
-    def carry_out(self, command: Command) -> Done:
-        began = time.monotonic()
-        result = None
+    def carry_out(self, command: Command) -> Iterator[Done]:
+        """Yields answers in order. That to a run may be left for the next command to yield."""
+        if isinstance(command, RunStep) and not (
+            self._inbox.halted.is_set() or self._guard_tripped
+        ):
+            yield from self._run(command)
+            return
+        yield from self._runs.finish()
+        began, done = time.perf_counter(), Done(0)
         match command:
             case RunStep():
-                return self._run(command)
+                self._steps[command.step][1].skip()
+                done = Done(0, skipped=True)
             case protocol.Load(step):
-                runner = self._replicas.load(step, self._inbox.claim_queue())
-                self._steps[step.number] = step, runner
-                self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
+                loaded = self._replicas.load(step, self._inbox.claim_queue())
+                self._steps[step.number] = step, loaded
+                self._variables |= {v.key: v for v in step.captures if isinstance(v, Variable)}
+                self._metrics = [k for k, v in self._variables.items() if v.role is Role.SUMMED]
             case protocol.Clear():
-                self._steps, self._roles, self._latest, self._changed = {}, {}, None, set()
+                self._steps, self._variables, self._metrics, self._changed = {}, {}, [], set()
+                self._runs = Runs(self._replicas)
                 self._replicas.clear()
             case protocol.Assign(values, steps):
                 for key in list(values):  # Each is freed once the devices have it.
                     self._replicas.assign({key: values.pop(key)})
                 self._steps_held = self._steps_held if steps is None else steps
-            case protocol.Read(snapshot, resume):
-                result = self._read(snapshot)
-                self._guard_tripped &= not resume
-        return Done(time.monotonic() - began, result)
+            case Read():
+                done = self._read(command)
+                self._guard_tripped &= not command.resume
+        seconds, idle = self._runs.account(began)
+        yield replace(done, seconds=seconds, idle=idle)
+        self._runs.free_at = time.perf_counter()  # To send an answer is not to be idle.
 
-    def _run(self, run: RunStep) -> Done:
-        step, runner = self._steps[run.step]
-        if self._inbox.halted.is_set() or self._guard_tripped:
-            runner.skip()
-            return Done(0, skipped=True)
-        began = time.monotonic()
-        runner.run(run)
-        now = time.monotonic()
+    def _run(self, run: RunStep) -> Iterator[Done]:
+        step, loaded = self._steps[run.step]
         self._changed |= step.writes
         self._steps_held += run.batches * run.counted
-        if step.kind is Kind.PREDICT:
-            return Done(now - began, runner.predictions())
-        self._latest = run.step
-        self._guard_tripped = run.guard is not None and not self._finite(run.guard)
-        progress = None
-        if now >= self._progress_at:
-            self._progress_at = now + _PROGRESS_SECONDS
-            progress = self._read(snapshot=False)
-        return Done(now - began, progress, guard_tripped=self._guard_tripped)
+        if run.guard is None:
+            yield from self._runs.start(run, step, loaded, self._metrics)
+            if self._inbox.is_empty:
+                yield from self._runs.finish()
+            return
+        *earlier, done = *self._runs.start(run, step, loaded, self._metrics), *self._runs.finish()
+        self._guard_tripped = not np.isfinite(self._replicas.read([run.guard])[run.guard]).all()
+        yield from (*earlier, replace(done, guard_tripped=self._guard_tripped))
 
-    def _finite(self, key: str) -> bool:
-        return bool(np.isfinite(self._replicas.read([key])[key]).all())
-
-    def _read(self, snapshot: bool) -> Reading:
-        if snapshot:
-            keys = {key for key, role in self._roles.items() if role is not Role.SHARED}
+    def _read(self, read: Read) -> Done:
+        keys, pieces = set(self._metrics), 0
+        if read.snapshot:
+            keys = {key for key, its in self._variables.items() if its.role is not Role.SHARED}
+            pieces = self._send_aside(read)
             keys, self._changed = keys | self._changed, set()
-        else:
-            keys = {key for key, role in self._roles.items() if role is Role.SUMMED}
-        values = self._replicas.read(keys)
-        if self._latest is None:
-            return Reading(values, None, (), self._steps_held)
-        outputs = self._steps[self._latest][1].outputs()
-        return Reading(values, self._latest, outputs, self._steps_held)
+        step, started = self._runs.latest or (None, None)
+        values, outputs = self._replicas.read(keys), started.outputs() if started else ()
+        return Done(0, Reading(values, step, outputs, self._steps_held), pieces=pieces)
+
+    def _send_aside(self, read: Read) -> int:
+        """Takes the variables that it sends out of those that have changed, and counts them."""
+        changed = (self._variables[key] for key in self._changed)
+        sizes = {its.key: _bytes(its) for its in changed if its.role is Role.SHARED}
+        large = [key for key, size in sizes.items() if size >= _SMALLEST_PIECE]
+        if self._side is None or not large:
+            return 0
+        if not (read.last or (read.aside and self._replicas.room.has(sum(sizes.values())))):
+            return 0
+        send_aside(self._side, self._replicas.hold(large, give_up=read.last))
+        self._changed.difference_update(large)
+        return len(large)
+
+
+def _bytes(variable: Variable) -> int:
+    """Few variables have values of another size than 4 bytes."""
+    return 4 * math.prod(filter(None, variable.type.shape))

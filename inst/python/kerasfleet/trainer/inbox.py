@@ -27,6 +27,10 @@ class Inbox:
         self._thread = threading.Thread(target=self._listen, name="kerasfleet-inbox", daemon=True)
         self._thread.start()
 
+    @property
+    def is_empty(self) -> bool:
+        return self._commands.empty()
+
     def take(self) -> Command | Reset | None:
         """Waits for the next command. None means that the session has gone."""
         return self._commands.get()

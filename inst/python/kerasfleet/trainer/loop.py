@@ -18,7 +18,10 @@ from kerasfleet.trainer.inbox import Inbox
 
 
 def serve(
-    channel: Channel, fds: Sequence[int], on_close: Callable[[], None] = lambda: None
+    channel: Channel,
+    fds: Sequence[int],
+    side: Channel | None = None,
+    on_close: Callable[[], None] = lambda: None,
 ) -> None:
     """`fds` are the feed's files. `on_close` runs as soon as the session has gone."""
     with contextlib.ExitStack() as stack:
@@ -27,37 +30,31 @@ def serve(
         inbox = Inbox(channel, blocks, on_close)
         try:
             if isinstance(start := inbox.take(), Start):
-                began = time.monotonic()
+                began = time.perf_counter()
                 replicas = stack.enter_context(contextlib.closing(open_replicas(start)))
-                _send(channel, Done(time.monotonic() - began))
-                _answer_commands(channel, inbox, replicas)
+                channel.send_whole(Done(time.perf_counter() - began))
+                _answer_commands(channel, side, inbox, replicas)
         except Exception:
-            _send(channel, Failed(traceback.format_exc()))
+            channel.send_whole(Failed(traceback.format_exc()))
         inbox.wait_for_end()
 
 
-def _answer_commands(channel: Channel, inbox: Inbox, replicas: Replicas) -> None:
-    commands, free_at = Commands(inbox, replicas), time.monotonic()
+def _answer_commands(
+    channel: Channel, side: Channel | None, inbox: Inbox, replicas: Replicas
+) -> None:
+    commands = Commands(inbox, replicas, side)
     while not channel.closed and (command := inbox.take()) is not None:
-        idle, times_emptied = time.monotonic() - free_at, replicas.times_emptied
         try:
             if isinstance(command, Reset):
                 replicas.clear()
-                commands = Commands(inbox, replicas)
-                _send(channel, command)
+                commands = Commands(inbox, replicas, side)
+                channel.send_whole(command)
                 continue
-            done = commands.carry_out(command)
+            for done in commands.carry_out(command):
+                channel.send_whole(replace(done, printed=replicas.printed()))
+                del done  # While a snapshot looks into the variables, a step must copy them.
         except Exception as error:
             text = replicas.describe(error) or traceback.format_exc()
-            _send(channel, Failed(text, replicas.printed()))
+            channel.send_whole(Failed(text, replicas.printed()))
             return
-        emptied = replicas.times_emptied > times_emptied
-        _send(channel, replace(done, idle=idle, emptied=emptied, printed=replicas.printed()))
-        del command, done  # While a snapshot looks into the variables, a step must copy them.
-        free_at = time.monotonic()
-
-
-def _send(channel: Channel, answer: Done | Failed | Reset) -> None:
-    channel.send(answer)
-    while not channel.flush(1) and not channel.closed:
-        pass  # The session reads whenever R lets it. If the session ends, the channel closes.
+        del command

@@ -12,7 +12,9 @@ def local_devices(kind: str) -> list[Any]:
     """`kind` is "CPU" or "GPU"."""
     try:
         return list(jax.local_devices(backend=kind.lower()))
-    except RuntimeError:  # JAX has not started that platform.
+    except RuntimeError as error:
+        if "Unable to initialize backend" in str(error):
+            raise  # JAX has the platform, and the error says why it could not be started.
         return []
 
 

@@ -15,7 +15,7 @@ from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.credentials import credentials_for
 from kerasfleet.backends.jax.platforms import local_devices, on_host
 from kerasfleet.backends.jax.tracer import Tracer
-from kerasfleet.errors import ModelError
+from kerasfleet.errors import ModelError, TrainerError
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import SessionDevices, Target
 from kerasfleet.program.describing import is_r_function
@@ -24,6 +24,8 @@ from kerasfleet.program.state import State
 from kerasfleet.protocol import Start
 from kerasfleet.randomness import Shared
 from kerasfleet.values import Array
+
+_OLDEST_FOR_CLUSTERS = (0, 8, 2)  # the first that lets a trainer leave signals to the session
 
 
 class SessionVariables:
@@ -84,9 +86,16 @@ class Session:
             ),
             present=lambda: present,
             determinism=contextlib.nullcontext,  # It is an option of each compilation.
+            unused="" if (own := jax.default_backend()) in ("cpu", "gpu") else own.upper(),
         )
 
     def secured(self, start: Start, key: bytes, host: str, folder: str) -> Start:
+        if jax.__version_info__ < _OLDEST_FOR_CLUSTERS:
+            raise TrainerError(
+                f"A cluster needs JAX 0.8.2 or later, and this is {jax.__version__}.",
+                'Call `reticulate::py_require("jax>=0.8.2")` after `keras3::use_backend("jax")`. '
+                "That version needs Python 3.11 or later.",
+            )
         return replace(start, credentials=credentials_for(key, host, folder))
 
     def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:

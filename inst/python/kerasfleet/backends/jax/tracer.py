@@ -9,10 +9,11 @@ arrays. It returns the new values of the captures that it writes, and then its o
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import export
 
+from kerasfleet.backends.jax.kernels import (
+    is_slow_if_deterministic,
+    without_cudnn_lstm,
+    without_flash_attention,
+)
 from kerasfleet.backends.jax.metrics_in_call import MetricsInCall
 from kerasfleet.backends.jax.platforms import on_host
 from kerasfleet.batches.batch import Batch, Signature, pack
@@ -36,6 +42,7 @@ from kerasfleet.program.state import State
 from kerasfleet.protocol import Kind, Step, TensorType, Variable, Xla
 
 _MANY_SHAPES = 8
+_MUCH_MEMORY = 1 << 30  # bytes
 _ANY_SIZE = 4  # stands for an open axis in the trials by which `blame` finds an error's cause
 _HOST_CALLBACK = re.compile(r"\b(\w+_callback|debug_print)\[")
 _CUSTOM_CALL = re.compile(r'custom_call @"?([^"(]+)')
@@ -49,6 +56,8 @@ class _Notes:
     logs: LogSources = field(default_factory=LogSources)
     prediction: Any = None  # the tree of what `predict_step` returns
     seed_generators: list[Any] = field(default_factory=list)
+    score_bytes: list[int] = field(default_factory=list)  # that flash attention would have saved
+    deterministic: bool = False  # as in `Step`
 
 
 class Tracer:
@@ -58,6 +67,7 @@ class Tracer:
         self._model = model
         self._dialect = dialect
         self._state = state
+        self._target = target
         self._platform = "cuda" if target.gpu else "cpu"
         self._notices = notices
         self._counts: Counter[Kind] = Counter()
@@ -80,15 +90,21 @@ class Tracer:
         notes = _Notes()
         step = jax.jit(partial(self._step, kind, signature, groups, variables, notes))
         specs = [jax.ShapeDtypeStruct(v.shape, v.value.dtype) for v in variables], batch
-        with self._noting_seed_generators(notes):
-            code = self._exported(step, specs).serialize()
-        return Draft(partial(self._traced, kind, signature, variables, notes, bytes(code)))
+        target = self._target
+        on_one_gpu = target.gpu and not target.several_replicas
+        with self._noting_seed_generators(notes), self._kernels(notes, on_one_gpu):
+            exported = self._exported(step, specs)
+        notes.deterministic = (
+            target.seeded and target.gpu and not is_slow_if_deterministic(exported)
+        )
+        code = bytes(exported.serialize())
+        return Draft(partial(self._traced, kind, signature, variables, notes, code))
 
     def build(self, kind: Kind, signature: Signature | None) -> None:
         """Makes the variables as Keras's own methods do, but in the host's memory."""
         model, keras = self._model, self._dialect.keras
         batch = list(map(_spec, signature.types)) if signature else []
-        with on_host():
+        with on_host(), without_cudnn_lstm(model, self._dialect), without_flash_attention():
             if signature is None:
                 if kind is not Kind.PREDICT and model.optimizer and not model.optimizer.built:
                     model.optimizer.build(model.trainable_variables)
@@ -147,6 +163,15 @@ class Tracer:
         ]
         return written, (_predictions if kind is Kind.PREDICT else _logs)(result, notes)
 
+    @contextlib.contextmanager
+    def _kernels(self, notes: _Notes, on_one_gpu: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if not on_one_gpu:
+                stack.enter_context(without_cudnn_lstm(self._model, self._dialect))
+            if not (on_one_gpu or (self._target.gpu and self._target.flash_attention)):
+                stack.enter_context(without_flash_attention(notes.score_bytes.append))
+            yield
+
     def _noting_seed_generators(self, notes: _Notes) -> Any:
         cls = self._dialect.keras.random.SeedGenerator
         original = cls.next
@@ -197,9 +222,19 @@ class Tracer:
                 "the step again for each. Padding them to a few sizes will be faster.",
                 topic="shapes",
             )
+        if self._target.gpu and (scores := sum(notes.score_bytes)) >= _MUCH_MEMORY:
+            self._notices.inform_once(
+                "attention",
+                "Flash attention cannot be divided among GPUs, so plain attention is used. Its "
+                f"scores take about {scores / 2**30:.1f} GB over all of them. If memory is short, "
+                '`fleet_control(remedies = "flash_attention")` has each GPU compute the whole '
+                "batch's attention instead.",
+                topic="attention",
+            )
+        step = Step(number, kind, code, signature.types, tuple(captures), writes, plan, Xla.ON)
         pack_predictions: Callable[..., Any] = partial(jax.tree.unflatten, notes.prediction)
         return Traced(
-            step=Step(number, kind, code, signature.types, tuple(captures), writes, plan, Xla.ON),
+            step=replace(step, deterministic=notes.deterministic),
             signature=signature,
             logs=notes.logs,
             pack_predictions=pack_predictions,

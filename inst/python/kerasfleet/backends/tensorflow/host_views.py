@@ -35,16 +35,25 @@ def can_be_viewed(variable: Any) -> bool:
 
 def value_of(variable: Any) -> Array:
     """An array that never changes: TensorFlow copies a variable that is still being looked at."""
-    if not can_be_viewed(variable):
-        return np.asarray(variable.numpy())
+    return (
+        array_of(tensor_of(variable)) if can_be_viewed(variable) else np.asarray(variable.numpy())
+    )
+
+
+def tensor_of(variable: Any) -> Any:
     with tf.device(variable.device):
-        return np.asarray(memoryview(variable.value()).toreadonly())
+        return variable.value()
 
 
-def assign(variable: Any, value: Array) -> None:
+def array_of(tensor: Any) -> Array:
+    return np.asarray(memoryview(tensor).toreadonly() if can_be_viewed(tensor) else tensor.numpy())
+
+
+def assign(variable: Any, value: Array, borrows: bool = False) -> None:
+    """If it `borrows`, the variable keeps the array until its next change, which makes a copy."""
     if not can_be_viewed(variable):
         variable.assign(value, read_value=False)
         return
     with tf.device(variable.device):
         borrowed = tf.convert_to_tensor(_Lender(value), variable.dtype)
-        variable.assign(tf.raw_ops.DeepCopy(x=borrowed), read_value=False)
+        variable.assign(borrowed if borrows else tf.raw_ops.DeepCopy(x=borrowed), read_value=False)

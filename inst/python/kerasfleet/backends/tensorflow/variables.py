@@ -61,4 +61,4 @@ class SessionVariables:
         on_read = storage.synchronization == tf.VariableSynchronization.ON_READ
         for i, copy in enumerate(storage.values if mirrored else [storage]):
             rest = i > 0 and on_read and is_summed(storage)
-            assign(copy, np.zeros_like(value) if rest else value)
+            assign(copy, np.zeros_like(value) if rest else value, borrows=not mirrored)

@@ -18,16 +18,16 @@ _SPARE_MAPPINGS = 1000  # for threads, batches and snapshots
 
 
 class CompiledSteps:
-    """`compile_` turns a lowered function into one that can be called."""
+    """`compile_` turns a lowered function into one that can be called, deterministic or not."""
 
-    def __init__(self, compile_: Callable[[Any], Any]) -> None:
+    def __init__(self, compile_: Callable[[Any, bool], Any]) -> None:
         self.times_emptied = 0
         self._compile = compile_
         self._kept: dict[Hashable, Any] = {}
         self._most_mappings = 0  # the most mappings that one compilation has taken
         self._free_before = 0  # the free mappings before the latest compilation
 
-    def get(self, key: Hashable, lower: Callable[[], Any]) -> Any:
+    def get(self, key: Hashable, lower: Callable[[], Any], deterministic: bool) -> Any:
         """Once there is no room, all are dropped, and each is compiled again when it is needed."""
         if key not in self._kept:
             free = posix.free_mappings()
@@ -40,7 +40,7 @@ class CompiledSteps:
                 gc.collect()
                 free = posix.free_mappings()
             self._free_before = free
-            self._kept[key] = self._compile(lower())
+            self._kept[key] = self._compile(lower(), deterministic)
         return self._kept[key]
 
     def clear(self) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -9,10 +11,12 @@ from jax.sharding import Mesh
 from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.platforms import local_devices
 from kerasfleet.backends.running import MissingGpuError
+from kerasfleet.nvidia import cards_of
 from kerasfleet.protocol import Start
 
 AXIS = "replicas"
 _LONG_SECONDS = 10**6  # The session's watchdog owns the deadlines.
+_PREALLOCATED = 0.92  # of the free memory; CUDA, cuDNN and NCCL need some of their own
 
 
 def claim_devices(start: Start) -> Mesh:
@@ -34,6 +38,11 @@ def _configure(start: Start, kind: str, numbers: list[int]) -> None:
     options: dict[str, object] = {"jax_enable_x64": start.x64, "jax_default_device": None}
     if kind == "GPU":
         options["jax_cuda_visible_devices"] = ",".join(map(str, numbers))
+        if start.preallocate and (cards := cards_of(start.devices, os.environ)):
+            share = _PREALLOCATED * min(card.free_mb / card.total_mb for card in cards)
+            os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
+            os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.3f}"
+            os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     else:
         options |= {"jax_platforms": "cpu", "jax_num_cpu_devices": len(numbers)}
     # In a cluster JAX stores for the first trainer alone, and all must compile together.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,22 +11,26 @@ import numpy as np
 
 from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.devices import claim_devices
+from kerasfleet.backends.jax.running.resident import Resident
 from kerasfleet.backends.jax.running.state import DeviceState
 from kerasfleet.backends.jax.running.step import ShardedStep
+from kerasfleet.backends.room import Room
+from kerasfleet.backends.running import Held
 from kerasfleet.feed.runs import RunQueue
 from kerasfleet.protocol import Printed, Start, Step, Variable
-from kerasfleet.values import Copies, Role, merge
+from kerasfleet.values import Array, Copies, Role, merge
 
 _NOT_DETERMINISTIC = (
-    "XLA has no deterministic form of this step on a GPU, as happens with max pooling. "
+    "XLA has no deterministic form of this step on a GPU. "
     "It runs all the same, but two runs may differ in their last digits.\n"
 )
 
 
 class Replicas:
     def __init__(self, start: Start) -> None:
-        self._mesh = claim_devices(start)
-        self._state = DeviceState(self._mesh, start.shard)
+        mesh, self.room = claim_devices(start), Room(start.devices)
+        self._state = DeviceState(mesh, start.shard)
+        self._resident = Resident(mesh, self.room)
         self._is_first = start.rank == 0
         self._deterministic = start.deterministic and start.devices[0].startswith("GPU")
         self._roles: dict[str, Role] = {}
@@ -38,20 +43,20 @@ class Replicas:
 
     def load(self, step: Step, runs: RunQueue) -> ShardedStep:
         self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
-        return ShardedStep(step, runs, self._mesh, self._state, self._compiled)
+        return ShardedStep(step, runs, self._state, self._resident, self._compiled)
 
     def assign(self, values: Mapping[str, Copies]) -> None:
         for key, copies in values.items():
             self._state.assign(key, merge(copies, self._roles[key]))
 
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
-        """Every worker has the whole of a metric's state, which the session adds up over them."""
-        values: dict[str, Copies] = {}
-        for key in sorted(keys):
-            value = self._state.read(key)
-            counts = self._is_first or self._roles[key] is not Role.SUMMED
-            values[key] = (value if counts else np.zeros_like(value),)
-        return values
+        return {key: self._own_part(key, self._state.read(key)) for key in sorted(keys)}
+
+    def hold(self, keys: Iterable[str], give_up: bool = False) -> Held:
+        def own_part(key: str, read: Callable[[], Array]) -> Copies:
+            return self._own_part(key, read())
+
+        return {k: partial(own_part, k, self._state.hold(k, give_up)) for k in sorted(keys)}
 
     def printed(self) -> Printed:
         printed, self._printed = self._printed, ()
@@ -64,13 +69,21 @@ class Replicas:
     def clear(self) -> None:
         self._state.clear()
         self._roles.clear()
+        self._resident.clear()
+        self.room.forget()
         self._compiled.clear()
 
     def close(self) -> None:
         self.clear()
 
-    def _compile(self, lowered: Any) -> Any:
-        if not self._deterministic:
+    def _own_part(self, key: str, value: Array) -> Copies:
+        """Every worker has the whole of a metric's state, which the session adds up over them."""
+        counts = self._is_first or self._roles[key] is not Role.SUMMED
+        return (value if counts else np.zeros_like(value),)
+
+    def _compile(self, lowered: Any, deterministic: bool) -> Any:
+        # XLA has an option that makes deterministic scatters fast, but it has given wrong results.
+        if not (deterministic or self._deterministic):
             return lowered.compile()
         try:
             return lowered.compile({"xla_gpu_deterministic_ops": True})

@@ -13,12 +13,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
+from kerasfleet.backends.jax.running.resident import Resident
 from kerasfleet.backends.jax.running.state import along
 from kerasfleet.feed.reorder import in_column_order, in_row_order
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.protocol import RunStep
 from kerasfleet.values import Array, aligned_empty
 
 
@@ -45,18 +44,45 @@ class Staging:
     With a `capacity` above 1, each array has a new first axis, with room for so many batches.
     """
 
-    def __init__(self, queue: RunQueue, mesh: Mesh, specs: Sequence[Any], capacity: int) -> None:
+    def __init__(
+        self, queue: RunQueue, resident: Resident, specs: Sequence[Any], capacity: int
+    ) -> None:
         self._queue = queue
-        self._mesh = mesh
+        self._resident = resident
+        self._mesh = resident.mesh
         self._specs = specs
         self._capacity = capacity
-        self._own_devices = len(mesh.local_devices)
+        self._own_devices = len(self._mesh.local_devices)
+        self._has_run = False  # whether the devices' memory shows what the step needs
 
-    def stage_next(self) -> list[Staged]:
-        """Starts the transfer of the queue's next run, and does not wait for it."""
-        if (run := self._queue.get()) is None:
-            return []
-        return list(self._stacked(run) if self._capacity > 1 else self._one_by_one(run))
+    def stage_next(self) -> Iterator[Staged]:
+        """Starts the transfer of each part of the queue's next run, and does not wait for it."""
+        run = self._queue.get()
+        assert run is not None
+        cells, is_stacked = run.ticket.cells, self._capacity > 1
+        # The devices reorder faster than the host. But all workers must compile the same step.
+        may_transpose = len(run.all_rows) == 1 and not is_stacked
+        form = Form(run.all_rows, tuple(cell.transposed and may_transpose for cell in cells))
+        resident = [self._has_run and self._resident.admit(self._queue, cell) for cell in cells]
+        views = [
+            self._queue.view(run.ticket, cell.row_numbers() if is_resident else cell)
+            for cell, is_resident in zip(cells, resident, strict=True)
+        ]
+        self._has_run, rows = True, self._padded_rows(form)
+        for start in range(0, run.batches, self._capacity):
+            count, arrays = min(self._capacity, run.batches - start), []
+            for i, (view, spec) in enumerate(zip(views, self._specs, strict=True)):
+                own = view[start * run.rows :][: count * run.rows]  # without a worker's spare row
+                if resident[i]:
+                    numbers = np.zeros((self._capacity, rows), np.int32)
+                    numbers[:count, : run.rows] = own.reshape(count, run.rows)
+                    numbers = numbers if is_stacked else numbers[0]
+                    arrays.append(self._resident.pick(cells[i], numbers, spec.dtype))
+                elif is_stacked:
+                    arrays.append(self._stacked(own, count, rows, spec))
+                else:
+                    arrays.append(self._single(own, rows, spec, form.transposed[i]))
+            yield Staged(form, count, arrays)
 
     def whole_batch(self, form: Form, arrays: Sequence[Any]) -> list[Any]:
         """Inside the compiled step: one staged batch, as a single device would get it."""
@@ -72,37 +98,19 @@ class Staging:
         most = max(form.all_rows)
         return most + -most % self._own_devices
 
-    def _stacked(self, run: RunStep) -> Iterator[Staged]:
-        form, rows = Form(run.all_rows, (False,) * len(self._specs)), run.rows
-        shape, views = (self._capacity, self._padded_rows(form)), self._queue.arrays(run)
-        for start in range(0, run.batches, self._capacity):
-            count, arrays = min(self._capacity, run.batches - start), []
-            for view, spec in zip(views, self._specs, strict=True):
-                buffer = aligned_empty((*shape, *spec.shape[1:]), spec.dtype)
-                own = view[start * rows :][: count * rows]  # This leaves out a worker's spare row.
-                buffer[:count, :rows] = own.reshape(count, rows, *spec.shape[1:])
-                arrays.append(self._put(buffer, 1))
-            yield Staged(form, count, arrays)
+    def _stacked(self, array: Array, count: int, rows: int, spec: Any) -> Any:
+        buffer, own = aligned_empty((self._capacity, rows, *spec.shape[1:]), spec.dtype), len(array)
+        buffer[:count, : own // count] = array.reshape(count, own // count, *spec.shape[1:])
+        return self._put(buffer, 1)
 
-    def _one_by_one(self, run: RunStep) -> Iterator[Staged]:
-        # The devices reorder faster than the host. But all workers must compile the same step.
-        alone = len(run.all_rows) == 1
-        form = Form(run.all_rows, tuple(cell.transposed and alone for cell in run.ticket.cells))
-        rows, views = self._padded_rows(form), self._queue.arrays(run)
-        for batch in range(run.batches):
-            arrays = []
-            for view, spec, transposed in zip(views, self._specs, form.transposed, strict=True):
-                array = view[batch * run.rows :][: run.rows]
-                if in_column_order(array) and not transposed:
-                    array = in_row_order(np.asfortranarray(array))
-                if len(array) < rows or array.dtype != spec.dtype:
-                    own, order = array, "F" if transposed else "C"
-                    array = np.empty((rows, *spec.shape[1:]), spec.dtype, order)  # type: ignore[call-overload]
-                    array[: len(own)] = own
-                arrays.append(
-                    self._put(array.T, array.ndim - 1) if transposed else self._put(array, 0)
-                )
-            yield Staged(form, 1, arrays)
+    def _single(self, array: Array, rows: int, spec: Any, transposed: bool) -> Any:
+        if in_column_order(array) and not transposed:
+            array = in_row_order(np.asfortranarray(array))
+        if len(array) < rows or array.dtype != spec.dtype:
+            own, order = array, "F" if transposed else "C"
+            array = np.empty((rows, *spec.shape[1:]), spec.dtype, order)  # type: ignore[call-overload]
+            array[: len(own)] = own
+        return self._put(array.T, array.ndim - 1) if transposed else self._put(array, 0)
 
     def _put(self, array: Array, rows_axis: int) -> Any:
         return jax.make_array_from_process_local_data(along(self._mesh, rows_axis), array)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -53,14 +55,14 @@ class Placement:
 
 class DeviceState:
     def __init__(self, mesh: Mesh, shard: bool) -> None:
-        self._mesh = mesh
+        self.mesh = mesh
         self._shard = shard
         self._placements: dict[str, Placement] = {}
         self._arrays: dict[str, Any] = {}
         self._gather = jax.jit(lambda array: array, out_shardings=along(mesh, None))
 
     def declare(self, variable: Variable) -> Placement:
-        self._placements[variable.key] = Placement.of(variable, self._mesh, self._shard)
+        self._placements[variable.key] = Placement.of(variable, self.mesh, self._shard)
         return self._placements[variable.key]
 
     def get(self, keys: list[str]) -> list[Any]:
@@ -86,10 +88,20 @@ class DeviceState:
 
     def read(self, key: str) -> Array:
         """In a cluster, all trainers must read their divided variables in the same order."""
-        array = self._arrays[key]
+        return self._on_host(self._placements[key], self._arrays[key])
+
+    def hold(self, key: str, give_up: bool) -> Callable[[], Array]:
+        """The next step takes a variable's memory over, so the value is copied on the devices."""
+        if self.mesh.is_multi_process:
+            return self.read(key).view  # Another thread could not take part in a gathering.
+        array = self._arrays.pop(key) if give_up else self._arrays[key]
+        array = array if give_up else jax.device_put(array, array.sharding, may_alias=False)
+        return partial(self._on_host, self._placements[key], array)
+
+    def _on_host(self, placement: Placement, array: Any) -> Array:
         if not (array.is_fully_addressable or array.is_fully_replicated):
             array = self._gather(array)
-        value: Array = self._placements[key].unpad(np.asarray(array))
+        value: Array = placement.unpad(np.asarray(array))
         return value
 
     def clear(self) -> None:

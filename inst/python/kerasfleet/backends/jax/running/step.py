@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import export
-from jax.sharding import Mesh
 
 from kerasfleet import bundles
 from kerasfleet.backends.jax.running.compiled import CompiledSteps
+from kerasfleet.backends.jax.running.resident import Resident
 from kerasfleet.backends.jax.running.staging import Form, Staged, Staging
 from kerasfleet.backends.jax.running.state import DeviceState, along
 from kerasfleet.feed.runs import RunQueue
@@ -29,17 +30,45 @@ def _size(specs: Sequence[Any]) -> int:
     return sum(math.prod(spec.shape) for spec in specs)
 
 
+@dataclass(frozen=True)
+class _Dispatched:
+    """For each call of a run: its number of batches, and its outputs. `end` is the last's sign."""
+
+    calls: list[tuple[int, list[Any]]]
+    end: Any
+    is_stacked: bool
+
+    def is_over(self) -> bool:
+        return bool(self.end.is_ready())
+
+    def wait(self) -> None:
+        self.end.block_until_ready()
+
+    def outputs(self) -> tuple[Array, ...]:
+        """Every worker has the whole logs, so the first one gives them, and the others zeros."""
+        values = map(np.array, self.calls[-1][1])
+        return tuple(np.zeros_like(v) if jax.process_index() else v for v in values)
+
+    def predictions(self) -> Predictions:
+        def rows(output: Any, batches: int) -> Array:
+            array = np.asarray(output)
+            return array[:batches].reshape(-1, *array.shape[2:]) if self.is_stacked else array
+
+        parts = ([rows(output, n) for output in outputs] for n, outputs in self.calls)
+        return tuple(map(list, zip(*parts, strict=True)))
+
+
 class ShardedStep:
     def __init__(
         self,
         step: Step,
         queue: RunQueue,
-        mesh: Mesh,
         state: DeviceState,
+        resident: Resident,
         compiled: CompiledSteps,
     ) -> None:
-        self._queue, self._mesh, self._state, self._compiled = queue, mesh, state, compiled
-        self._number = step.number
+        self._queue, self._mesh, self._state, self._compiled = queue, state.mesh, state, compiled
+        self._number, self._deterministic = step.number, step.deterministic
         self._exported = export.deserialize(bytearray(step.code))
         self._predicts = step.kind is Kind.PREDICT
         variables = [captured for captured in step.captures if isinstance(captured, Variable)]
@@ -51,40 +80,25 @@ class ShardedStep:
         batch = inputs[len(variables) :]
         is_small = _size(inputs) <= _SMALL_STATE
         self._capacity = bundles.capacity(_size([*batch, *self._output_specs])) if is_small else 1
-        self._staging = Staging(queue, mesh, batch, self._capacity)
-        self._prefetched: list[Staged] = []
-        self._results: list[tuple[int, list[Any]]] = []  # of the last run: batches, outputs
+        self._staging = Staging(queue, resident, batch, self._capacity)
 
-    def run(self, run: RunStep) -> None:
-        parts, self._prefetched = self._prefetched or self._staging.stage_next(), []
-        self._results = [(staged.batches, self._dispatch(staged)) for staged in parts]
-        if not self._queue.empty():  # The devices are busy meanwhile.
-            self._prefetched = self._staging.stage_next()
-        jax.block_until_ready((self._results[-1][1], self._state.get(self._written[:1])))
+    def start(self, run: RunStep) -> _Dispatched:
+        calls = []
+        for staged in self._staging.stage_next():
+            end, *outputs = self._dispatch(staged)
+            calls.append((staged.batches, outputs))
+        return _Dispatched(calls, end, self._capacity > 1)
 
     def skip(self) -> None:
-        if not self._prefetched:
-            self._queue.get()
-        self._prefetched = []
-
-    def outputs(self) -> tuple[Array, ...]:
-        """Every worker has the whole logs, so the first one gives them, and the others zeros."""
-        values = map(np.array, self._results[-1][1])
-        return tuple(np.zeros_like(v) if jax.process_index() else v for v in values)
-
-    def predictions(self) -> Predictions:
-        def rows(output: Any, batches: int) -> Array:
-            array = np.asarray(output)
-            return array if self._capacity == 1 else array[:batches].reshape(-1, *array.shape[2:])
-
-        parts = ([rows(output, n) for output in outputs] for n, outputs in self._results)
-        return tuple(map(list, zip(*parts, strict=True)))
+        self._queue.get()
 
     def _dispatch(self, staged: Staged) -> list[Any]:
         state = self._state.get(self._written), self._state.get(self._constant)
         arguments = *state, np.int32(staged.batches), staged.arrays
         written, outputs = self._compiled.get(
-            (self._number, staged.form), lambda: self._jitted(staged.form).lower(*arguments)
+            (self._number, staged.form),
+            lambda: self._jitted(staged.form).lower(*arguments),
+            self._deterministic,
         )(*arguments)
         self._state.replace(self._written, written)
         return list(outputs)
@@ -105,8 +119,14 @@ class ShardedStep:
             outputs = [jnp.zeros(room + spec.shape, spec.dtype) for spec in self._output_specs]
             return jax.lax.fori_loop(np.int32(0), batches, body, (written, outputs))
 
+        def with_end(*arguments: Any) -> Any:
+            """The next call takes the variables over, so another result shows this call's end."""
+            written, outputs = run(*arguments)
+            return written, [arguments[2] + 1, *outputs]
+
         shardings = [self._placements[key].sharding for key in self._written]
-        return jax.jit(run, donate_argnums=0, out_shardings=(shardings, along(self._mesh, None)))
+        placed = shardings, along(self._mesh, None)
+        return jax.jit(with_end, donate_argnums=0, out_shardings=placed)
 
     def _one_batch(
         self, form: Form, written: list[Any], constant: list[Any], arrays: list[Any]

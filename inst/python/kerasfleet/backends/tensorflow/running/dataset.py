@@ -30,7 +30,8 @@ def run_dataset(runs: RunQueue, types: Sequence[TensorType], replicas: int, rank
         first = [(a, b, own, total, before + a if own else 0) for a, b, own in parts]
         schedule = first + np.multiply.outer(run.rows * np.arange(run.batches), [[1, 1, 0, 0, 0]])
         # TensorFlow may write into what it is given. So it is given copies.
-        return [schedule.astype(np.int32), *map(_private_copy, run.ticket.cells, runs.arrays(run))]
+        arrays = [_private_copy(cell, runs.view(run.ticket, cell)) for cell in run.ticket.cells]
+        return [schedule.astype(np.int32), *arrays]
 
     def fetch(index: Any) -> tuple[Any, ...]:
         dtypes = [tf.int32, *(tf.as_dtype(type_.dtype) for type_ in types)]

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
+from kerasfleet.backends.room import Room
+from kerasfleet.backends.running import Held
 from kerasfleet.backends.tensorflow.running.devices import claim_devices
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.step import ReplicatedStep
@@ -24,6 +26,7 @@ class Replicas:
     def __init__(self, start: Start) -> None:
         if not start.in_session:
             claim_devices(start)
+        self.room = Room(start.devices)
         self._strategy = Strategy(start)
         self._printing = Printing()
         self._steps: list[ReplicatedStep] = []
@@ -43,6 +46,9 @@ class Replicas:
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
         return self._strategy.read(keys)
 
+    def hold(self, keys: Iterable[str], give_up: bool = False) -> Held:
+        return self._strategy.hold(keys)
+
     def printed(self) -> Printed:
         return self._printing.take()
 
@@ -56,6 +62,7 @@ class Replicas:
         while self._steps:
             self._steps.pop().close()
         self._strategy.clear()
+        self.room.forget()
 
     def close(self) -> None:
         self.clear()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,29 @@ from kerasfleet.values import Array, Copies, Role
 # Batches are cut up here, so that each replica's rows go straight to its own device.
 # TensorFlow would put an operation without a device on the first GPU.
 _HOST = "CPU:0"
+
+
+@dataclass(frozen=True)
+class _Ran:
+    """`results` are as `_call` returns them. A graph's predictions are packed."""
+
+    results: list[list[Any]]
+    is_packed: bool
+
+    def is_over(self) -> bool:
+        return True
+
+    def wait(self) -> None:
+        pass
+
+    def outputs(self) -> tuple[Array, ...]:
+        parts = zip(*self.results, strict=True)
+        return tuple(np.asarray(np.sum([t.numpy() for t in part], axis=0)) for part in parts)
+
+    def predictions(self) -> Predictions:
+        if self.is_packed:
+            return tuple(unpack_rows(*packed) for packed in self.results)
+        return tuple([t.numpy() for t in output] for output in zip(*self.results, strict=True))
 
 
 class ReplicatedStep:
@@ -47,34 +71,26 @@ class ReplicatedStep:
         self._predicts = step.kind is Kind.PREDICT
         self._is_graph = not xla
         self._call = self._through_xla(xla) if xla else self._as_graph()
-        self._outputs: list[list[Any]] = []  # of the last run, as `_call` returns them
 
     def close(self) -> None:
         self._queue.close()
         for library in self._libraries:
             library.close()
 
-    def run(self, run: RunStep) -> None:
+    def start(self, run: RunStep) -> _Ran:
+        """TensorFlow queues a GPU's work by itself, and has no call that returns any earlier."""
         keys = self._per_row if run.rows < len(self._replicas.devices) else []
         before = self._replicas.read(keys)
         with tf.device(_HOST):
-            count, self._outputs = self._call()
+            count, outputs = self._call()
         int(count)  # Waits for the devices.
         for key, after in self._replicas.read(keys).items():
             role = self._replicas.variables[key].role
             self._replicas.write(key, _without_spare_rows(before[key], after, run.rows, role))
+        return _Ran(outputs, self._is_graph)
 
     def skip(self) -> None:
         next(self._runs)
-
-    def outputs(self) -> tuple[Array, ...]:
-        parts = zip(*self._outputs, strict=True)
-        return tuple(np.asarray(np.sum([t.numpy() for t in part], axis=0)) for part in parts)
-
-    def predictions(self) -> Predictions:
-        if self._is_graph:
-            return tuple(unpack_rows(*packed) for packed in self._outputs)
-        return tuple([t.numpy() for t in output] for output in zip(*self._outputs, strict=True))
 
     def _as_graph(self) -> Any:
         body = self._predict_batches if self._predicts else self._run_batches

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.backends.tensorflow.host_views import assign, value_of
+from kerasfleet.backends.running import Held
+from kerasfleet.backends.tensorflow.host_views import array_of, assign, tensor_of
 from kerasfleet.backends.tensorflow.running.devices import local_names
 from kerasfleet.protocol import Constant, Start, Table, Variable
 from kerasfleet.values import Copies, Role, spread
@@ -24,6 +26,10 @@ def _join_cluster(start: Start) -> tuple[Any, tuple[str, ...]]:
     task, kind = f"/job:worker/replica:0/task:{start.rank}/device:", start.devices[0][:3]
     devices = tuple(f"{task}{kind}:{i}" for i in range(len(start.devices)))
     return tf.distribute.MultiWorkerMirroredStrategy(resolver), devices
+
+
+def _on_host(tensors: list[Any]) -> Copies:
+    return tuple(map(array_of, tensors))
 
 
 class Strategy:
@@ -90,12 +96,16 @@ class Strategy:
                 assign(copy, array)
 
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
-        values = {}
+        return {key: read() for key, read in self.hold(keys).items()}
+
+    def hold(self, keys: Iterable[str]) -> Held:
+        """TensorFlow copies a variable on its device if a step changes it while it is held."""
+        held: Held = {}
         for key in keys:
             shared = self.variables[key].role is Role.SHARED
-            copies = self._copies[key][:1] if shared else self._copies[key]
-            values[key] = tuple(map(value_of, copies))
-        return values
+            values = list(map(tensor_of, self._copies[key][:1] if shared else self._copies[key]))
+            held[key] = partial(_on_host, values)
+        return held
 
     def _constant(self, constant: Constant, device: str) -> Any:
         with tf.device(device):

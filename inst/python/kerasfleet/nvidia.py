@@ -3,9 +3,27 @@
 from __future__ import annotations
 
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from kerasfleet.supervisor.devices import Gpu
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card as its driver reports it."""
+
+    free_mb: float
+    total_mb: float
+    exclusive: bool
+
+
+def gpu_numbers(devices: Sequence[str]) -> list[int]:
+    return [int(name.removeprefix("GPU:")) for name in devices if name.startswith("GPU:")]
+
+
+def cards_of(devices: Sequence[str], env: Mapping[str, str]) -> list[Gpu]:
+    """The cards behind the `devices`, as far as the driver tells of them."""
+    gpus = query_gpus(env) if (numbers := gpu_numbers(devices)) else []
+    return [gpus[number] for number in numbers if number < len(gpus)]
 
 
 def query_gpus(env: Mapping[str, str]) -> list[Gpu]:

@@ -1,0 +1,112 @@
+"""Decides when a fit's latest record goes to its folder. A large one is written on a thread."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+
+from kerasfleet.checkpoint.folder import Folder
+from kerasfleet.checkpoint.record import Record
+from kerasfleet.errors import CheckpointError
+from kerasfleet.jobs.context import RunContext
+
+# An epoch's end gets a checkpoint if that is small. Otherwise the fit must have run, since the last
+# checkpoint, for `_PACE` times as long as that one's writing and two snapshots take.
+_SMALL_BYTES = 1 << 22
+_PACE = 10
+
+
+class CheckpointWriter:
+    """It does nothing until it is given a folder."""
+
+    def __init__(self, context: RunContext) -> None:
+        self.seconds = 0.0  # for which writing has held up the session
+        self._context = context
+        self._folder: Folder | None = None
+        self._unwritten: list[Record] = []  # the latest record, if it is not in the folder yet
+        self._due_at = self._affordable_at = math.inf
+        self._thread: threading.Thread | None = None
+
+    def open(self, folder: Folder) -> None:
+        self._folder, self._affordable_at = folder, 0.0
+
+    def schedule(self) -> None:
+        """Counts the time to the next checkpoint from now."""
+        if self._folder is not None:
+            self._set_due(time.monotonic() + self._context.settings.control.checkpoint_every)
+
+    def offer(self, record: Record) -> None:
+        self._unwritten = [record]
+
+    def is_wanted(self, at_epoch_end: bool = True) -> bool:
+        return time.monotonic() >= min(
+            self._due_at, self._affordable_at if at_epoch_end else math.inf
+        )
+
+    def write_soon(self, at_epoch_end: bool) -> None:
+        """Writes the record if that is wanted, and returns at once unless it is small."""
+        if not self.is_wanted(at_epoch_end):
+            return
+        if sum(map(_changing_bytes, self._unwritten)) < _SMALL_BYTES:
+            self.write()
+            return
+        self._affordable_at = math.inf  # Nothing more is wanted until this has been written.
+        self._set_due(math.inf)
+        self._thread = threading.Thread(target=self._write_meanwhile, name="kerasfleet-checkpoint")
+        self._thread.start()
+
+    def write(self, last: bool = False) -> None:
+        """Returns once the record is in the folder. Only the `last` try's failure is an error."""
+        began = time.monotonic()
+        try:
+            self._write(last)
+        finally:
+            self.seconds += time.monotonic() - began
+
+    def close(self) -> None:
+        self._unwritten = []
+        if self._thread is not None:
+            self._thread.join()  # It has nothing left to write, or else ends with that file.
+        if self._folder is not None:
+            self._folder.close()
+
+    def _write_meanwhile(self) -> None:
+        try:
+            self._write(last=False)
+        except Exception as error:  # The record is kept, so the last try raises such an error.
+            self._warn(f"Could not write a checkpoint: {error!r}.")
+
+    def _write(self, last: bool) -> None:
+        with self._context.writing:
+            folder, unwritten, began = self._folder, self._unwritten, time.monotonic()
+            if folder is None or not unwritten:
+                self.schedule()
+                return
+            try:
+                folder.write(unwritten[0])
+                unwritten.clear()  # A record that has been offered meanwhile is in another list.
+            except CheckpointError as error:
+                if last:
+                    kept = "An earlier" if folder.has_checkpoint else "No"
+                    state = (
+                        f"{kept} checkpoint of this fit is there. The model holds all its steps."
+                    )
+                    raise CheckpointError(error.message, *error.hints, state) from None
+                self._warn(error.message)
+            finally:
+                now, cost = time.monotonic(), self._context.engine.activity.snapshot_cost
+                is_small = folder.last_bytes < _SMALL_BYTES
+                self._affordable_at = 0.0 if is_small else now + _PACE * (now - began + 2 * cost)
+                self.schedule()
+
+    def _set_due(self, moment: float) -> None:
+        self._due_at = moment
+        self._context.engine.snapshot_by(moment)
+
+    def _warn(self, problem: str) -> None:
+        self._context.notices.warn("checkpoint", f"{problem} The fit goes on, and will try again.")
+
+
+def _changing_bytes(record: Record) -> int:
+    return sum(its[0].nbytes for key, its in record.variables.items() if key not in record.frozen)

@@ -70,7 +70,7 @@ soak:
 demo: install
 	$(RSCRIPT) inst/examples/sunspots.R build/sunspots.png
 
-# `make bench CASES="small images"` runs only those.
+# `make bench CASES="small images"` runs only those. bench/README.md has the other settings.
 bench: install
 	$(RSCRIPT) bench/run.R $(CASES)
 

@@ -13,7 +13,8 @@ case <- function(
   within = NA,
   race = FALSE,
   against = "same",
-  backends = c("tensorflow", "jax")
+  backends = c("tensorflow", "jax"),
+  for_gpu = FALSE
 ) {
   as.list(environment())
 }
@@ -39,6 +40,12 @@ cases$arrays <- race_case("16x100 batches, arrays", faster = 2, against = "faste
   race(two_layers, data[[1]], data[[2]], batch_size = 16, steps = 1000, grouping = c(1, 50))
 })
 
+cases$source <- case("16x100 batches, batch_source()", "a generator", "ms/step", \() {
+  batch <- random_batch(16, 100)
+  timed <- \(data) \() steady(fit_distributed, compiled(two_layers), data, steps = 2000)
+  with_fleet(alternating(theirs = timed(\() batch), ours = timed(batch_source(\(...) batch, 2000))))
+})
+
 cases$images <- race_case(
   "32x128x128x3 doubles, R generator",
   faster = 8,
@@ -52,6 +59,17 @@ cases$images <- race_case(
 cases$convolutions <- race_case("Convolutions, arrays", faster = 1, \() {
   data <- random_batch(32 * 20, 32, 32, 3)
   race(convolutions, data[[1]], data[[2]], steps = 20, runs = 7)
+})
+
+cases$idle <- case("Idle between steps of convolutions", "computing", "s", within = 0.01, \() {
+  data <- random_batch(32 * 400, 32, 32, 3)
+  timing <- fit_report(fit_distributed(
+    compiled(convolutions),
+    data[[1]],
+    data[[2]],
+    epochs = 1
+  ))$timing
+  list(theirs = timing[["computing"]], ours = timing[["input"]])
 })
 
 cases$shuffled <- race_case("A shuffled array of 1 GB", faster = 1, \() {
@@ -235,12 +253,27 @@ cases$cluster <- case(
 
 # Memory and checkpoints ----------------------------------------------------------------------
 
+cases$epochs <- case("Short epochs, 100 million weights", "fit()", "s", \() {
+  list(
+    work = c("30 short epochs, 100 million weights", "Peak memory in those epochs"),
+    unit = c("s", "MB"),
+    within = c(1.1, 1.4),
+    theirs = large_fit(quote(fit(model, x, y, batch_size = 8, epochs = 30)))[1:2],
+    ours = large_fit(quote(fit_distributed(model, x, y, batch_size = 8, epochs = 30)))[1:2]
+  )
+})
+
+# Checkpoints fall within the epoch, as in a long one.
 cases$large <- case("100 million weights, Adam, checkpoints", "fit()", "MB", \() {
+  ours <- quote({
+    often <- fleet_control(checkpoint_every = 0.001, prefetch = 1)
+    fit_distributed(model, x, y, batch_size = 8, checkpoint = tempfile(), control = often)
+  })
   list(
     work = c("Peak memory, 100 million weights, checkpoints", "Memory held after that fit"),
-    within = c(2, 1),
-    theirs = large_fit(distributed = FALSE),
-    ours = large_fit(distributed = TRUE)
+    within = c(1.4, 1),
+    theirs = large_fit(quote(fit(model, x, y, batch_size = 8, epochs = 1)))[2:3],
+    ours = large_fit(ours)[2:3]
   )
 })
 

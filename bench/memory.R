@@ -38,34 +38,23 @@ after_fits <- function(measure) {
   list(theirs = figures[[2]], ours = figures[[20]])
 }
 
-# The peak megabytes of a new session that trains 100 million weights, with its trainer, and
-# those that it still holds after the fit. Checkpoints fall within the epoch, as in a long one.
-large_fit <- function(distributed) {
-  session <- callr::r_bg(args = list(distributed), function(distributed) {
+# Evaluates `code` in a new session that has a `model` of 100 million weights, with `x` and `y`.
+# Returns its seconds, the peak megabytes with any trainer, and those that are held afterwards.
+large_fit <- function(code) {
+  session <- callr::r_bg(args = list(deparse(code)), function(code) {
     source("bench/session.R")
-    model <- compiled(\() square(10000))
     data <- random_batch(32, 10000)
-    if (distributed) {
-      fit_distributed(
-        model,
-        data[[1]],
-        data[[2]],
-        batch_size = 8,
-        checkpoint = tempfile(),
-        control = fleet_control(checkpoint_every = 0.001, prefetch = 1)
-      )
-    } else {
-      fit(model, data[[1]], data[[2]], batch_size = 8, epochs = 1)
-    }
+    variables <- list(model = compiled(\() square(10000)), x = data[[1]], y = data[[2]])
+    seconds <- seconds_of(eval(parse(text = code), variables))
     gc()
-    sum(footprint())
+    c(seconds, sum(footprint()))
   })
   on.exit(session$kill())
   deadline <- now() + 600
   peak <- 0
   while (session$is_alive() && now() < deadline) {
     peak <- max(peak, sum(footprint(session$as_ps_handle())))
-    Sys.sleep(0.01)
+    Sys.sleep(0.05)
   }
-  c(peak, session$get_result())
+  append(session$get_result(), peak, after = 1)
 }

@@ -17,15 +17,24 @@ alternating <- function(..., runs = 3) {
 
 # Milliseconds per step in the second epoch, whose start-up is behind it. `steps` is the length
 # of an epoch, which a generator is told.
-steady <- function(fitter, model, x, ..., steps) {
+steady <- function(fitter, model, x, ..., steps, has_checkpoints = FALSE) {
   times <- new.env()
   clock <- callback_lambda(
-    on_epoch_begin = function(epoch, logs) times$began <- now(),
-    on_epoch_end = function(epoch, logs) times$taken <- now() - times$began
+    on_epoch_end = function(epoch, logs) times$ends <- c(times$ends, now()),
+    on_epoch_begin = function(epoch, logs) times$began <- now()
   )
-  given <- if (is.function(x)) steps
-  suppressMessages(fitter(model, x, ..., epochs = 2, steps_per_epoch = given, callbacks = clock))
-  1000 * times$taken / steps
+  arguments <- list(epochs = 2, steps_per_epoch = if (is.function(x)) steps, callbacks = c(clock))
+  if (has_checkpoints) {
+    folder <- withr::local_tempdir()
+    if (identical(fitter, fit)) {
+      arguments$callbacks <- c(clock, callback_backup_and_restore(folder))
+    } else {
+      arguments$checkpoint <- folder
+    }
+  }
+  suppressMessages(rlang::exec(fitter, model, x, ..., !!!arguments))
+  # The first epoch's checkpoint is written between the two.
+  1000 * (times$ends[[2]] - if (has_checkpoints) times$ends[[1]] else times$began) / steps
 }
 
 # Evaluates `code` as Keras's own way of using so many devices wants it.

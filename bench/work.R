@@ -49,3 +49,26 @@ computation <- function(seconds) {
   n <- 2e6 * seconds / stats::median(replicate(5, seconds_of(work(2e6))))
   function() work(n)
 }
+
+random_text <- function(rows, length) {
+  list(matrix(sample.int(20000, rows * length, TRUE) - 1L, rows), random_batch(rows, 1)[[2]])
+}
+
+text_lstm <- function() {
+  keras_model_sequential(100, input_dtype = "int32") |>
+    layer_embedding(20000, 128) |>
+    layer_lstm(128) |>
+    layer_dense(3)
+}
+
+# Twelve blocks of this width have about 100 million weights.
+transformer <- function(width = 768, blocks = 12) {
+  tokens <- keras_input(256, dtype = "int32")
+  x <- layer_embedding(tokens, 20000, width)
+  for (block in seq_len(blocks)) {
+    normal <- layer_layer_normalization(x)
+    x <- x + layer_multi_head_attention(num_heads = 12, key_dim = width / 12)(normal, normal)
+    x <- x + layer_layer_normalization(x) |> layer_dense(4 * width, "gelu") |> layer_dense(width)
+  }
+  keras_model(tokens, x |> layer_global_average_pooling_1d() |> layer_dense(3))
+}

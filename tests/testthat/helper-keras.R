@@ -4,10 +4,12 @@
 use_keras <- function() {
   testthat::skip_on_cran()
   if (!isNamespaceLoaded("keras3") || !reticulate::py_available()) {
-    Sys.setenv(TF_CPP_MIN_LOG_LEVEL = if (on_jax()) "3" else "2") # XLA's cache logs false alarms.
+    Sys.setenv(TF_CPP_MIN_LOG_LEVEL = "2")
     reticulate::py_require(c("tensorflow", if (on_jax()) "jax"))
     if (on_jax()) {
-      reticulate::import("jax")$config$update("jax_num_cpu_devices", 3L)
+      config <- reticulate::import("jax")$config
+      config$update("jax_num_cpu_devices", 3L)
+      config$update("jax_logging_level", "CRITICAL") # XLA logs false alarms as it reads its cache.
     } else {
       config <- reticulate::import("tensorflow")$config
       config$set_logical_device_configuration(

@@ -32,16 +32,28 @@ def quantised(model):
     return model
 
 
-def rematerialised():
-    with keras.RematScope(mode="full"):
+def rematerialised(mode):
+    with keras.RematScope(mode=mode):
         return tower([layers.LayerNormalization()])
 
 
-@pytest.mark.guarantee
+class Recomputing(layers.Dense):
+    def call(self, x):
+        return keras.remat(super().call)(x)
+
+
 @pytest.mark.parametrize(
     "build",
-    [lambda: with_lora(tower()), lambda: with_lora(quantised(tower())), rematerialised],
-    ids=["lora", "int8 with lora", "remat"],
+    [
+        pytest.param(lambda: with_lora(tower()), id="lora"),
+        pytest.param(lambda: with_lora(quantised(tower())), id="int8", marks=pytest.mark.guarantee),
+        pytest.param(
+            lambda: tower([Recomputing(5, "tanh")]), id="remat", marks=pytest.mark.guarantee
+        ),
+        pytest.param(lambda: rematerialised("activations"), id="remat of activations"),
+        # On TensorFlow, fit() cannot trace this mode either.
+        pytest.param(lambda: rematerialised("full"), id="remat of layers", marks=pytest.mark.jax),
+    ],
 )
 def test_it_trains_as_on_one_device(build):
     model, _ = assert_same_answer(lambda: compiled(build()), regression((7, 7, 7)), 3)

@@ -106,8 +106,10 @@
 #'   `resume` in [fleet_control()] says otherwise. See `vignette("checkpoints")`
 #'   and [load_checkpoint()].
 #' @param seed A whole number that makes shuffling, dropout and the random
-#'   numbers of a [batch_source()] repeatable, bit for bit. The initial weights
-#'   and a generator's own random numbers follow [keras3::set_random_seed()].
+#'   numbers of a [batch_source()] repeatable. The initial weights and a
+#'   generator's own random numbers follow [keras3::set_random_seed()]. On CPUs
+#'   two runs are then the same bit for bit. On GPUs that may also need the
+#'   remedy `"deterministic"`; see `vignette("recovery")`.
 #' @param control Settings from [fleet_control()].
 #' @returns A `keras_training_history` of the finished epochs, invisibly.
 #' @seealso [evaluate_distributed()], [predict_distributed()], [with_fleet()]

@@ -35,6 +35,7 @@ python-%:
 install:
 	@mkdir -p "$(LIB)"
 	@$(ENV) R CMD INSTALL --library="$(LIB)" . >build/install.log 2>&1 || { cat build/install.log; false; }
+	@$(ENV) python -m compileall -q "$(LIB)/kerasfleet/python" # Hundreds of processes will import it.
 
 lint: install
 	$(ENV) ruff check

@@ -1,5 +1,5 @@
 # Runs testthat on the installed package. In CI, a skipped test is a failure, unless a mark has
-# left it out of the sample.
+# left it out.
 # With arguments, it runs the files whose names match any of them.
 filter <- paste(commandArgs(trailingOnly = TRUE), collapse = "|")
 results <- as.data.frame(testthat::test_dir(
@@ -11,14 +11,14 @@ results <- as.data.frame(testthat::test_dir(
   stop_on_failure = FALSE
 ))
 bad <- results$failed > 0 | results$error
-is_left_out <- \(outcomes) any(grepl("Left out of the sample", lapply(outcomes, conditionMessage)))
+is_left_out <- \(outcomes) any(grepl("Left out by a mark", lapply(outcomes, conditionMessage)))
 left_out <- results$skipped & vapply(results$result, is_left_out, TRUE)
 skipped <- results$skipped & !left_out
 seconds <- round(sort(tapply(results$real, results$file, sum), decreasing = TRUE))
 cat("Seconds:", paste(gsub("^test-|[.]R$", "", names(seconds)), seconds), fill = 100)
 cat(sprintf("Failed in %s: %s\n", results$file[bad], results$test[bad]), sep = "")
 cat(sprintf(
-  "testthat on %s: %d passed, %d failed, %d skipped, %d left out of the sample\n",
+  "testthat on %s: %d passed, %d failed, %d skipped, %d left out by their marks\n",
   Sys.getenv("KERAS_BACKEND", "tensorflow"),
   sum(!bad & !results$skipped),
   sum(bad),

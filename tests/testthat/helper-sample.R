@@ -4,13 +4,20 @@ is_sample <- function() Sys.getenv("KERASFLEET_SAMPLE") == "true"
 
 # Stands in for test_that(). tools/test.R counts these skips apart from all others.
 leave_out <- function(description, code) {
-  testthat::test_that(description, testthat::skip("Left out of the sample"))
+  testthat::test_that(description, testthat::skip("Left out by a mark"))
 }
 
 # At the top of a file: the sample runs that file's tests on this backend alone.
 sample_on <- function(backend, env = parent.frame()) {
   if (is_sample() && on_jax() != (backend == "jax")) {
     env$test_that <- leave_out
+  }
+}
+
+# At the top of a file whose subject is the same on both backends: its tests run on this one alone.
+only_on <- function(backend, env = parent.frame()) {
+  if (on_jax() != (backend == "jax")) {
+    env$test_that <- env$test_in_full <- leave_out
   }
 }
 

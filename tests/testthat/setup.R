@@ -11,6 +11,7 @@ if (on_jax()) {
       "",
       teardown_env()
     ),
+    JAX_DISABLE_MOST_OPTIMIZATIONS = "true", # pytest has XLA as it is for users.
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0,
     .local_envir = teardown_env()
   )

@@ -1,4 +1,4 @@
-sample_on("tensorflow")
+only_on("tensorflow")
 
 # The loaders by themselves, without TensorFlow.
 

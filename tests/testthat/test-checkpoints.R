@@ -204,10 +204,10 @@ test_that("a checkpoint knows a loss in R by its code and values, and a data fra
   expect_message(run(power(2), as.matrix(frame)), "finished")
 
   folder <- withr::local_tempdir()
-  shaped_by <- function(fn) \(y, pred) fn(op_abs(y - pred) + 1)
-  run(shaped_by(log))
-  expect_error(run(shaped_by(sqrt)), "log.*is now.*sqrt", class = "kerasfleet_error_checkpoint")
-  expect_message(run(shaped_by(log)), "finished")
+  shaped_by <- function(fn) \(y, pred) fn(op_abs(y - pred), 2)
+  run(shaped_by(`*`))
+  expect_error(run(shaped_by(`^`)), "\\[\\*.*is now.*\\[\\^", class = "kerasfleet_error_checkpoint")
+  expect_message(run(shaped_by(`*`)), "finished")
 
   class_of <- function(p) Loss("Power", call = \(y_true, y_pred) op_abs(y_true - y_pred)^p)
   codes <- lapply(c(2, 2, 3), \(p) loss_code(small_model(loss = class_of(p)())))
@@ -243,13 +243,9 @@ preemptible <- function(folder, pause, frame = parent.frame()) {
   start_resumable(folder, before, frame)
 }
 
-signals <- list(
-  c("TERM", "R", 600),
-  c("USR1", "group", 1),
-  c("TERM", "group", 600),
-  c("HUP", "group", 1)
-)
-for (case in sampled(signals, c(2, 4))) {
+# tests/python/ending/test_signals.py has every signal, to R alone and to its group.
+signals <- list(c("TERM", "R", 600), c("USR1", "group", 1))
+for (case in sampled(signals, if (on_jax()) 1 else 2)) {
   test_guarantee(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
     use_keras()
     folder <- withr::local_tempdir()

@@ -1,4 +1,4 @@
-sample_on("jax")
+only_on("jax")
 
 # What a user types. The first fit never ends by itself.
 typed <- c(

@@ -1,12 +1,11 @@
 sample_on("tensorflow")
 
-# Each script says when its moment has come, and the test sends a real signal.
-interrupted_at <- function(moment, isolation = "process", frame = parent.frame()) {
-  start_script(frame = frame, {
-    moment <- !!moment
+# A fit for a script. It says when its moment has come, and the test then sends a real signal.
+interrupted_at <- quote(
+  function(moment, isolation) {
     reach <- function(name, seconds = 0) {
       if (name == moment) {
-        cat("the moment\n")
+        cat("the moment:", moment, isolation, "\n")
         moment <<- "past"
         until <- Sys.time() + seconds
         while (Sys.time() < until) {
@@ -47,8 +46,8 @@ interrupted_at <- function(moment, isolation = "process", frame = parent.frame()
       validation_steps = if (moment == "validation") 1e9 else 1,
       callbacks = callback,
       verbose = 0,
-      devices = if (!!isolation == "process") 2 else 1,
-      control = fleet_control(isolation = !!isolation, on_interrupt = "return")
+      devices = if (isolation == "process") 2 else 1,
+      control = fleet_control(isolation = isolation, on_interrupt = "return")
     )
     cat("returned\n")
     report <- fit_report(history)
@@ -60,9 +59,9 @@ interrupted_at <- function(moment, isolation = "process", frame = parent.frame()
       error = max(abs(flat_weights(model) - flat_weights(reference)))
     )
     fit_here(model, batches, steps_per_epoch = 2, devices = 1, verbose = 0)
-    saveRDS(c(result, later = steps_taken(model)), "result.rds")
-  })
-}
+    c(result, later = steps_taken(model))
+  }
+)
 
 cases <- data.frame(
   moment = c("tracing", "start-up", "training", "generator", "validation", "callback", "training"),
@@ -70,31 +69,30 @@ cases <- data.frame(
   isolation = c(rep("process", 6), "session"),
   epochs = c(0, 0, 0, 1, 0, 1, 0)
 )
-for (case in sampled(split(cases, seq_len(nrow(cases))), c(1, 3, 4))) {
-  test_guarantee(
-    sprintf("Ctrl-C to %s in %s (%s) keeps whole steps", case$to, case$moment, case$isolation),
-    {
-      script <- interrupted_at(case$moment, case$isolation)
-      script$await("the moment")
-      if (case$to == "R") {
-        script$process$interrupt()
-      } else {
-        signal_group(script$pid, "INT")
-      }
+cases <- sampled(split(cases, seq_len(nrow(cases))), c(1, 3, 4))
 
-      expect_script_succeeds(script)
-      result <- script$read("result.rds")
-      expect_equal(result$report$status, "interrupted")
-      expect_length(result$report$history$metrics$loss, case$epochs)
-      expect_equal(result$report$steps > 0, !case$moment %in% c("tracing", "start-up"))
-      expect_gte(result$report$batches_drawn, result$report$steps)
-      expect_equal(result$iterations, result$report$steps)
-      expect_lt(result$error, 1e-4)
-      expect_equal(result$children, 0)
-      expect_equal(result$later, result$iterations + 2)
-    }
-  )
-}
+test_guarantee("Ctrl-C to R or its group keeps whole steps, at any moment of a fit", {
+  script <- start_script({
+    results <- lapply(!!cases, \(case) (!!interrupted_at)(case$moment, case$isolation))
+    saveRDS(results, "results.rds")
+  })
+  for (case in cases) {
+    script$await(paste("the moment:", case$moment, case$isolation))
+    if (case$to == "R") script$process$interrupt() else signal_group(script$pid, "INT")
+  }
+  expect_script_succeeds(script)
+  Map(cases, script$read("results.rds"), f = function(case, result) {
+    info <- toString(case)
+    expect_equal(result$report$status, "interrupted", info = info)
+    expect_equal(length(result$report$history$metrics$loss), case$epochs, info = info)
+    expect_equal(result$report$steps > 0, !case$moment %in% c("tracing", "start-up"), info = info)
+    expect_gte(result$report$batches_drawn, result$report$steps, label = info)
+    expect_equal(result$iterations, result$report$steps, info = info)
+    expect_lt(result$error, 1e-4, label = info)
+    expect_equal(result$children, 0, info = info)
+    expect_equal(result$later, result$iterations + 2, info = info)
+  })
+})
 
 # Once its second epoch has begun, the trainer is frozen, as if in an endless step.
 frozen_fit <- function(frame = parent.frame()) {

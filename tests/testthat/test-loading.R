@@ -2,6 +2,7 @@ sample_on("tensorflow")
 
 for (packages in sampled(list(c("kerasfleet", "keras3"), c("keras3", "kerasfleet")), 1)) {
   test_that(paste("loading starts no Python, and a fit is quiet:", toString(packages)), {
+    local_default_cache()
     script <- start_script(packages = packages, env = c(TF_CPP_MIN_LOG_LEVEL = ""), {
       stopifnot(!reticulate::py_available(), fleet_size() == 1, !reticulate::py_available())
       model <- small_model()

@@ -1,4 +1,4 @@
-sample_on("jax")
+only_on("jax")
 
 example_job <- function(frame = parent.frame()) {
   folder <- withr::local_tempdir(.local_envir = frame)

@@ -13,6 +13,7 @@ _RUNNING_SECONDS = 0.025  # the longest that a bundle should delay a halt
 _MOST_BATCHES = 256
 _MOST_VALUES = 1 << 22
 _BUNDLES_AHEAD = 4
+_HELD_PART = 16
 
 
 def room(step_seconds: float, batch_size: int, prefetch: int | None, backlog: int) -> int:
@@ -26,6 +27,14 @@ def room(step_seconds: float, batch_size: int, prefetch: int | None, backlog: in
     ahead = prefetch or _BUNDLES_AHEAD * count
     count = max(1, min(count, ahead // _BUNDLES_AHEAD))
     return count if backlog + count <= ahead else 0
+
+
+def most_to_hold(drawn: int) -> int:
+    """How many batches may be held back for a bundle, once a source has made so many.
+
+    An interrupt during the next draw leaves them untrained, so they are a small part of the work.
+    """
+    return max(1, drawn // _HELD_PART)
 
 
 def capacity(batch_size: int) -> int:

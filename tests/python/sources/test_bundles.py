@@ -21,6 +21,7 @@ def bundles(monkeypatch):
 
     monkeypatch.setattr(Engine, "room_for", lambda engine, kind: room_for(engine, kind) and 16)
     monkeypatch.setattr(Engine, "submit", noting)
+    monkeypatch.setattr("kerasfleet.bundles.most_to_hold", lambda _: 16)
     return sizes
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from typing import Any
 
@@ -27,5 +28,10 @@ def open_replicas(start: Start) -> Replicas:
         # TensorFlow imports Keras and JAX if it can, which would double its start-up time.
         for name in {"keras", "tensorflow", "jax"} - {start.backend}:
             sys.modules[name] = None  # type: ignore[assignment]
-    replicas: Replicas = import_late(f"backends.{start.backend}.running.replicas").Replicas(start)
+        gc.disable()  # The import makes many objects that last, and little garbage.
+    module = import_late(f"backends.{start.backend}.running.replicas")
+    if not start.in_session:
+        gc.freeze()
+        gc.enable()
+    replicas: Replicas = module.Replicas(start)
     return replicas

@@ -11,7 +11,7 @@ from kerasfleet.ending.ending import Ending
 from kerasfleet.ending.states import PEER_EVENTS, Event, Phase
 from kerasfleet.ending.watcher import Watcher
 from kerasfleet.engine.engine import Engine
-from kerasfleet.errors import FleetError, TrainerError
+from kerasfleet.errors import DrawError, FleetError, TrainerError
 from kerasfleet.jobs.job import Job
 from kerasfleet.notices import Notices
 from kerasfleet.routines import Routine, Status
@@ -142,7 +142,7 @@ class WindingDown:
             self._ending.take(PEER_EVENTS[Status(alarm.status)], error if alarm.kind else None)
             if alarm.signal is not None:
                 self._watcher.take(alarm.signal)
-        if self._ending.state.error is None:
+        if isinstance(self._ending.state.error, DrawError | None):
             self._notices.inform_once("cluster", f"{text.splitlines()[0]} All stop.", topic="alarm")
 
 

@@ -34,6 +34,8 @@ class Bundler:
         """The batches of up to `most` steps, from `step` on. None once the data has ended."""
         if self._trail is not None and self._trail.needs_single_batch(self._stream, step):
             most = 1
+        if not self._stream.source.is_plain_data:
+            most = min(most, bundles.most_to_hold(self._stream.drawn))
         deadline = time.monotonic() + bundles.DRAWING_SECONDS
         first = yield from self._next(step, most)
         if first is None or first.count > 1:  # Arrays are cut into bundles without a copy.

@@ -10,6 +10,7 @@ import time
 from collections import deque
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from kerasfleet import bundles
@@ -159,11 +160,16 @@ class TfDataset(Source):
 
     def _read(self, iterator: Any, most: int) -> None:
         deadline = time.monotonic() + bundles.DRAWING_SECONDS
+        sizes: list[int] = []  # of the latest batch's arrays; a tensor's shape is slow to read
+
+        def marked(tensor: Any) -> dict[str, Any]:
+            leaf = mark_tensor(tensor)
+            sizes.append(np.size(leaf["value"]))
+            return leaf
+
         for count in range(1, most + 1):
+            sizes.clear()
             raw = next(iterator, None)
-            self._waiting.append(raw if self._reader.preprocesses else map_leaves(mark_tensor, raw))
-            if raw is None or count == most or time.monotonic() > deadline:
-                return
-            values = sum(t.shape.num_elements() for t in tf.nest.flatten(raw) if t is not None)
-            if count >= bundles.capacity(values):
+            self._waiting.append(raw if self._reader.preprocesses else map_leaves(marked, raw))
+            if raw is None or count >= bundles.capacity(sum(sizes)) or time.monotonic() > deadline:
                 return

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from driving import as_dataset, assert_same_weights, dense, drive, one_device, regression, twins
 from kerasfleet.engine.engine import Engine
+from kerasfleet.sources.tf_data.bulk import BulkReader
 
 ROWS = [3 if number in (70, 71, 130) else 4 for number in range(200)]
 
@@ -76,3 +77,17 @@ def test_an_iterator_may_fill_the_same_arrays_again_and_then_fail(bundles):
     assert "failed at batch 26" in outcome["error"]["message"]
     assert bundles == [16, 9]
     assert_same_weights(model, reference)
+
+
+def test_a_dataset_that_is_read_in_bulk_keeps_each_batchs_names_shapes_and_text():
+    lengths = [3, 1, 4, 4, 2]
+    batches = [({"b": np.ones((2, n), "f4") * n, "a": np.array([b"x" * n] * n)},) for n in lengths]
+    spec = ({"b": tf.TensorSpec((2, None)), "a": tf.TensorSpec((None,), tf.string)},)
+    dataset = tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=spec)
+    reader, iterator = BulkReader(spec), iter(dataset)
+    *read, end = *reader.read(iterator, 3), *reader.read(iterator, 3)
+    assert end is None
+    for (ours,), (theirs,) in zip(read, batches, strict=True):
+        assert {name: leaf["value"].tolist() for name, leaf in ours.items()} == {
+            name: array.tolist() for name, array in theirs.items()
+        }

@@ -26,7 +26,11 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def mark_tensor(tensor: Any) -> dict[str, Any]:
     """A marked copy of a tensor's values."""
-    return {".kind": "python", "value": tensor.numpy(), "tensor": True}
+    return marked_as_tensor(tensor.numpy())
+
+
+def marked_as_tensor(values: Any) -> dict[str, Any]:
+    return {".kind": "python", "value": values, "tensor": True}
 
 
 def mark_python(value: Any) -> Any:

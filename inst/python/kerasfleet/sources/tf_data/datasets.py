@@ -10,10 +10,10 @@ import time
 from collections import deque
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from kerasfleet import bundles
+from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.origins import map_leaves, mark_tensor
 from kerasfleet.errors import ArgumentError
 from kerasfleet.requests import Wait
@@ -22,10 +22,12 @@ from kerasfleet.settings import Data
 from kerasfleet.sources.pending import CALLER_THREAD
 from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import Source
+from kerasfleet.sources.tf_data.bulk import BulkReader, can_read_in_bulk
 from kerasfleet.sources.tf_data.generator_dataset import Filler
 
 _POLL = 0.001  # The main thread serves one call of R each time that it wakes.
 _CLOSE_SECONDS = 5
+_FEWEST_IN_BULK = 4
 
 
 class _Order(enum.Enum):
@@ -66,6 +68,8 @@ class TfDataset(Source):
         self._waiting: deque[Any] = deque()  # read, and not yet returned; None is the end
         self._error: Exception | None = None  # raised by the dataset after the waiting batches
         self._thread: threading.Thread | None = None
+        self._bulk: BulkReader | None = None
+        self._is_small = True  # whether the latest batch was small enough for a bundle
         self._used = 0  # batches from the present iterator
 
     @property
@@ -100,8 +104,12 @@ class TfDataset(Source):
             self._start_over()
             return None
         self._used += 1
-        read = self._reader.from_tensors if self._reader.preprocesses else self._reader.from_python
-        return read(raw)
+        if self._reader.preprocesses:
+            return self._reader.from_tensors(raw)
+        drawn = self._reader.from_python(raw)
+        if not self._waiting:
+            self._is_small = isinstance(drawn, Batch) and drawn.size < bundles.SMALL_BATCH
+        return drawn
 
     def end(self) -> Routine[None]:
         if not self.stride and self._used == self.length:
@@ -159,17 +167,11 @@ class TfDataset(Source):
             self._has_read.set()
 
     def _read(self, iterator: Any, most: int) -> None:
-        deadline = time.monotonic() + bundles.DRAWING_SECONDS
-        sizes: list[int] = []  # of the latest batch's arrays; a tensor's shape is slow to read
-
-        def marked(tensor: Any) -> dict[str, Any]:
-            leaf = mark_tensor(tensor)
-            sizes.append(np.size(leaf["value"]))
-            return leaf
-
-        for count in range(1, most + 1):
-            sizes.clear()
+        spec = self._dataset.element_spec
+        if most >= _FEWEST_IN_BULK and self._is_small and can_read_in_bulk(spec):
+            self._bulk = self._bulk or BulkReader(spec)
+            for raw in self._bulk.read(iterator, most):
+                self._waiting.append(raw)
+        else:
             raw = next(iterator, None)
-            self._waiting.append(raw if self._reader.preprocesses else map_leaves(marked, raw))
-            if raw is None or count >= bundles.capacity(sum(sizes)) or time.monotonic() > deadline:
-                return
+            self._waiting.append(raw if self._reader.preprocesses else map_leaves(mark_tensor, raw))

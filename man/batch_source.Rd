@@ -13,8 +13,8 @@ one pass over several epochs, \code{epoch} is the first of them.}
 
 \item{n}{The number of batches in a pass.}
 
-\item{workers}{The number of loaders, at most 256; they need the globals
-package. With 0, the session makes the batches.}
+\item{workers}{The number of loaders, at most 256. With 0, and on Windows,
+the session makes the batches.}
 }
 \value{
 An object of class \code{kerasfleet_batch_source}, for the \code{x} or the

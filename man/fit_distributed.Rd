@@ -89,8 +89,10 @@ the fit resumes from there. One of another fit is an error, unless
 and \code{\link[=load_checkpoint]{load_checkpoint()}}.}
 
 \item{seed}{A whole number that makes shuffling, dropout and the random
-numbers of a \code{\link[=batch_source]{batch_source()}} repeatable, bit for bit. The initial weights
-and a generator's own random numbers follow \code{\link[keras3:set_random_seed]{keras3::set_random_seed()}}.}
+numbers of a \code{\link[=batch_source]{batch_source()}} repeatable. The initial weights and a
+generator's own random numbers follow \code{\link[keras3:set_random_seed]{keras3::set_random_seed()}}. On CPUs
+two runs are then the same bit for bit. On GPUs that may also need the
+remedy \code{"deterministic"}; see \code{vignette("recovery")}.}
 
 \item{control}{Settings from \code{\link[=fleet_control]{fleet_control()}}.}
 }

@@ -62,7 +62,8 @@ once. JAX needs no proof.}
 
 \item{remedies}{Remedies to use from the start, as an earlier fit's
 incidents name them: any of \code{"no_p2p"}, \code{"no_nccl"}, \code{"deterministic"},
-\code{"one_device"} and \code{"shard"}. See \code{vignette("recovery")}.}
+\code{"one_device"}, \code{"shard"}, \code{"preallocate"} and \code{"flash_attention"}. See
+\code{vignette("recovery")}.}
 
 \item{cluster}{Whether the tasks of a Slurm step, or the workers in
 \code{TF_CONFIG}, train one model together. \code{FALSE} leaves them independent, as

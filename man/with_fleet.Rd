@@ -29,8 +29,7 @@ All these processes end with the scope, however it ends.
 The results are those of separate calls, bit for bit. A trainer drops its
 model after each call, and a loader its variables. A trainer is replaced if
 it has failed, or if a call has other devices, remedies or environment
-variables. On a GPU a \code{seed} counts as the remedy \code{"deterministic"}, so give
-that remedy to the calls between seeded fits.
+variables.
 
 A kept trainer holds on to the GPU memory that it has used. The trainers of a
 cluster are not kept. An inner scope uses the outer one's processes.

@@ -2,18 +2,24 @@
 
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from checkpointed import X, Y, run, trained
-from driving import assert_same_weights, dense, keras, kill_trainer, twins
+from driving import assert_same_weights, dense, fit, keras, kill_trainer, regression, twins
+from kerasfleet.backends.choose import backend_of
+from kerasfleet.batches.batch import Signature
 from kerasfleet.checkpoint import archive
 from kerasfleet.engine import snapshots
 from kerasfleet.engine.engine import Engine
 from kerasfleet.jobs import checkpoint_writer
 from kerasfleet.jobs.passes import Passes
-from kerasfleet.protocol import Kind
+from kerasfleet.notices import Notices
+from kerasfleet.program.backend import Target
+from kerasfleet.program.program import Program
+from kerasfleet.protocol import Kind, TensorType
 
 callbacks = keras.callbacks
 VALIDATION = {"kind": "arrays", "value": [X[:8], Y[:8]], "batch_size": 8}
@@ -160,3 +166,20 @@ def test_the_fit_goes_on_while_a_checkpoint_is_written(
     first, last = map(archive.read, sorted(tmp_path.iterdir()))
     assert (first.position.epoch, first.variables["optimizer/0"][0]) == (1, 3)
     np.testing.assert_array_equal(last.variables["model/0"][0], model.get_weights()[0])
+
+
+@pytest.mark.guarantee
+def test_fresh_slots_take_no_memory_in_the_session_and_fit_can_use_them():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    fit(dense(optimizer="adam"), regression([2]), 1)  # The backend then has what it needs once.
+    model = dense(keras.layers.Dense(4000), keras.layers.Dense(4000), optimizer="adam")
+    signature = Signature([0, 1], tuple(TensorType("float32", (2, n)) for n in (4, 2)))
+    target, before = Target(False, False, False, False, "auto", True), resident()
+    Program(model, backend_of(model), target, None, Notices()).trace_signature(
+        Kind.TRAIN, signature
+    )
+    assert resident() - before < 4 * model.count_params()  # The slots are twice that.
+    model.train_on_batch(*regression([2])[0])
+    assert np.any(max(model.optimizer.variables, key=lambda v: np.prod(v.shape)).numpy())

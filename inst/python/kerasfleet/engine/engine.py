@@ -222,7 +222,6 @@ class Engine:
         values = state.read(key for key in state.roles if key in new or key not in state.known)
         if values:
             values = self._write((yield from self.peers.values_of_first_worker(values)))
-            values |= state.free_fresh_slots(values)
         self._loaded |= new
         self._snapshots.expect(sum(state.known[key].nbytes for key in traced.step.writes))
         self._supervisor.stopwatch.skip()  # The time since the last answer went to tracing.

@@ -1,15 +1,37 @@
-"""Takes back what was built in vain, so that the model is as if that had not been tried."""
+"""Builds a model's variables cheaply, and takes back what was built in vain."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from kerasfleet.patching import replaced
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.layout import is_of_keras
+from kerasfleet.values import Array, aligned_zeros
+
+_LARGE = 1 << 18  # values
+
+
+def untouched_zeros(dialect: Keras3, borrow: Callable[[Array], Any]) -> Any:
+    """Meanwhile, a large variable that starts as zeros takes no memory until it is written to.
+
+    That is for an optimizer's slots, which only the trainer changes. `borrow` makes a tensor that
+    shares an array's memory.
+    """
+    cls = dialect.keras.initializers.Zeros
+    original = cls.__call__
+
+    def zeros(initializer: Any, shape: Any, dtype: Any = None, **others: Any) -> Any:
+        if dtype == "float32" and math.prod(shape) >= _LARGE:
+            return borrow(aligned_zeros(tuple(shape), "float32"))
+        return original(initializer, shape, dtype, **others)
+
+    return replaced(cls, "__call__", zeros)
 
 
 @contextlib.contextmanager

@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.values import Array, Copies, Role, aligned_zeros, is_all_zero, merge, same
-
-_LARGE = 1 << 20  # bytes
+from kerasfleet.values import Array, Copies, Role, merge, same
 
 
 class Variables(Protocol):
@@ -83,16 +81,6 @@ class State:
             value = merge(copies, self.roles[key])
             self._access.write(self._variables[key], value)
             self.known[key] = self._access.view(self._variables[key], value)
-
-    def free_fresh_slots(self, keys: Iterable[str]) -> dict[str, Copies]:
-        """Gives the optimizer's large variables that are all zero memory that is yet untouched.
-
-        Only the trainer writes to a slot, so the session's then take no room until a snapshot.
-        """
-        slots = {key: self.known[key] for key in keys if key.startswith("optimizer/")}
-        fresh = [key for key, its in slots.items() if its.nbytes >= _LARGE and is_all_zero(its)]
-        self.write({key: (aligned_zeros(slots[key].shape, slots[key].dtype),) for key in fresh})
-        return {key: (self.known[key],) for key in fresh}
 
     def read_after_reset(self, reset: Callable[[], object], only_sums: bool) -> dict[str, Copies]:
         """Calls a function that resets metrics, and reads each variable that it has changed.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 
 from kerasfleet.channel import Channel
 from kerasfleet.protocol import Failed
@@ -15,6 +16,8 @@ class Arrival:
     def __init__(self, channel: Channel, pieces: int) -> None:
         self.values: dict[str, Copies] = {}
         self.failure: str | None = None
+        self.seconds = 0.0  # the time that the pieces so far have taken
+        self._began = time.perf_counter()
         self._channel = channel
         self._pieces = pieces
         self._is_wanted = True
@@ -39,6 +42,7 @@ class Arrival:
                     if isinstance(message, Failed):
                         self.failure = message.text
                     else:
+                        self.seconds = time.perf_counter() - self._began
                         self.values[message.key] = message.copies
         except MemoryError:
             self.failure = "MemoryError: The session has no memory left for a snapshot."

@@ -142,7 +142,7 @@ class Supervisor:
         channel, began, waits = self._host.channel, time.monotonic(), bool(timeout)
         if self._arriving and not self._unanswered:  # Only the snapshot's pieces are to come.
             self._arriving[2].wait(timeout)
-            timeout = 0
+            self.effort.snapshots, timeout = self.effort.snapshots + time.monotonic() - began, 0
         received = channel.receiving_seconds
         events = channel.exchange(timeout, wakeup)
         receiving = channel.receiving_seconds - received
@@ -213,6 +213,7 @@ class Supervisor:
             assert isinstance(done.result, Reading)
             done.result.values.update(arrival.values)
             entry.done, entry.result = True, done.result
+            self.snapshot_seconds += arrival.seconds  # At an epoch's end, the steps would wait.
             self._drop_arrival()
         return arrival.failure
 

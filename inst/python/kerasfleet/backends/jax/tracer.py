@@ -35,6 +35,7 @@ from kerasfleet.notices import Notices
 from kerasfleet.patching import replaced
 from kerasfleet.program import keras_private
 from kerasfleet.program.backend import Draft, Target, Traced
+from kerasfleet.program.building import untouched_zeros
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.layout import overrides
 from kerasfleet.program.logs import LogSources, flattened
@@ -104,16 +105,17 @@ class Tracer:
         """Makes the variables as Keras's own methods do, but in the host's memory."""
         model, keras = self._model, self._dialect.keras
         batch = list(map(_spec, signature.types)) if signature else []
-        with on_host(), without_cudnn_lstm(model, self._dialect), without_flash_attention():
+        zeros = untouched_zeros(self._dialect, jax.device_put)
+        with on_host(), zeros, without_cudnn_lstm(model, self._dialect), without_flash_attention():
             if signature is None:
                 if kind is not Kind.PREDICT and model.optimizer and not model.optimizer.built:
                     model.optimizer.build(model.trainable_variables)
             elif kind is not Kind.PREDICT:
                 keras_private.build_for(model, pack(signature.structure, batch))
             elif not all(layer.built for layer in self._dialect.layers(model)):
-                zeros = pack(signature.structure, [jnp.zeros(a.shape, a.dtype) for a in batch])
+                data = pack(signature.structure, [jnp.zeros(a.shape, a.dtype) for a in batch])
                 with keras.StatelessScope():
-                    model(keras.utils.unpack_x_y_sample_weight(zeros)[0])
+                    model(keras.utils.unpack_x_y_sample_weight(data)[0])
 
     def _variables_of(self, kind: Kind) -> list[list[Any]]:
         """In the form of the `state` that Keras's step takes."""

@@ -24,6 +24,10 @@ class _Lender:
         return self.array
 
 
+def borrow(array: Array, dtype: Any = None) -> Any:
+    return tf.convert_to_tensor(_Lender(array), dtype)
+
+
 def can_be_viewed(variable: Any) -> bool:
     return (
         variable.dtype in (tf.float16, tf.float32, tf.float64)
@@ -55,5 +59,5 @@ def assign(variable: Any, value: Array, borrows: bool = False) -> None:
         variable.assign(value, read_value=False)
         return
     with tf.device(variable.device):
-        borrowed = tf.convert_to_tensor(_Lender(value), variable.dtype)
+        borrowed = borrow(value, variable.dtype)
         variable.assign(borrowed if borrows else tf.raw_ops.DeepCopy(x=borrowed), read_value=False)

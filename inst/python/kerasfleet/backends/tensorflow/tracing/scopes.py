@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph.patching import is_hooked
+from kerasfleet.backends.tensorflow.host_views import borrow
 from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.patching import Depth, replaced
 from kerasfleet.program import keras_private
+from kerasfleet.program.building import untouched_zeros
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.layout import overrides
 
@@ -100,7 +102,8 @@ class ModelScope:
 
         with self._eagerly(), self._optimizer_under(optimizer, tf.distribute.get_strategy()):
             home = self._device_of(variables)
-            with tf.variable_creator_scope(on_host) if home else contextlib.nullcontext():
+            placed = tf.variable_creator_scope(on_host) if home else contextlib.nullcontext()
+            with placed, untouched_zeros(self._dialect, borrow):
                 self._dialect.build_optimizer(optimizer, variables)
         if home and slots:
             # A step reads a loss scale before it applies the optimizer.

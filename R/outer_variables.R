@@ -15,7 +15,7 @@ code_of <- function(fn) call("function", formals(fn), body(fn))
 
 # Returns what `code` may `read`, as paths: `a$b` gives `c("a", "b")`. Also returns the names that
 # it may `set` with `<<-`, and the `setters` that it calls, such as `names<-`.
-# The search of `format_2` checkpoints did not look at what is assigned to a field, as in `a$b <- c`.
+# The search of `format_2` checkpoints passed over what is assigned to a field, as in `a$b <- c`.
 outer_variables <- function(code, format_2 = FALSE) {
   found <- new.env(parent = emptyenv())
   # Goes through `code` in the order in which it runs. Returns the names that are then `local`.

@@ -158,11 +158,8 @@ class Fit(Job):
 
     def _must_update_model(self, epoch: int) -> bool:
         """Whether the end of this epoch's training needs a snapshot, and not only the metrics."""
-        program, is_alone = self.program, self.context.team.size == 1
-        if (
-            not (is_alone and self.engine.snapshot_is_costly())
-            or self._checkpointer.writer.is_wanted()
-        ):
+        program, writer = self.program, self._checkpointer.writer
+        if self.context.team.size > 1 or writer.is_wanted() or not self.engine.snapshot_is_costly():
             return True
         if any(stream.source.may_see_model for stream in self.streams):
             return True

@@ -4,6 +4,10 @@ LIB := $(CURDIR)/build/library
 # `make test-r BACKEND=jax` and the like. `make test` and `make test-all` run both.
 BACKEND := tensorflow
 export KERAS_BACKEND = $(BACKEND)
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
+# XLA logs a long false alarm each time that it reads the cache which the tests share.
+WITHOUT_ALARMS := 2>&1 | sed '/E[0-9]\{4\} .*cpu_aot_loader.*/{s///;/^$$/d;}'
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
 # Two at a time, the longest first.
@@ -23,14 +27,13 @@ logged-%:
 
 # The sample of `test-all` that the tests' marks choose; see CONTRIBUTING.md.
 test:
-	KERASFLEET_SAMPLE=true $(MAKE) test-all \
-	  NOT_ON_OLDEST="test_every_layer.py test_rules.py test_whole_batch.py"
+	KERASFLEET_SAMPLE=true $(MAKE) test-all ON_OLDEST="-m guarantee"
 
 r-%: install
-	KERAS_BACKEND=$* NOT_CRAN=true $(RSCRIPT) tools/test.R
+	KERAS_BACKEND=$* NOT_CRAN=true $(RSCRIPT) tools/test.R $(WITHOUT_ALARMS)
 
 python-%:
-	KERAS_BACKEND=$* $(ENV) python -m pytest
+	KERAS_BACKEND=$* $(ENV) python -m pytest $(WITHOUT_ALARMS)
 
 install:
 	@mkdir -p "$(LIB)"
@@ -47,15 +50,15 @@ test-python: python-$(BACKEND)
 
 # `make test-r FILTER=recovery` runs the files whose names match.
 test-r: install
-	NOT_CRAN=true $(RSCRIPT) tools/test.R "$(FILTER)"
+	NOT_CRAN=true $(RSCRIPT) tools/test.R "$(FILTER)" $(WITHOUT_ALARMS)
 
 check:
 	$(ENV) Rscript tools/check.R
 	$(ENV) Rscript tools/check-installed.R
 
 test-oldest-keras:
-	tools/with-oldest-keras python -m pytest tests/python/program \
-	  $(NOT_ON_OLDEST:%=--ignore=tests/python/program/%)
+	tools/with-oldest-keras python -m pytest tests/python/program $(ON_OLDEST) \
+	  --ignore=tests/python/program/test_rules.py # The rules do not depend on Keras.
 
 test-large:
 	$(ENV) python -m pytest -m large

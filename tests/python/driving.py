@@ -24,7 +24,6 @@ def make_jax_devices():
     atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="compiled"))
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_logging_level", "CRITICAL")  # XLA logs false alarms as it reads those.
     if KIND == "CPU":
         jax.config.update("jax_platforms", "cpu")
         return 4

@@ -7,9 +7,7 @@ use_keras <- function() {
     Sys.setenv(TF_CPP_MIN_LOG_LEVEL = "2")
     reticulate::py_require(c("tensorflow", if (on_jax()) "jax"))
     if (on_jax()) {
-      config <- reticulate::import("jax")$config
-      config$update("jax_num_cpu_devices", 3L)
-      config$update("jax_logging_level", "CRITICAL") # XLA logs false alarms as it reads its cache.
+      reticulate::import("jax")$config$update("jax_num_cpu_devices", 3L)
     } else {
       config <- reticulate::import("tensorflow")$config
       config$set_logical_device_configuration(

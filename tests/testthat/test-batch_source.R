@@ -45,7 +45,7 @@ test_that("the weights are the same for any number of loaders, and nothing is le
   expect_equal(traces_of_fits(), before)
 })
 
-test_that("a loader has the script's variables and packages, and the user's daemons stay", {
+test_in_full("a loader has the script's variables and packages, and the user's daemons stay", {
   script <- start_script(packages = c("tools", "keras3", "kerasfleet"), {
     mirai::daemons(1)
     daemon <- mirai::mirai(Sys.getpid())[]

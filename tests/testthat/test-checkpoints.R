@@ -62,7 +62,7 @@ test_that("shuffled arrays resume bit for bit, from training and from validation
   expect_identical(suppressMessages(run(folder)), run(NULL))
 })
 
-test_that("a finished run is loaded, and a larger `epochs` continues it", {
+test_in_full("a finished run is loaded, and a larger `epochs` continues it", {
   use_keras()
   folder <- withr::local_tempdir()
   first <- resumable(folder, epochs = 2)

@@ -104,7 +104,7 @@ test_in_full("a proxy is not used, and a run inside a callback stays on its work
   expect_identical(results[[1]]$outer$state, results[[2]]$outer$state)
 })
 
-test_that("workers that differ are told how", {
+test_in_full("workers that differ are told how", {
   results <- results_of(start_cluster({
     attempt <- function(model, ...) outcome_of(model, noisy_source(), ...)[c("class", "said")]
     result$epochs <- attempt(small_model(), epochs = rank)

@@ -21,7 +21,7 @@ fake_program <- function(name, code, frame = parent.frame()) {
   path
 }
 
-test_that("a Python that is missing, hangs or crashes is a finding", {
+test_in_full("a Python that is missing, hangs or crashes is a finding", {
   skip_on_cran()
   skip_on_os("windows")
   pid_file <- withr::local_tempfile()

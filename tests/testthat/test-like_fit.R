@@ -103,7 +103,7 @@ test_that("text is preprocessed once, from a vector or a generator, and through 
   expect_equal(calls, 3)
 })
 
-test_that("Keras's limits on epochs and steps hold", {
+test_in_full("Keras's limits on epochs and steps hold", {
   config_set_max_epochs(3L)
   config_set_max_steps_per_epoch(2L)
   withr::defer({

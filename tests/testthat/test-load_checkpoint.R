@@ -1,3 +1,5 @@
+sample_on("jax")
+
 unbuilt <- function() {
   keras_model_sequential() |> layer_normalization() |> layer_dense(5, "tanh") |> layer_dense(1)
 }

@@ -1,3 +1,5 @@
+sample_on("jax")
+
 test_that("a cluster of several machines is refused before anything listens", {
   use_keras()
   port <- local_ports(1)

@@ -95,7 +95,7 @@ test_that("a callback sees each step once, and its changes are replayed", {
   expect_identical(mended, run(NULL))
 })
 
-test_that("slow code is named, and neither that nor a suspended job is a stall", {
+test_in_full("slow code is named, and neither that nor a suspended job is a stall", {
   script <- start_script({
     source <- noisy_source(before = function(i, epoch) {
       if (epoch == 2 && i == 3) {

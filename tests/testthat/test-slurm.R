@@ -73,7 +73,7 @@ test_in_full("a job leaves the queue at once, and resumes if cancelled or out of
   expect_identical(saved_weights(late), saved_weights(unbroken))
 })
 
-test_that("a job that fails is not requeued", {
+test_in_full("a job that fails is not requeued", {
   slurm <- local_slurm()
   folder <- example_job()
   writeLines('stop("no data")', file.path(folder, "train.R"))

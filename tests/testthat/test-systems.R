@@ -1,3 +1,5 @@
+sample_on("tensorflow")
+
 # Other systems than Linux, as far as Linux can stand in for them.
 
 test_that("without what Windows lacks, a fit has one device and no loaders, and says so", {

@@ -59,6 +59,7 @@ def trained(names):
     return outcome
 
 
+@pytest.mark.in_full
 @pytest.mark.timeout(900)
 def test_layers_that_treat_rows_alone_use_every_replica():
     assert len(ROW_WISE) > 100

@@ -43,7 +43,8 @@ class Snapshots:
 
     @property
     def cost(self) -> float:
-        return self._supervisor.snapshot_seconds or guess_snapshot_seconds(self._expected_bytes)
+        size = self._expected_bytes
+        return self._supervisor.snapshot_seconds or (guess_snapshot_seconds(size) if size else 0)
 
     def is_costly(self) -> bool:
         """Whether a snapshot now would take more than its share of the time since the last."""

@@ -119,7 +119,7 @@ cases$scan <- case(
   backends = "jax",
   \() {
     data <- random_batch(16 * 10000, 100)
-    scan <- reticulate::import_from_path("scan", "bench")$bare_scan
+    scan <- reticulate::import_from_path("bare", "bench")$bare_scan
     ours <- function() {
       model <- compiled(two_layers)
       steady(fit_distributed, model, data[[1]], data[[2]], batch_size = 16, steps = 10000)

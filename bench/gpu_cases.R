@@ -15,7 +15,8 @@ against_both <- function(build, data, rows, steps, from = "arrays", bare_within 
   }
   timing <- 1000 * fit_report()$timing / fit_report()$steps
   bare_loop <- reticulate::import_from_path("bare", "bench")$bare_loop
-  bare <- alternating(bare_loop(compiled(build), batch[[1]], batch[[2]], as.integer(steps)))[[1]]
+  loop <- bare_loop(compiled(build), batch[[1]], batch[[2]], as.integer(steps))
+  bare <- stats::median(replicate(3, loop()))
   data.frame(
     baseline = c("fit()", "a bare loop", "computing (idle time)"),
     is_speedup = c(TRUE, FALSE, FALSE),

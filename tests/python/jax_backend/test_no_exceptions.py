@@ -161,3 +161,17 @@ def test_a_model_from_a_keras_distribution_is_refused_only_while_that_is_in_forc
     fit(model, regression((7, 5)))
     one_device(reference, regression((7, 5)))
     assert_same_weights(model, reference)
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_on_a_cpu_only_a_step_without_convolutions_is_put_in_a_loop(convolves, monkeypatch):
+    texts, compile_ = [], Replicas._compile
+
+    def compiling(self, lowered, deterministic):
+        texts.append(lowered.as_text())
+        return compile_(self, lowered, deterministic)
+
+    monkeypatch.setattr(Replicas, "_compile", compiling)
+    middle = layers.Conv1D(2, 2) if convolves else layers.Dense(2)
+    fit(dense(layers.Reshape((3, 2)), middle, layers.Flatten()), regression([4]), 1)
+    assert ("stablehlo.while" in texts[0]) == (not convolves)

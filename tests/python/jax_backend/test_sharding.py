@@ -94,13 +94,13 @@ def test_a_checkpoint_of_the_other_backend_is_refused_by_name_or_gives_its_weigh
 OUT_OF_MEMORY = """
 import jax
 from kerasfleet.backends.jax.running.step import ShardedStep
-run, calls = ShardedStep.run, []
+run, calls = ShardedStep.start, []
 def running(self, first):
     calls.append(1)
     if len(calls) == 3 and not self._state._shard:
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
-    run(self, first)
-ShardedStep.run = running
+    return run(self, first)
+ShardedStep.start = running
 """
 
 

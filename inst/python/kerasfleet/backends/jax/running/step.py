@@ -30,6 +30,11 @@ def _size(specs: Sequence[Any]) -> int:
     return sum(math.prod(spec.shape) for spec in specs)
 
 
+def _is_slow_in_a_loop(exported: Any) -> bool:
+    """On a CPU, XLA takes ten times as long for a convolution that is inside a loop."""
+    return "cpu" in exported.platforms and "stablehlo.convolution" in exported.mlir_module()
+
+
 @dataclass(frozen=True)
 class _Dispatched:
     """For each call of a run: its number of batches, and its outputs. `end` is the last's sign."""
@@ -78,8 +83,8 @@ class ShardedStep:
         inputs, self._output_specs = self._exported.in_avals, self._exported.out_avals
         self._output_specs = self._output_specs[len(self._written) :]
         batch = inputs[len(variables) :]
-        is_small = _size(inputs) <= _SMALL_STATE
-        self._capacity = bundles.capacity(_size([*batch, *self._output_specs])) if is_small else 1
+        loops = _size(inputs) <= _SMALL_STATE and not _is_slow_in_a_loop(self._exported)
+        self._capacity = bundles.capacity(_size([*batch, *self._output_specs])) if loops else 1
         self._staging = Staging(queue, resident, batch, self._capacity)
 
     def start(self, run: RunStep) -> _Dispatched:

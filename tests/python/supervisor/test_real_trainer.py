@@ -95,7 +95,9 @@ def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason
     assert [reason in notice.text for notice in iter(notices.take, None)] == [True] * bool(reason)
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.in_full)]
+)
 def test_a_snapshot_that_is_cut_off_changes_no_bit(number, monkeypatch):
     def build():
         return dense(*(keras.layers.Dense(1000) for _ in range(2)), keras.layers.Dropout(0.5))

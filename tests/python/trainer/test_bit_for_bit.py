@@ -1,9 +1,9 @@
-"""With a seed and determinism, a fit that is broken and mended is an unbroken one, to the bit."""
+"""With a seed, a fit that is broken and mended is an unbroken one, to the bit."""
 
 import numpy as np
 import pytest
 
-from driving import assert_same_weights, drive, keras, kill_trainer, twins
+from driving import KIND, assert_same_weights, drive, keras, kill_trainer, twins
 
 layers = keras.layers
 RNG = np.random.default_rng(1)
@@ -22,9 +22,8 @@ def train(model, devices, epochs, **arguments):
     value = [{".kind": "python", "value": part} for part in DATA]
     data = {"kind": "arrays", "value": value, "batch_size": 8, "shuffle": True}
     arguments |= {"data": data, "devices": devices, "epochs": epochs, "seed": 1}
-    outcome = drive(
-        "fit", model, [], {"isolation": "process", "remedies": ["deterministic"]}, **arguments
-    )
+    control = {"isolation": "process", "remedies": ["deterministic"] * (KIND == "GPU")}
+    outcome = drive("fit", model, [], control, **arguments)
     assert outcome["status"] == "completed", outcome["error"]
     return outcome
 

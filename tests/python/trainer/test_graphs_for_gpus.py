@@ -119,16 +119,17 @@ def test_bfloat16_trains():
 
 
 def test_no_replicas_rows_pass_through_another_replicas_device(monkeypatch):
-    partitions, run = [], ReplicatedStep.run
+    partitions, run = [], ReplicatedStep.start
 
     def recording(self, first):
         context.enable_run_metadata()
         with tf.device("CPU:1"):  # TensorFlow would prefer this device if it were a GPU.
-            run(self, first)
+            started = run(self, first)
         partitions.extend(context.export_run_metadata().function_graphs[-1].partition_graphs)
         context.disable_run_metadata()
+        return started
 
-    monkeypatch.setattr(ReplicatedStep, "run", recording)
+    monkeypatch.setattr(ReplicatedStep, "start", recording)
     fit(dense(), regression([6]), ["CPU:1", "CPU:2"])
     nodes = [node for partition in partitions for node in partition.node]
     sent = {

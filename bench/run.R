@@ -5,7 +5,7 @@ source("bench/gpu_cases.R")
 chosen <- commandArgs(trailingOnly = TRUE)
 backends <- strsplit(Sys.getenv("BACKENDS", "tensorflow jax"), " ")[[1]]
 if (nzchar(Sys.getenv("PYTHON"))) {
-  Sys.setenv(RETICULATE_PYTHON = Sys.getenv("PYTHON"))
+  Sys.setenv(RETICULATE_PYTHON = path.expand(Sys.getenv("PYTHON")))
 }
 options(width = 160)
 

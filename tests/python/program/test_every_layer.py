@@ -15,7 +15,13 @@ layers, ops = keras.layers, keras.ops
 MIX_ROWS = {"AugMix", "CutMix", "Equalization", "MixUp", "RandAugment", "RandomElasticTransform"}
 ROW_WISE = [name for name in NAMES if name not in MIX_ROWS]
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # of lost masks and gradients
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),  # of lost masks and gradients
+    pytest.mark.skipif(
+        keras.__version__.startswith("3.10."),
+        reason="There, a layer misreports its shape, and RandAugment differs with each trace.",
+    ),
+]
 
 
 def model_of(names):

@@ -200,7 +200,9 @@ def test_a_metric_that_is_no_sum():
         def result(self):
             return self.worst.value if ON_JAX else self.worst
 
-    assert_same_answer(lambda: dense(metrics=[Worst()]), regression(), 3)
+    # Keras 3.10 reads the variable that `result` returns later, where nothing proves it right.
+    told = ["ReadVariableOp"] * (keras.__version__.startswith("3.10.") and not ON_JAX)
+    assert_same_answer(lambda: dense(metrics=[Worst()]), regression(), 3, told=told)
 
 
 class Usual(keras.Model):

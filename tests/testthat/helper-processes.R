@@ -105,9 +105,11 @@ signal_group <- function(pid, signal) {
   processx::run("bash", c("-c", sprintf("kill -%s -- -%d", signal, pid)), timeout = 10)
 }
 
-# All that a fit could leave behind in this process.
+# All that a fit could leave behind in this process. Python also lists, for good and as a "Dummy",
+# each thread of TensorFlow's own pool on which a module has been imported or a line logged.
 traces_of_fits <- function() {
-  threads <- reticulate::import("threading")$active_count()
+  threads <- vapply(reticulate::import("threading")$enumerate(), \(thread) thread$name, "")
+  threads <- threads[!startsWith(threads, "Dummy-")]
   files <- ps::ps_open_files(ps::ps_handle())$path
   list(
     children = length(children_of()),

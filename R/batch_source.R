@@ -4,20 +4,21 @@
 #' can be resumed from a checkpoint at no cost, divided among machines, and run
 #' in several R processes at once.
 #'
-#' Batches arrive in order. Each is made with a random stream of its own, which
+#' Each batch is made with a random stream of its own, which
 #' follows from the fit's `seed`, the epoch and the index, so the result is the
 #' same for any number of `workers`. The session's stream is left as it was.
 #' A fit with a `checkpoint` may ask for a few batches more than once, to tell
 #' whether the source is the same.
 #'
 #' @section Loaders:
-#' With `workers`, batches are made by that many R processes, the loaders. They
-#' have the session's working directory and attached packages, and copies of the
-#' variables that `fn` refers to. A variable that changes is sent again for the
-#' next epoch, also if it is inside an environment, a closure or an R6 object;
-#' the others are sent once. Python objects and connections cannot be sent: open
-#' those inside `fn`. Warnings and messages are passed on, but not what is
-#' printed. `fn` may fork, as `parallel::mclapply()` does.
+#' With `workers`, batches are made by that many R processes, the loaders. In each
+#' fit they start from the session's state, as the items of [fleet_map()] do: its
+#' working directory, options, environment variables, locale, packages, S3
+#' methods and Keras settings. They get copies of the variables that `fn` refers
+#' to. Whatever changes is sent again for the next epoch, also if it is inside an
+#' environment, a closure or an R6 object. Python objects and connections cannot
+#' be sent: make those in `setup`. Warnings and messages are passed on, but not
+#' what is printed. `fn` may fork, as `parallel::mclapply()` does.
 #'
 #' A loader that dies, or is frozen for 5 seconds (by `SIGSTOP` or a debugger),
 #' is replaced, up to twice for each batch, so `fn` should have no side effects.
@@ -32,6 +33,13 @@
 #' @param n The number of batches in a pass.
 #' @param workers The number of loaders, at most 256. With 0, and on Windows,
 #'   the session makes the batches.
+#' @param shuffle If `TRUE`, each pass of training visits the batches in a new
+#'   order, which follows from the fit's `seed`. Validation, evaluation and
+#'   prediction always go from 1 to `n`.
+#' @param setup A function without arguments. In a call such as a fit, each
+#'   process that makes batches runs it once, before its first batch. It may
+#'   return a named list, whose elements `fn` and the functions that it calls then
+#'   see as variables. Open a database connection here.
 #' @returns An object of class `kerasfleet_batch_source`, for the `x` or the
 #'   `validation_data` of [fit_distributed()].
 #' @examples
@@ -42,7 +50,7 @@
 #' })
 #' batches
 #' @export
-batch_source <- function(fn, n, workers = 0) {
+batch_source <- function(fn, n, workers = 0, shuffle = FALSE, setup = NULL) {
   arguments <- if (is.function(fn)) names(formals(fn))
   if (length(arguments) < 2 && !"..." %in% arguments) {
     abort_argument(
@@ -52,7 +60,9 @@ batch_source <- function(fn, n, workers = 0) {
   source <- list(
     fn = fn,
     n = as_count(if (!missing(n)) n, null_ok = FALSE, arg = "n"),
-    workers = as_count(workers, min = 0, null_ok = FALSE)
+    workers = as_count(workers, min = 0, null_ok = FALSE),
+    shuffle = as_flag(shuffle),
+    setup = as_setup(setup)
   )
   if (source$workers > max_loaders) {
     abort_argument("{.arg workers} must be at most {max_loaders}, not {source$workers}.")
@@ -78,20 +88,46 @@ print.kerasfleet_batch_source <- function(x, ...) {
   invisible(x)
 }
 
-# Everything that decides a batch's content, so that any process makes the same batch from it.
-# No two batches of a fit share a seed.
-batch_spec <- function(request, n) {
-  start <- request$seed * 2654435 + 2^30 * (request$name == "validation")
-  seed <- (start + (request$epoch - 1) * n + request$index) %% .Machine$integer.max
-  list(index = request$index, epoch = request$epoch, seed = seed, kinds = RNGkind())
+# Returns a function of a request to draw, and of places in that request's pass. It gives all that
+# decides the content of the batches there, so that any process makes the same ones from it: their
+# `indices` and `seeds`, the `epoch`, and the `kinds` of random numbers. No two batches of a fit
+# share a seed.
+batch_planner <- function(source) {
+  shuffled <- NULL
+  function(request, places = request$index) {
+    start <- request$seed * 2654435 + 2^30 * (request$name == "validation")
+    start <- start + (request$epoch - 1) * source$n
+    if (isTRUE(source$shuffle) && request$name == "training") {
+      if (!identical(shuffled$start, start)) {
+        order <- with_own_stream((start + 2^29) %% .Machine$integer.max, sample.int(source$n))
+        shuffled <<- list(start = start, order = order)
+      }
+      places <- shuffled$order[places]
+    }
+    seeds <- (start + places) %% .Machine$integer.max
+    list(indices = places, seeds = seeds, epoch = request$epoch, kinds = RNGkind())
+  }
 }
 
-make_batch <- function(fn, spec) {
-  if (!identical(RNGkind(), spec$kinds)) {
-    suppressWarnings(do.call(RNGkind, as.list(spec$kinds)))
+# Makes the batch with that `number` in a plan from batch_planner().
+make_batch <- function(fn, plan, number = 1) {
+  use_random_kinds(plan$kinds)
+  set.seed(plan$seeds[[number]])
+  as_core(fn(plan$indices[[number]], plan$epoch))
+}
+
+use_random_kinds <- function(kinds) {
+  if (!identical(RNGkind(), kinds)) {
+    suppressWarnings(do.call(RNGkind, as.list(kinds)))
   }
-  set.seed(spec$seed)
-  as_core(fn(spec$index, spec$epoch))
+}
+
+# Evaluates `code` with random numbers that follow from `seed` alone.
+with_own_stream <- function(seed, code) {
+  keeping_random_stream({
+    set.seed(seed, "Mersenne-Twister", sample.kind = "Rejection")
+    code
+  })
 }
 
 # Evaluates `code`, and then restores the session's random number generator.

@@ -159,6 +159,15 @@ as_folder <- function(x, ..., null_ok = TRUE, arg = caller_arg(x), call = caller
   native_path(as.character(x))
 }
 
+as_setup <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  arguments <- if (is.function(x)) formals(x)
+  needed <- setdiff(names(Filter(rlang::is_missing, as.list(arguments))), "...")
+  if (!is.null(x) && (!is.function(x) || length(needed))) {
+    abort_must_be(x, "a function without arguments", arg = arg, call = call)
+  }
+  x
+}
+
 as_callbacks <- function(callbacks) {
   if (grepl("keras.*[.]CallbackList$", class(callbacks)[[1]])) {
     callbacks <- callbacks$callbacks
@@ -176,8 +185,7 @@ as_callbacks <- function(callbacks) {
 }
 
 check_model <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
-  classes <- if (inherits(x, "python.builtin.object")) class(x)
-  if (!any(grepl("keras.*\\.Model$", classes))) {
+  if (!is_keras_model(x)) {
     abort_must_be(x, "a Keras model", arg = arg, call = call)
   }
   if (reticulate::py_is_null_xptr(x)) {
@@ -189,7 +197,7 @@ check_model <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
       call = call
     )
   }
-  check_backend(classes, call = call)
+  check_backend(class(x), call = call)
 }
 
 check_backend <- function(classes, call = caller_env()) {

@@ -43,6 +43,9 @@ as_parent <- function(condition) {
 }
 
 generator_error <- function(name, number, parent, call = caller_env()) {
+  if (inherits(parent, "kerasfleet_error_variable")) {
+    return(parent) # The cause is no batch's, but that a loader lacks a variable.
+  }
   rlang::error_cnd(
     error_class("generator"),
     message = sprintf("The %s generator failed at batch %d.", name, number),
@@ -67,10 +70,14 @@ signal_notice <- function(notice) {
 }
 
 # Evaluates `code` for another process. Returns its `value` or its `error`, and in `conditions`
-# its warnings and messages, for signal_again().
-keeping_conditions <- function(code) {
+# its warnings and messages, for signal_again(). Each of those is also given to `note` at once.
+keeping_conditions <- function(code, note = NULL) {
   conditions <- list()
   keep <- function(condition) {
+    if (inherits(condition, "warning") && getOption("warn") >= 2) {
+      return() # R now turns it into an error.
+    }
+    if (!is.null(note)) note(condition)
     conditions[[length(conditions) + 1]] <<- condition
     tryInvokeRestart(if (inherits(condition, "warning")) "muffleWarning" else "muffleMessage")
   }

@@ -43,7 +43,7 @@ describe_data <- function(
   core$value <- name
   if (kind == "indexed") {
     x <- with_possible_loaders(x)
-    core[c("length", "in_loaders")] <- list(x$n, x$workers > 0)
+    core[c("length", "in_loaders", "is_reordered")] <- list(x$n, x$workers > 0, isTRUE(x$shuffle))
   }
   list(core = core, source = x)
 }

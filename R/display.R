@@ -9,6 +9,9 @@ new_display <- function(verbose, epochs = NULL, record = do_nothing) {
       return(update_bar(bar, title, request))
     }
     clear_bar(bar)
+    if (request$what == "epoch") {
+      tell_map_of_epoch(request$epoch, epochs)
+    }
     if (request$what != "done" && verbose > 0) {
       cat(summary_line(request, epochs), "\n", sep = "")
       utils::flush.console()

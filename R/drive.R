@@ -41,7 +41,8 @@ drive <- function(
     run_to_end(state, display)
     outcome <- state$outcome
     if (!is.null(outcome$signal)) {
-      quit_after_signal(outcome)
+      done <- sprintf("%d steps", outcome$steps %||% 0L)
+      quit_after_signal(outcome$signal, done, outcome$error$message)
     }
   })
   if (outcome$status == "preempted") {
@@ -203,13 +204,7 @@ pass_on_interrupt <- function(job, outcome, on_interrupt, verbose) {
 
 # After SIGTERM, SIGUSR1 or SIGHUP, R exits, so that no later line of the script uses a half-trained
 # model as if it were finished. The status is the one that a shell gives for that signal.
-quit_after_signal <- function(outcome) {
-  problem <- outcome$error$message
-  cat(
-    sprintf("Ended by signal %d after %d steps.", outcome$signal, outcome$steps %||% 0L),
-    problem,
-    "\n",
-    file = stderr()
-  )
-  quit(save = "no", status = 128L + outcome$signal, runLast = FALSE)
+quit_after_signal <- function(signal, done, problem = NULL) {
+  cat(sprintf("Ended by signal %d after %s.", signal, done), problem, "\n", file = stderr())
+  quit(save = "no", status = 128L + signal, runLast = FALSE)
 }

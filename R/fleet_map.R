@@ -6,35 +6,81 @@
 #' `vignette("tuning")` has worked examples.
 #'
 #' @section What `.f` can use:
-#' A process has the session's working directory, environment variables and
-#' attached packages. For each item it gets fresh copies of the variables that
-#' `.f` refers to. Python objects and connections cannot be sent, so make or load
-#' models, and define layers, inside `.f`. Its warnings and messages are passed
-#' on when the item has finished, but not what it prints.
+#' Each item starts from the session's state: its working directory, options,
+#' environment variables, locale, packages, S3 methods and Keras settings. It gets
+#' copies of the variables that the code names. What one item changes reaches
+#' neither the next nor the session.
+#'
+#' Python objects, connections and the results of [keras3::Layer()] cannot be
+#' sent. Make those in `.setup` or in `.f`, and define S4 classes there too. A
+#' variable that the code reaches without naming it, as by `get()` or
+#' `glue()`, must be listed in `.globals`. To read a variable that was not sent is
+#' an error of class `kerasfleet_error_variable`, which names it.
+#'
+#' An item's warnings, messages and printed text are passed on when it ends. The
+#' progress bar shows the latest epoch of each running [fit_distributed()].
 #'
 #' @section What `.f` can return:
-#' Any R value. Keras models may be in it, however deep in lists; they come back
-#' with their optimizer, as by [keras3::save_model()] and
-#' [keras3::load_model()]. So a layer, loss or metric of your own must be one that
-#' `load_model()` can find in this session, or else a loss that is a plain R
-#' function. If it is not, return [keras3::get_weights()]. Tensors and NumPy
-#' arrays come back as R arrays, and any other Python object is an error.
+#' Any R value. Keras models may be anywhere in it, also in closures, environments
+#' and attributes. They come back with their optimizer, with losses, metrics and
+#' activations that are R functions, and with classes that `.setup` returns or that
+#' are registered. For those classes, the session runs `.setup` too. A model that
+#' cannot be loaded comes back as the raw bytes of its `.keras` file, and one that
+#' cannot be saved as the list of its weights, each with a warning of class
+#' `kerasfleet_warning_model`.
+#'
+#' In a list, tensors and NumPy arrays come back as R arrays, and any other Python
+#' object is an error.
 #'
 #' @section Failures:
 #' An item's error becomes its result, the other items go on, and a warning of
 #' class `kerasfleet_warning_items` names those that failed. If a process dies or
 #' is frozen, its item starts again in a new one; the third loss is a
-#' `kerasfleet_error_process`.
+#' `kerasfleet_error_process`. If no item succeeds because a variable was not sent
+#' or a process could not be set up, that is the error of the call.
 #'
-#' After Ctrl-C, running fits get 10 seconds to write their own checkpoints, and
+#' After Ctrl-C, running fits get 25 seconds to write their own checkpoints, and
 #' each unfinished item's result is a `kerasfleet_error_unfinished`. An
 #' interactive session gets the list. In a script the interrupt is passed on, and
-#' a handler of `interrupt` finds the list in the condition's `results`.
+#' a handler of `interrupt` finds the list in the condition's `results`. SIGTERM,
+#' SIGUSR1 and SIGHUP end the items in the same way. R then exits with 128 plus
+#' the signal's number, as it does in a fit.
 #'
 #' No process outlives the call. Each one imports Keras and starts a trainer,
 #' which together take about 10 seconds.
 #'
-#' @param .x A list or a vector.
+#' @section Stored results:
+#' A result in the `checkpoint` folder is used only for the same item in the same
+#' place, and only if these are unchanged. A message says which have changed.
+#'
+#' * The code, the variables and the S3 methods that were sent.
+#' * `seed`, `devices_each`, the backend, Keras's settings, the kinds of random
+#'   numbers, and the options `contrasts` and `na.action`.
+#' * The options, environment variables, files and folders that a string in the
+#'   code, in its variables or in the item names. Of a longer vector, 10,000
+#'   strings are looked at, and of a folder 10,000 files.
+#'
+#' A file that appears while the map runs is taken for its output, and is not
+#' compared. So is one that changes during every item that names it. The versions
+#' of packages are not compared.
+#'
+#' To read a stored result can run code. So a folder or a file that another user
+#' can write to is refused.
+#'
+#' @section Other machines:
+#' With `.compute`, the items run on daemons that you have started with
+#' [mirai::daemons()], over ssh or as Slurm jobs. Connect them by TLS or through an
+#' ssh tunnel, as `vignette("tuning")` shows. Each needs this version of
+#' kerasfleet, Python, and the packages that the code uses, but no shared disk.
+#'
+#' A daemon runs one item at a time, on all the devices that it sees. It does so in
+#' a process of its own, so the daemon is left running and as it was. It gets only
+#' those environment variables that the code names, and keeps its own paths and
+#' devices. If a daemon is lost, or silent for a minute, its item starts again on
+#' another. The call waits up to an hour for its first daemon, and a minute once all
+#' are lost. The option `kerasfleet.daemon_wait` sets both, in seconds.
+#'
+#' @param .x A list or a vector. A data frame goes by columns, as in [lapply()].
 #' @param .f A function of one item, or a formula as in [rlang::as_function()].
 #' @param ... Further arguments of `.f`.
 #' @param devices The devices to share out: a number, or names such as
@@ -43,12 +89,20 @@
 #' @param devices_each The devices of one process. So `devices / devices_each`
 #'   items run at once, rounded down.
 #' @param checkpoint A folder that keeps each result, other than an error. The
-#'   same call then runs only the items that have none. A result is used only for
-#'   the same item in the same place, with the same code, variables, `seed`,
-#'   `devices_each` and backend. Files that `.f` reads are not compared.
+#'   same call then runs only the items that have none.
 #' @param seed A whole number, from which each item gets its own seed for R and
 #'   for Keras. Results then do not depend on `devices`, nor on which process runs
 #'   an item. `NULL` draws that number from the session's random stream.
+#' @param .setup A function without arguments, which each process runs once,
+#'   before its first item. It may return a named list, whose elements `.f` and the
+#'   functions that it calls then see as variables. Every item starts from the
+#'   state that it leaves.
+#' @param .globals The names of more variables to send.
+#' @param .compute The name of a mirai compute profile, such as `"default"`, whose
+#'   daemons are to run the items.
+#' @param .logs A folder. Each item's printed text, messages and warnings are
+#'   added to a file there as they come, such as `item-3.log`. The printed text is
+#'   then not passed on.
 #' @returns A list with the length, order and names of `.x`.
 #' @seealso [with_fleet()], to run fits one after another in this session.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
@@ -70,7 +124,11 @@ fleet_map <- function(
   devices = NULL,
   devices_each = 1,
   checkpoint = NULL,
-  seed = NULL
+  seed = NULL,
+  .setup = NULL,
+  .globals = NULL,
+  .compute = NULL,
+  .logs = NULL
 ) {
   if (!is.null(.x) && !is.list(.x) && !is.atomic(.x)) {
     abort_must_be(.x, "a list or a vector")
@@ -78,98 +136,91 @@ fleet_map <- function(
   if (!is.function(.f) && !rlang::is_formula(.f, lhs = FALSE)) {
     abort_must_be(.f, "a function")
   }
-  devices <- as_devices(devices)
-  devices_each <- as_count(devices_each, null_ok = FALSE)
-  check_device_count(devices_each)
-  checkpoint <- as_folder(checkpoint)
-  seed <- as_seed(seed)
-  rlang::check_installed("mirai (>= 2.5.0)", "for `fleet_map()`.")
-  shares <- share_devices(devices, devices_each)
-
-  map <- new_map(as.list(.x), rlang::as_function(.f), list(...), seed)
-  if (!is.null(checkpoint)) {
-    open_map_checkpoint(map, checkpoint, list(seed, devices_each, chosen_backend()))
+  map <- new_map(as.list(.x), as_seed(seed), rlang::current_call())
+  map$fn <- rlang::as_function(.f)
+  map$arguments <- list(...)
+  map$setup <- as_setup(.setup)
+  map$globals <- globals_needs(.globals, environment(map$fn), caller_env())
+  map$devices <- as_devices(devices)
+  map$devices_each <- as_count(devices_each, null_ok = FALSE)
+  check_device_count(map$devices_each, arg = "devices_each")
+  map$compute <- as_compute(.compute, !is.null(devices) || map$devices_each > 1)
+  map$checkpoint <- as_folder(checkpoint)
+  map$logs <- as_folder(.logs)
+  if (is.null(map$compute) && !is.null(devices)) {
+    map$shares <- share_devices(map$devices, map$devices_each)
   }
-  interrupted <- run_map(map, shares)
-  results <- rlang::set_names(map_results(map), names(.x))
+  if (is.data.frame(.x)) {
+    text <- paste(
+      "`.x` is a data frame, so its items are its columns, as in lapply().",
+      "For its rows, give `split(x, seq_len(nrow(x)))`."
+    )
+    signal_notice(list(what = "message", kind = "columns", text = text))
+  }
+  results <- run_map(map)
+  names(results) <- names(map$items)
   # At a console, the finished results would be lost with the interrupt.
-  if (interrupted && !interactive() && !isTRUE(getOption("jupyter.in_kernel"))) {
+  is_console <- interactive() || isTRUE(getOption("jupyter.in_kernel"))
+  if (!is.null(map$signal) || (map$interrupts && !is_console)) {
     signalCondition(structure(list(results = results), class = c("interrupt", "condition")))
     rlang::interrupt()
   }
-  warn_of_failures(results, which(map$failed))
+  report_failures(map, results)
   results
 }
 
-# The state of one call. `outcomes` has what run_item() has returned for each item, or NULL.
-new_map <- function(items, fn, arguments, seed, call = caller_env()) {
-  map <- rlang::new_environment(list(
-    items = unname(items),
-    fn = fn,
-    arguments = arguments,
-    seeds = item_seeds(seed, length(items)),
-    is_seeded = !is.null(seed),
+# The state of one call. `outcomes` has what read_outcome() has given for each item, or NULL. `queue`
+# has the items that are waiting for a process.
+new_map <- function(items, seed, call) {
+  first <- seed %||% sample.int(.Machine$integer.max, 1)
+  rlang::new_environment(list(
+    items = items,
+    seed = seed,
+    setup_seed = first,
+    seeds = with_own_stream(first, sample.int(1e9, length(items), replace = TRUE)),
     outcomes = vector("list", length(items)),
     losses = integer(length(items)),
-    call = rlang::error_call(call)
+    interrupts = 0,
+    call = call
   ))
-  map$capture <- capture_item(map, map$items) # Refuses what cannot be sent, before any work.
-  map
 }
 
-item_seeds <- function(seed, count) {
-  seed <- seed %||% sample.int(.Machine$integer.max, 1)
-  keeping_random_stream({
-    set.seed(seed, "Mersenne-Twister", sample.kind = "Rejection")
-    sample.int(1e9, count, replace = TRUE)
-  })
-}
-
-# A capture (see capture.R) of the call of the user's function for one item.
-capture_item <- function(map, item) {
-  parts <- list2env(list(.f = map$fn, .x = item, .arguments = map$arguments), parent = baseenv())
-  call_it <- rlang::new_function(NULL, quote(do.call(\(...) .f(.x, ...), .arguments, TRUE)), parts)
-  capture_function(call_it, ".kerasfleet_item", map$capture, function(name, what) {
-    holder <- switch(name, .x = "{.arg .x}", .arguments = "{.arg ...}", "{.var {name}}")
-    abort_argument(
-      c(
-        paste(holder, "holds {what}, which cannot be sent to another process."),
-        i = "Make, load or open it inside {.arg .f}."
-      ),
-      call = map$call
-    )
-  })
-}
-
-# Each item's value or error. Notes in `map$failed` which are errors.
-map_results <- function(map) {
-  unfinished <- rlang::error_cnd(
-    error_class("unfinished"),
-    message = "fleet_map() was interrupted before this item had finished."
-  )
-  outcomes <- lapply(map$outcomes, function(outcome) {
-    if (is.null(outcome)) {
-      return(list(error = unfinished))
-    }
-    tryCatch(
-      list(value = unpack_value(outcome$value), error = outcome$error),
-      error = function(condition) list(error = condition)
-    )
-  })
-  map$failed <- vapply(outcomes, function(outcome) !is.null(outcome$error), TRUE)
-  lapply(outcomes, function(outcome) outcome$error %||% outcome$value)
-}
-
-warn_of_failures <- function(results, failed) {
-  if (length(failed)) {
-    cli::cli_warn(
-      c(
-        "{length(failed)} of {length(results)} item{?s} failed: {failed}.",
-        i = "Each has its error as its result.",
-        x = "Item {failed[[1]]}: {conditionMessage(results[[failed[[1]]]])}"
-      ),
-      class = c("kerasfleet_warning_items", "kerasfleet_warning"),
-      failed = failed
-    )
+# The needs (see capture.R) for `.globals`. A name is looked up from `.f`, or else from its caller.
+globals_needs <- function(names, own, callers, call = caller_env()) {
+  if (!is.null(names) && (!is.character(names) || anyNA(names) || !all(nzchar(names)))) {
+    abort_must_be(names, "the names of variables", arg = ".globals", call = call)
   }
+  lapply(sort(unique(as.character(names)), method = "radix"), function(name) {
+    if (exists(name, own %||% globalenv())) {
+      return(need(own %||% globalenv(), name))
+    }
+    if (!exists(name, callers)) {
+      abort_argument("{.arg .globals} names {.var {name}}, but there is no such variable.", call = call)
+    }
+    need(list2env(mget(name, callers, inherits = TRUE), placeholder_env("global")), name)
+  })
+}
+
+report_failures <- function(map, results) {
+  failed <- which(vapply(map$outcomes, function(outcome) !is.null(outcome$error), TRUE))
+  if (!length(failed)) {
+    return()
+  }
+  is_the_calls <- function(error) inherits(error, "kerasfleet_error_variable")
+  if (length(failed) == length(results) && !map$interrupts) {
+    error <- map$fatal %||% Find(is_the_calls, results)
+    if (!is.null(error)) {
+      error$call <- map$call
+      rlang::cnd_signal(error)
+    }
+  }
+  cli::cli_warn(
+    c(
+      "{length(failed)} of {length(results)} item{?s} failed: {failed}.",
+      i = "Each has its error as its result.",
+      x = "Item {failed[[1]]}: {conditionMessage(results[[failed[[1]]]])}"
+    ),
+    class = c("kerasfleet_warning_items", "kerasfleet_warning"),
+    failed = failed
+  )
 }

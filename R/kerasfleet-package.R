@@ -5,8 +5,11 @@
 # The state that outlasts a run. Whatever belongs to one run is held by drive().
 #
 # * `core`: the Python module that R calls, once it has been imported.
+# * `keras_settings`: the module of that name, which R calls without the rest of the core.
+# * `loader_main`: the function that a loader runs, once it has been put together.
 # * `report`: the latest run's report, for fit_report() with no argument.
 # * `fleet`: the processes that are kept between runs, inside with_fleet().
+# * `station`, `daemon_id`: on a mirai daemon, what runs the items of a fleet_map(), and its name.
 # * `cold_starts`: the time that runs outside it have spent on starting trainers.
 # * `shown_notices`: the kinds of message that are shown once in a session, and have been.
 # * `generators`: the generator of each generator_dataset(), by id. The dataset cannot hold it,

@@ -3,6 +3,7 @@
 # A loader answers requests in order, and `awaited` are the answers still to come. It passes a
 # batch's large arrays through a slot: a temporary file that both processes hold open, and that
 # is deleted at once so that it cannot be left behind. `free` numbers the slots not in use.
+# One that `is_spent` cannot be cleaned for another run.
 start_loader <- function(folder, slot_count, call) {
   dir.create(folder, showWarnings = FALSE, recursive = TRUE)
   check_temporary_folder(folder, call)
@@ -10,7 +11,7 @@ start_loader <- function(folder, slot_count, call) {
   loader$free <- seq_len(slot_count)
   loader$awaited <- list()
   loader$setting <- loader_setting()
-  loader$started <- FALSE
+  loader$started <- loader$is_spent <- FALSE
   loader$starting_for <- loader$frozen_for <- 0
   tryCatch(launch_loader(loader, folder, slot_count), error = function(condition) {
     end_loader(loader)
@@ -41,15 +42,23 @@ launch_loader <- function(loader, folder, slot_count) {
   )
 }
 
-# The function that a loader runs: serve_session() and what it calls, copied out of our
-# namespace, since loading that would load reticulate.
+# The function that a loader runs: serve_session() and all that it calls, copied out of our
+# namespace, since loading that would load reticulate. The search for those is made only once.
 loader_main <- function() {
-  env <- new.env(parent = baseenv())
-  channel <- c("new_channel", "as_message", "channel_send", "channel_flush", "channel_receive")
-  for (name in c("serve_session", "apply_update", channel)) {
-    env[[name]] <- rlang::set_env(get(name), env)
+  if (is.null(the$loader_main)) {
+    env <- new.env(parent = baseenv())
+    ours <- asNamespace("kerasfleet")
+    names <- "serve_session"
+    while (length(names)) {
+      values <- mget(names, ours, inherits = TRUE)
+      values <- lapply(values, \(x) if (is.function(x)) rlang::set_env(x, env) else x)
+      list2env(values, env)
+      used <- lapply(Filter(is.function, values), \(fn) outer_names(outer_variables(code_of(fn))))
+      names <- setdiff(intersect(unlist(used), c(names(ours), "%||%")), names(env))
+    }
+    the$loader_main <- env$serve_session
   }
-  env$serve_session
+  the$loader_main
 }
 
 # No other user can open a slot at any moment, since its folder is new and private.
@@ -86,22 +95,23 @@ ask_loader <- function(loader, message) {
   answer
 }
 
-send_update <- function(loaders, update) {
+# `update` is from capture_update(). The `first` one of a run replaces all that the loader had.
+send_update <- function(loaders, update, first) {
   if (!is.null(update)) {
-    message <- as_message(list(update = update))
+    message <- as_message(list(update = update, first = first))
     for (loader in loaders) {
-      loader$setup <- ask_loader(loader, message)
+      loader$updated <- ask_loader(loader, message)
     }
   }
 }
 
-# Asks a loader to make the batch that `spec` describes; see batch_spec().
-send_order <- function(loader, spec, slot) {
+# Asks a loader for the batches of a `plan` from batch_planner(). `seed` is that of the run.
+send_order <- function(loader, plan, seed, slot) {
   # In the loader, file descriptors 0 to 2 are the standard ones, 3 and 4 are its pipes, and
   # its slots follow.
   fd <- processx::conn_get_fileno(loader$slots[[slot]])
   place <- list(path = paste0("/dev/fd/", 4 + slot), fd = fd)
-  ask_loader(loader, as_message(list(spec = spec, place = place)))
+  ask_loader(loader, as_message(list(plan = plan, seed = seed, place = place)))
 }
 
 # Writes the requests that are waiting to be sent, and takes the answers that come within
@@ -126,6 +136,7 @@ take_answers <- function(loader) {
     answer$value <- value
     loader$awaited <- loader$awaited[-1]
     loader$started <- TRUE
+    loader$is_spent <- loader$is_spent || isTRUE(value$is_spent)
   }
 }
 

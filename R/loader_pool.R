@@ -1,14 +1,15 @@
 # A supplier (see supplier.R) whose loaders make batches ahead of time.
 #
-# An order is a batch that a loader has been asked for. `pool$orders` are those not yet handed to
-# the core, oldest first. Nothing is ordered past the end of a pass, so each pass sees the
+# An order is a run of batches that one loader has been asked for, by their `places` in the pass.
+# `pool$orders` are those not yet begun on, oldest first. `pool$current` is the one whose `results`
+# are being handed to the core. Nothing is ordered past the end of a pass, so each pass sees the
 # session's variables as they are at its start.
 pool_supplier <- function(source, control, call = caller_env()) {
   pool <- new.env(parent = emptyenv())
-  pool$make <- batch_maker(source$fn)
-  pool$call <- call
-  update_capture(pool) # Refuses what cannot be sent, before any process starts.
+  pool$source <- source
+  pool$plan <- batch_planner(source)
   pool$timeout <- control$startup_timeout
+  pool$batches_per_order <- 1
   fleet <- current_fleet()
   pool$folder <- fleet$folder %||% tempfile("loaders")
   pool$loaders <- pool$orders <- list()
@@ -19,7 +20,7 @@ pool_supplier <- function(source, control, call = caller_env()) {
           start_loader(pool$folder, orders_per_loader, call)
       }
     },
-    draw = function(request) draw_from_pool(pool, request, source$n),
+    draw = function(request) draw_from_pool(pool, request),
     close = function() {
       lapply(pool$loaders, hand_back_loader, fleet)
       pool$loaders <- list()
@@ -31,78 +32,106 @@ pool_supplier <- function(source, control, call = caller_env()) {
 orders_per_loader <- 2
 tries_per_batch <- 3
 
-update_capture <- function(pool) {
-  pool$capture <- capture_function(pool$make, ".kerasfleet_make", pool$capture, \(name, what) {
-    abort_argument(
-      c(
-        "{.arg fn} refers to {.var {name}}, which holds {what} and cannot be sent to a loader.",
-        i = "Make or open it inside {.arg fn}, or use {.code workers = 0}."
-      ),
-      call = pool$call
-    )
-  })
-}
+# An order grows for as long as its batches are quick and small, since each order costs a message.
+order_limits <- list(batches = 64, seconds = 0.02, values = 2^17)
 
-draw_from_pool <- function(pool, request, n) {
-  # The core has copied the last batch by now, so its slot can be used again.
-  suspendInterrupts(free_last_slot(pool))
-  wanted <- batch_spec(request, n)
-  if (!length(pool$orders) || !identical(pool$orders[[1]]$spec, wanted)) {
-    begin_pass(pool, request)
+draw_from_pool <- function(pool, request) {
+  pass <- request[c("name", "seed", "epoch", "stride")]
+  if (!identical(pass, pool$pass) || !isTRUE(request$index == pool$expected)) {
+    begin_pass(pool, request, pass)
   }
-  suspendInterrupts(order_ahead(pool, request, n))
-  result <- take_order(pool)
+  pool$expected <- NULL # If this draw is broken off, the next one starts afresh.
+  if (!length(pool$current$results)) {
+    await_results(pool, request)
+  }
+  order <- pool$current
+  result <- order$results[[1]]
+  order$results <- order$results[-1]
+  order$places <- order$places[-1]
   signal_again(result$conditions)
   if (!is.null(result$error)) {
     check_temporary_folder(pool$folder, parent = result$error)
     stop(result$error)
   }
+  if (request$index + request$stride <= request$last) {
+    pool$expected <- request$index + request$stride
+  }
   result$value
 }
 
-begin_pass <- function(pool, request) {
+begin_pass <- function(pool, request, pass) {
+  pool$expected <- NULL
+  release_current(pool)
   while (length(pool$orders)) {
     take_order(pool) # Discards what was ordered for a pass that a callback has cut short.
-    free_last_slot(pool)
+    release_current(pool)
   }
-  update_capture(pool)
+  roots <- list(fn = pool$source$fn, setup = pool$source$setup)
+  capture <- capture_state(capture_code(roots, previous = pool$sent), lean = TRUE)
   suspendInterrupts({
-    send_update(pool$loaders, capture_update(pool$sent, pool$capture))
-    pool$sent <- pool$capture
+    send_update(pool$loaders, capture_update(pool$sent, capture), first = is.null(pool$sent))
+    pool$sent <- capture
+    pool$pass <- pass
+    pool$next_place <- request$index
   })
-  pool$next_index <- request$index
+}
+
+# The core has copied the last batch by now, so its slot can be used again.
+await_results <- function(pool, request) {
+  suspendInterrupts({
+    order <- pool$current
+    if (length(order$places)) {
+      pool$orders <- c(order, pool$orders)
+      pool$current <- NULL
+      order$tries <- 1
+      place_order(pool, order)
+    }
+    release_current(pool)
+    order_ahead(pool, request)
+  })
+  take_order(pool)
+}
+
+release_current <- function(pool) {
+  order <- pool$current
+  if (!is.null(order)) {
+    suspendInterrupts({
+      order$loader$free <- c(order$loader$free, order$slot)
+      pool$current <- NULL
+    })
+  }
 }
 
 # Orders the pass's next batches, until every slot is in use.
-order_ahead <- function(pool, request, n) {
-  while (pool$next_index <= request$last) {
+order_ahead <- function(pool, request) {
+  while (pool$next_place <= request$last) {
     free <- vapply(pool$loaders, function(loader) length(loader$free), 0L)
     if (!any(free > 0)) {
       break
     }
+    left <- (request$last - pool$next_place) %/% request$stride + 1
+    count <- min(pool$batches_per_order, ceiling(left / length(pool$loaders)))
     order <- new.env(parent = emptyenv())
     order$loader <- pool$loaders[[which.max(free)]]
     order$slot <- order$loader$free[[1]]
     order$loader$free <- order$loader$free[-1]
-    request$index <- pool$next_index
-    order$spec <- batch_spec(request, n)
+    order$places <- pool$next_place + request$stride * (seq_len(count) - 1L)
     order$tries <- 1
-    order$answer <- send_order(order$loader, order$spec, order$slot)
+    place_order(pool, order)
     pool$orders <- c(pool$orders, order)
-    pool$next_index <- pool$next_index + request$stride
+    pool$next_place <- order$places[[count]] + request$stride
   }
 }
 
-free_last_slot <- function(pool) {
-  order <- pool$last
-  if (!is.null(order)) {
-    order$loader$free <- c(order$loader$free, order$slot)
-    pool$last <- NULL
-  }
+# Once an order has lost a loader, its batches are asked for one at a time. So the batch that ends
+# loaders is found, and those before it are kept.
+place_order <- function(pool, order) {
+  places <- if (isTRUE(order$has_lost_loader)) order$places[[1]] else order$places
+  order$answer <- send_order(order$loader, pool$plan(pool$pass, places), pool$pass$seed, order$slot)
 }
 
-# Waits for the oldest order and returns its answer, replacing its loader if that is lost. The
-# core sees only a draw that takes long, as with a slow generator.
+# Waits for the oldest order and makes it the current one, replacing its loader if that is lost.
+# The core sees only a draw that takes long, as with a slow generator.
 take_order <- function(pool) {
   order <- pool$orders[[1]]
   poll_loaders(pool$loaders, 0)
@@ -116,31 +145,38 @@ take_order <- function(pool) {
       suspendInterrupts(replace_loader(pool, order))
     }
   }
-  problem <- order$loader$setup$value$error
+  problem <- order$loader$updated$value$error
   if (!is.null(problem)) {
     abort_loader("A loader could not be set up.", pool$folder, parent = problem)
   }
-  pool$orders <- pool$orders[-1]
-  pool$last <- order
-  order$answer$value
+  suspendInterrupts({
+    answer <- order$answer$value
+    order$results <- answer$results
+    pool$orders <- pool$orders[-1]
+    pool$current <- order
+    count <- length(answer$results)
+    room <- count * min(order_limits$seconds / answer$seconds, order_limits$values / answer$size)
+    pool$batches_per_order <- max(1, min(floor(room), 4 * count, order_limits$batches))
+  })
 }
 
 replace_loader <- function(pool, order) {
   old <- order$loader
-  ending <- describe_lost_process(old)
+  ending <- describe_lost_process(old, log_tail(old$process, 10))
   if (order$tries == tries_per_batch) {
     text <- sprintf("%d loaders died or froze on it. The last %s", order$tries, ending)
     abort_loader(text, pool$folder)
   }
   order$tries <- order$tries + 1
+  order$has_lost_loader <- TRUE
   end_loader(old)
   loader <- start_loader(pool$folder, orders_per_loader, call = NULL)
   pool$loaders[[Position(function(other) identical(other, old), pool$loaders)]] <- loader
   loader$free <- old$free
-  send_update(list(loader), capture_update(NULL, pool$sent))
+  send_update(list(loader), capture_update(NULL, pool$sent), first = TRUE)
   for (lost in Filter(function(other) identical(other$loader, old), pool$orders)) {
     lost$loader <- loader
-    lost$answer <- send_order(loader, lost$spec, lost$slot)
+    place_order(pool, lost)
   }
   text <- sprintf("Replacing a loader of the batch_source(), which %s", ending)
   signal_notice(list(what = "message", kind = "worker", text = text))

@@ -1,85 +1,133 @@
-# The session's loop in fleet_map(): gives each item to a free runner (see map_runner.R), and
-# collects what comes back.
+# The session's loop in fleet_map(): has a pool run the items, and collects what comes back.
+#
+# A pool is this machine's runners (map_station.R) or the user's daemons (map_daemons.R). It is a
+# list of two functions:
+#
+# * `tend(is_stopping)` hands out items from next_order(), waits briefly, and passes each piece of
+#   news to take_news(). It returns whether it has more to do. While `is_stopping`, it has the
+#   running items save their work and end.
+# * `close()` ends its processes.
 
 tries_per_item <- 3
+seconds_to_stop <- 25 # Slurm kills a job 30 seconds after its signal.
 
-# Runs the items that have no outcome yet. Returns whether it was interrupted.
-run_map <- function(map, shares) {
-  map$queue <- which(vapply(map$outcomes, is.null, TRUE))
-  if (!length(map$queue)) {
-    return(FALSE)
+# Returns each item's value or error. Interrupts are held back, and counted at check_endings(). So
+# at no moment can one lose a result.
+run_map <- function(map) {
+  if (!length(map$items)) {
+    return(list())
   }
-  map$shares <- utils::head(shares, length(map$queue))
-  map$folder <- tempfile("map")
-  map$runners <- list()
-  map$bar <- cli::cli_progress_bar("Items", total = length(map$items), auto_terminate = FALSE)
-  on.exit(end_runners(map))
+  suspendInterrupts({
+    map$folder <- tempfile("map", tempdir(check = TRUE))
+    on.exit(close_map(map))
+    map$capture <- capture_map(map)
+    map$listener <- listen_for_signals()
+    dir.create(map$folder, showWarnings = FALSE, mode = "0700")
+    check_temporary_folder(map$folder, map$call)
+    map$display <- new_map_display(map)
+    open_map_checkpoint(map)
+    map$queue <- which(!lengths(map$outcomes))
+    if (length(map$queue) && !check_endings(map)) {
+      run_items(map)
+    }
+    results <- map_results(map)
+    check_endings(map)
+    close_map(map)
+    if (!is.null(map$signal) && !map$is_nested) {
+      done <- sum(vapply(map$outcomes, function(outcome) is.null(outcome$error), TRUE))
+      quit_after_signal(map$signal, sprintf("%d of %d items", done, length(results)))
+    }
+  })
+  results
+}
+
+run_items <- function(map) {
+  pool <- if (is.null(map$compute)) local_pool(map) else daemon_pool(map)
+  on.exit({
+    tryCatch(stop_pool(map, pool), finally = pool$close())
+    note_made_files(map)
+  })
+  while (pool$tend(FALSE) && !check_endings(map) && is.null(map$fatal)) {
+    show_progress(map$display)
+  }
+}
+
+# A second Ctrl-C does not wait for the running fits' checkpoints.
+stop_pool <- function(map, pool) {
+  map$is_stopping <- TRUE
+  deadline <- elapsed() + seconds_to_stop
+  while (pool$tend(TRUE) && elapsed() < deadline && map$interrupts < 2) {
+    check_endings(map)
+  }
+  close_map_display(map$display)
+}
+
+close_map <- function(map) {
+  unlink(map$folder, recursive = TRUE)
+  if (!is.null(map$listener)) {
+    map$listener$close()
+    map$signal <- map$listener$heard()
+    map$listener <- NULL
+  }
+}
+
+# R cannot catch a scheduler's signal, so Python does. Where reticulate provides Python, Keras's
+# package must first have said what it needs.
+listen_for_signals <- function() {
+  if (is.null(chosen_python()) && !nzchar(Sys.getenv("RETICULATE_PYTHON"))) {
+    loadNamespace(keras_package())
+  }
+  listener <- import_core("kerasfleet.ending.between_runs")$Listener()
+  list(heard = listener$heard, close = listener$close, is_nested = listener$is_nested)
+}
+
+# Notes a Ctrl-C or a scheduler's signal. Returns whether there has been either.
+check_endings <- function(map) {
+  map$is_nested <- map$listener$is_nested
+  map$signal <- map$listener$heard()
   tryCatch(
-    {
-      while (suspendInterrupts(tend_runners(map))) {
-        show_items_done(map)
-        Sys.sleep(0.02)
-      }
-      FALSE
-    },
-    interrupt = function(condition) {
-      suspendInterrupts(lapply(map$runners, collect_item, map))
-      TRUE
-    }
+    allowInterrupts(Sys.sleep(0)),
+    interrupt = function(condition) map$interrupts <- map$interrupts + 1
   )
+  map$interrupts > 0 || !is.null(map$signal)
 }
 
-# In a log, each update is a new line. So there the bar is updated only when an item finishes.
-show_items_done <- function(map) {
-  done <- sum(lengths(map$outcomes) > 0)
-  if (cli::is_dynamic_tty() || done != (map$shown %||% done)) {
-    cli::cli_progress_update(id = map$bar, set = done, force = !cli::is_dynamic_tty())
+# `news` is from station_news().
+take_news <- function(map, news) {
+  item <- news$item
+  show_news(map$display, news)
+  if (!is.null(map$outcomes[[item]])) {
+    return() # A daemon that was given up has answered after all.
   }
-  map$shown <- done
+  if (!is.null(news$outcome)) {
+    take_outcome(map, item, news$outcome)
+  } else if (!is.null(news$loss)) {
+    take_loss(map, item, news$loss)
+  }
 }
 
-# Does what each runner needs now. Returns whether any is busy.
-tend_runners <- function(map) {
-  watch_processes(map, map$runners)
-  for (place in seq_along(map$shares)) {
-    runner <- map$runners[place][[1]]
-    if (!is.null(runner$item) && !collect_item(runner, map)) {
-      check_runner(runner, map)
-    }
-    if (is.null(runner$item) && length(map$queue)) {
-      if (is.null(runner$process)) {
-        runner <- map$runners[[place]] <- start_runner(map$shares[[place]], map$folder, map$call)
-      }
-      send_item(runner, map, map$queue[[1]])
-      map$queue <- map$queue[-1]
-    }
+take_outcome <- function(map, item, path) {
+  outcome <- read_outcome(path)
+  conditions <- outcome$conditions
+  outcome$conditions <- NULL
+  map$outcomes[[item]] <- outcome
+  map$queue <- map$queue[map$queue != item]
+  if (isTRUE(outcome$is_fatal)) {
+    map$fatal <- outcome$error
+  } else if (is.null(outcome$error)) {
+    store_outcome(map, item, path)
   }
-  any(vapply(map$runners, function(runner) !is.null(runner$item), TRUE))
+  unlink(path)
+  finish_item(map$display, item)
+  signal_again(conditions)
 }
 
-# Takes the outcome of a runner's item if that has arrived, and returns whether it has.
-collect_item <- function(runner, map) {
-  if (is.null(runner$item) || mirai::unresolved(runner$answer) || !is.raw(runner$answer$data)) {
-    return(FALSE)
-  }
-  item <- runner$item
-  outcome <- map$outcomes[[item]] <- unserialize(runner$answer$data)
-  runner$item <- runner$answer <- NULL
-  if (is.null(outcome$error)) {
-    save_outcome(map, item)
-  }
-  signal_again(outcome$conditions)
-  TRUE
-}
-
-# Ends a runner that is lost, and has its item start again.
-check_runner <- function(runner, map) {
-  ending <- runner_loss(runner)
-  if (is.null(ending) || collect_item(runner, map)) {
+take_loss <- function(map, item, ending) {
+  finish_item(map$display, item)
+  # A scheduler signals all of a job's processes, so the loss may be the first sign of an ending.
+  if (isTRUE(map$is_stopping) || check_endings(map)) {
     return()
   }
-  item <- runner$item
-  end_runner(runner)
   map$losses[[item]] <- map$losses[[item]] + 1L
   if (map$losses[[item]] < tries_per_item) {
     map$queue <- c(item, map$queue)
@@ -91,24 +139,15 @@ check_runner <- function(runner, map) {
   }
 }
 
-end_runners <- function(map) {
-  on.exit(suspendInterrupts({
-    lapply(map$runners, end_runner)
-    unlink(map$folder, recursive = TRUE)
-    # A fork of this process, as by mclapply(), would abort if it collected mirai's objects.
-    gc()
-  }))
-  # On SIGTERM a fit saves its checkpoint and ends R. A second Ctrl-C does not wait for that.
-  busy <- Filter(function(runner) !is.null(runner$item), map$runners)
-  for (runner in busy) {
-    runner$process$signal(tools::SIGTERM)
-  }
-  deadline <- elapsed() + 10
-  is_saving <- function() any(vapply(busy, function(runner) runner$process$is_alive(), TRUE))
-  tryCatch(
-    while (is_saving() && elapsed() < deadline) {
-      Sys.sleep(0.02)
-    },
-    interrupt = do_nothing
-  )
+map_results <- function(map) {
+  unfinished <- map$fatal %||%
+    rlang::error_cnd(
+      error_class("unfinished"),
+      message = "fleet_map() was interrupted before this item had finished."
+    )
+  map$outcomes[!lengths(map$outcomes)] <- list(list(error = unfinished))
+  lapply(seq_along(map$outcomes), function(item) {
+    outcome <- map$outcomes[[item]]
+    outcome$error %||% if (length(outcome$models)) with_models(map, item) else outcome$value
+  })
 }

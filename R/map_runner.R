@@ -1,91 +1,157 @@
-# A runner is one R process of fleet_map(): a mirai daemon with a compute profile of its own.
-# It is started by start_r() and not by mirai, so that it has its own devices, dies with the
-# session, and can be killed. While it is busy, `item` is a number and `answer` is the mirai.
+# The code that runs inside a runner: an R process of fleet_map(), which is a child (see child.R) and
+# has a fleet of its own. The other side is in map_station.R.
 
-seconds_to_start_runner <- 600
+# A runner prints this byte after each item, which ends its station's wait.
+wake_up_byte <- as.raw(6)
 
-start_runner <- function(share, folder, call) {
-  dir.create(folder, showWarnings = FALSE, recursive = TRUE)
-  check_temporary_folder(folder, call)
-  runner <- rlang::new_environment(list(devices = share$devices, profile = basename(tempfile())))
-  runner$started <- FALSE
-  runner$starting_for <- runner$frozen_for <- 0
-  url <- mirai::local_url()
-  keeping_random_stream(mirai::daemons(url = url, dispatcher = FALSE, .compute = runner$profile))
-  env <- c(
-    share$env,
-    RETICULATE_PYTHON = chosen_python(),
-    KERASFLEET_INSIDE_RUN = cluster_identity() # An item's fit joins no cluster.
-  )
-  code <- "mirai::daemon(commandArgs(TRUE), dispatcher = FALSE, cleanup = FALSE)"
-  withCallingHandlers(
-    runner$process <- start_r(code, url, folder, env),
-    error = function(condition) end_runner(runner)
-  )
-  runner
-}
+runner_ways_out <- list(
+  unsendable = "Make, load or open it in `.setup`, or inside `.f`.",
+  missing = "Add its name to `.globals`, or make it in `.setup`."
+)
 
-send_item <- function(runner, map, item) {
-  order <- list(
-    update = capture_update(NULL, capture_item(map, map$items[[item]])),
-    seed = map$seeds[[item]],
-    kinds = RNGkind(),
-    devices = runner$devices,
-    is_seeded = map$is_seeded,
-    python = python_wishes()
-  )
-  arguments <- list(run_item = run_item, order = order)
-  runner$answer <- mirai::mirai(run_item(order), .args = arguments, .compute = runner$profile)
-  runner$item <- item
-}
-
-# How a busy runner has been lost, to complete "Its process ...". NULL if it has not.
-runner_loss <- function(runner) {
-  runner$started <- runner$started || mirai::status(runner$profile)$connections > 0
-  if (runner$starting_for > seconds_to_start_runner) {
-    sprintf("did not start within %d s", seconds_to_start_runner)
-  } else if (!runner$process$is_alive() || is_frozen(runner) || !mirai::unresolved(runner$answer)) {
-    if (!is.raw(runner$answer$data)) describe_lost_process(runner)
+# Runs an item for each line of input. The item's order and its outcome are files in `folder`.
+serve_items <- function(folder) {
+  runner <- new_child(runner_ways_out)
+  runner$file <- function(name) file.path(folder, name)
+  runner$collected_at <- elapsed()
+  early <- keeping_conditions(refusing_guarded(prepare_runner(runner)))
+  while (length(readLines("stdin", 1))) {
+    order <- read_value(runner$file("order"))
+    outcome <- if (is.null(early$error)) {
+      run_item(runner, order)
+    } else {
+      list(error = as_setup_error(early$error), is_fatal = TRUE)
+    }
+    outcome$conditions <- c(early$conditions, outcome$conditions)
+    early$conditions <- order <- NULL
+    write_outcome(outcome, runner$file("partial"))
+    outcome <- NULL
+    if (is.null(early$error)) {
+      clean_runner(runner)
+    }
+    file.rename(runner$file("partial"), runner$file("outcome"))
+    cat(rawToChar(wake_up_byte))
+    collect_garbage(runner)
   }
 }
 
-end_runner <- function(runner) {
-  if (!is.null(runner$process)) {
-    end_r(runner$process)
-  }
-  if (mirai::daemons_set(runner$profile)) {
-    mirai::daemons(0, .compute = runner$profile)
-  }
-  runner$process <- runner$item <- runner$answer <- NULL
-}
-
-# Runs in the runner. Returns, serialized, the item's `value` or `error`, and its `conditions`.
-run_item <- function(order) {
-  if (is.null(current_fleet())) {
-    the$fleet <- new_fleet()
-    follow_python_wishes(order$python)
-  }
-  the$fleet$devices <- order$devices
-  the$fleet$is_seeded <- order$is_seeded
-  outcome <- keeping_conditions({
-    suppressPackageStartupMessages(apply_update(order$update))
-    start_afresh(order)
-    pack_value(globalenv()$.kerasfleet_item())
+# `own$learnt` is what earlier runners of the station came to load; see clean_runner().
+prepare_runner <- function(runner) {
+  own <- read_value(runner$file("own"))
+  plan <- read_value(own$plan)
+  runner$plan <- plan[names(plan) != "update"]
+  the$fleet <- new_fleet()
+  the$fleet$devices <- own$devices
+  the$fleet$is_seeded <- plan$is_seeded
+  the$fleet$epoch_file <- runner$file("epoch")
+  suppressPackageStartupMessages({
+    follow_python_wishes(plan$python)
+    lapply(own$learnt$namespaces, requireNamespace, quietly = TRUE)
+    apply_update(runner, plan$update)
+    enter_state(runner)
+    runner$seed <- plan$setup_seed
+    when_keras_starts(function() restart_keras(runner))
+    if (plan$starts_keras || isTRUE(own$learnt$has_python)) {
+      start_keras(plan$python$keras)
+    }
   })
-  outcome$error <- without_python(outcome$error)
-  serialize(outcome, NULL, xdr = FALSE)
+  file.create(runner$file("started"))
+  use_random_kinds(plan$kinds)
+  runner$provided <- run_setup(runner$roots$.setup, plan$setup_seed)
+  provide_variables(runner)
+  if (!is.null(runner$restart_keras)) {
+    runner$restart_keras <- keras_settings()$Baseline(keras_settings()$read())$restore
+  }
+  note_baseline(runner)
 }
 
-# Makes an item's names and random numbers independent of the items before it.
-start_afresh <- function(order) {
-  the$report <- NULL
-  gc() # A fork by the item, as by mclapply(), would abort if it collected mirai's objects.
-  if (order$python$keras == "keras3") {
-    keras3::clear_session(free_memory = FALSE)
-    keras3::set_random_seed(order$seed)
+# Setting a seed makes Keras import all that it later needs for that, and sets variables.
+start_keras <- function(package) {
+  if (package == "keras3") {
+    keras3::set_random_seed(0)
   } else {
-    keras::k_clear_session()
-    keras::keras$utils$set_random_seed(order$seed)
+    keras::keras$utils$set_random_seed(0L)
   }
-  suppressWarnings(set.seed(order$seed, order$kinds[[1]], order$kinds[[2]], order$kinds[[3]]))
+}
+
+# Makes Keras's settings, names and random numbers independent of the items before.
+restart_keras <- function(runner) {
+  runner$restart_keras <- runner$restart_keras %||%
+    keras_settings()$Baseline(runner$state$keras)$restore
+  runner$restart_keras(runner$seed)
+}
+
+as_setup_error <- function(error) {
+  if (inherits(error, "kerasfleet_error_variable")) {
+    return(error)
+  }
+  message <- "A process of fleet_map() could not be set up, or `.setup` failed."
+  rlang::error_cnd(error_class("setup"), message = message, parent = without_python(error))
+}
+
+# Returns the item's `value` or `error`, and its `conditions`.
+run_item <- function(runner, order) {
+  note <- if (runner$plan$has_logs) log_condition
+  outcome <- keeping_conditions(note = note, refusing_guarded({
+    item <- order$value
+    if (!is.null(order$update)) {
+      apply_update(runner, order$update)
+      item <- runner$roots$.x
+    }
+    the$report <- NULL
+    runner$seed <- order$seed
+    if (!is.null(runner$restart_keras)) {
+      restart_keras(runner)
+    }
+    use_random_kinds(runner$plan$kinds)
+    set.seed(order$seed)
+    fn <- with_variables(runner$roots$.f, runner$provided)
+    without_tensors(do.call(call_on_item, c(list(fn, item), runner$roots$.arguments), quote = TRUE))
+  }))
+  if (!is.null(outcome$error)) {
+    outcome$error <- without_python(outcome$error)
+    if (!is.null(note)) note(outcome$error)
+  }
+  outcome
+}
+
+# The frame from which `.f` is called sees the user's variables and methods, and none of ours.
+call_on_item <- function(.f, .x, ...) .f(.x, ...)
+environment(call_on_item) <- globalenv()
+
+log_condition <- function(condition) {
+  kind <- intersect(c("warning", "error"), class(condition))
+  text <- sub("\n$", "", conditionMessage(condition))
+  cat(c(warning = "Warning: ", error = "Error: ")[kind], text, "\n", sep = "", file = stderr())
+}
+
+# Undoes what an item has changed. If that cannot be done, the file "spent" has the station replace
+# this runner, and says what the next should load from the start.
+clean_runner <- function(runner) {
+  while (sink.number()) {
+    sink()
+  }
+  sink(type = "message")
+  unlink(runner$file("epoch"))
+  is_clean <- !is_spent(runner) &&
+    tryCatch(is.numeric(restore_baseline(runner)), error = function(condition) FALSE)
+  if (!is_clean) {
+    learnt <- list(namespaces = loadedNamespaces(), has_python = has_python())
+    write_value(learnt, runner$file("spent"))
+  }
+}
+
+# R does not know how much memory an old item's models hold in Python, or on a device.
+collect_garbage <- function(runner) {
+  if (elapsed() - runner$collected_at > 2) {
+    gc()
+    runner$collected_at <- elapsed()
+  }
+}
+
+# In a runner, tells the session that a fit has ended an epoch. Elsewhere it does nothing.
+tell_map_of_epoch <- function(epoch, epochs) {
+  if (!is.null(file <- current_fleet()$epoch_file)) {
+    suppressWarnings(try(writeLines(paste0(epoch, "/", epochs), file), silent = TRUE))
+  }
 }

@@ -4,9 +4,8 @@
 # codetools and globals both miss some: a name that is read and then assigned, or that an inner
 # function has as an argument or a variable.
 
-# The names of all outer variables that `code` may need.
-outer_names <- function(code) {
-  found <- outer_variables(code)
+# The names of all outer variables that outer_variables() has `found`.
+outer_names <- function(found) {
   unique(c(vapply(found$read, `[[`, "", 1), found$set, found$setters))
 }
 
@@ -15,23 +14,32 @@ code_of <- function(fn) call("function", formals(fn), body(fn))
 
 # Returns what `code` may `read`, as paths: `a$b` gives `c("a", "b")`. Also returns the names that
 # it may `set` with `<<-`, and the `setters` that it calls, such as `names<-`.
+# `values` are the names that it reads other than to call them. `packages` stand before its `::`,
+# and `strings` are its constants of that type.
 # The search of `format_2` checkpoints passed over what is assigned to a field, as in `a$b <- c`.
 outer_variables <- function(code, format_2 = FALSE) {
   found <- new.env(parent = emptyenv())
   # Goes through `code` in the order in which it runs. Returns the names that are then `local`.
-  walk <- function(code, local) {
+  walk <- function(code, local, is_called = FALSE) {
     force(local)
     if (length(path <- as_path(code))) {
-      found$read <- c(found$read, if (!path[[1]] %in% c(local, "")) list(path))
+      if (!path[[1]] %in% c(local, "")) {
+        found$read <- c(found$read, list(path))
+        found$values <- c(found$values, if (!is_called || length(path) > 1) path[[1]])
+      }
       return(local)
     }
     if (!is.call(code)) {
+      found$strings <- c(found$strings, if (is.character(code)) code)
       return(local)
     }
     switch(
       if (is.symbol(code[[1]]) && length(code) > 2) as.character(code[[1]]) else "",
       `::` = ,
-      `:::` = local,
+      `:::` = {
+        found$packages <- c(found$packages, as.character(code[[2]]))
+        local
+      },
       `$` = ,
       `@` = walk(code[[2]], local),
       `function` = {
@@ -47,7 +55,7 @@ outer_variables <- function(code, format_2 = FALSE) {
       `<-` = ,
       `=` = ,
       `<<-` = assignment(code[[2]], code[[3]], local, rlang::is_call(code, "<<-")),
-      Reduce(function(local, i) walk(code[[i]], local), seq_along(code), local)
+      Reduce(function(local, i) walk(code[[i]], local, i == 1), seq_along(code), local)
     )
   }
   assignment <- function(target, value, local, is_outer) {
@@ -63,7 +71,8 @@ outer_variables <- function(code, format_2 = FALSE) {
     c(walk(if (is.call(target)) target, local), name)
   }
   walk(code, character())
-  list(read = unique(found$read), set = found$set, setters = found$setters)
+  found$read <- unique(found$read)
+  as.list(found)
 }
 
 # The functions that an assignment to `target` calls. For `names(x)[2]`, they are `[<-` and

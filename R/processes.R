@@ -3,7 +3,15 @@
 #
 # On SIGUSR1 or SIGUSR2, even `--vanilla` saves the workspace, by calling sys.save.image().
 # So the process starts in `folder`, and moves to ours only once that function is masked.
-start_r <- function(code, arguments, folder, env = character(), ...) {
+start_r <- function(
+  code,
+  arguments,
+  folder,
+  env = character(),
+  ...,
+  stdout = tempfile("log", folder),
+  stderr = "2>&1"
+) {
   libraries <- paste(.libPaths(), collapse = .Platform$path.sep)
   on_linux <- Sys.info()[["sysname"]] == "Linux"
   folder <- normalizePath(folder)
@@ -19,8 +27,8 @@ start_r <- function(code, arguments, folder, env = character(), ...) {
     c("--vanilla", "-e", paste(c(prelude, code), collapse = "; "), arguments),
     env = c(inherited[!names(inherited) %in% names(env)], env),
     wd = folder,
-    stdout = tempfile("log", folder),
-    stderr = "2>&1",
+    stdout = stdout,
+    stderr = stderr,
     poll_connection = FALSE,
     # end_r() ends the process. After a failed start, processx's own clean-up can kill R.
     cleanup = FALSE,

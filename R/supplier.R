@@ -11,9 +11,27 @@ new_supplier <- function(source, control, call = caller_env()) {
   draw <- if (is.function(source)) {
     function(request) drawn_as_core(source())
   } else {
-    function(request) keeping_random_stream(make_batch(source$fn, batch_spec(request, source$n)))
+    drawing_in_session(source)
   }
   list(open = do_nothing, draw = draw, close = do_nothing)
+}
+
+# The variables from `setup` are global while a batch is made, as they are in a loader.
+drawing_in_session <- function(source) {
+  plan <- batch_planner(source)
+  provided <- fn <- NULL
+  function(request) {
+    keeping_random_stream({
+      if (is.null(fn)) {
+        provided <<- run_setup(source$setup, request$seed)
+        fn <<- with_variables(source$fn, provided)
+      }
+      if (length(provided)) {
+        rlang::local_bindings(!!!provided, .env = globalenv())
+      }
+      make_batch(fn, plan(request))
+    })
+  }
 }
 
 # Answers the core's request `Draw`. The batches are added to the list `drawn$batches` as they

@@ -59,10 +59,11 @@ is_frozen <- function(child) {
     identical(time_when_stopped(child$process), child$stopped_at)
 }
 
-describe_lost_process <- function(child) {
+# Completes "The process ...". `last_lines` are what it has printed.
+describe_lost_process <- function(child, last_lines) {
   if (is_frozen(child)) {
     return(sprintf("was frozen for %g s, by a signal or a debugger", seconds_until_frozen))
   }
   child$process$wait(1000)
-  paste(c(describe_exit(child$process), log_tail(child$process, 10)), collapse = "\n")
+  paste(c(describe_exit(child$process), last_lines), collapse = "\n")
 }

@@ -101,7 +101,7 @@ take_idle_loader <- function(fleet) {
 # Ends a loader, unless there is a fleet and the loader has nothing left to do.
 hand_back_loader <- function(loader, fleet) {
   is_idle <- !is.null(loader$process) && !length(loader$awaited)
-  if (is.null(fleet) || !is_idle || !is.null(loader$setup$value$error)) {
+  if (is.null(fleet) || !is_idle || loader$is_spent) {
     return(end_loader(loader))
   }
   fleet$loaders <- c(fleet$loaders, loader)

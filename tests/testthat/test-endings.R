@@ -65,7 +65,7 @@ test_that("a fork can be ended, and keeps neither the lock nor a thread", {
         devices = 1
       )
     }
-    stopifnot(steps_taken(model) == 4, traces_of_fits()$threads == threads)
+    stopifnot(steps_taken(model) == 4, identical(traces_of_fits()$threads, threads))
     parallel::stopCluster(cluster)
   })
   expect_script_succeeds(script)

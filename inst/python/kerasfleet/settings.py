@@ -42,6 +42,7 @@ class Data:
     value: Any = None
     length: int = 0
     in_loaders: bool = False  # whether other processes make the batches
+    is_reordered: bool = False  # whether R visits the batches in a new order in each training pass
     steps: int | None = None
     capped: bool = False  # whether `steps` is Keras's limit, where the user gave none
     batch_size: int | None = None

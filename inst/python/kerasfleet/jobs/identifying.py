@@ -68,13 +68,14 @@ class Identifier:
         weights, is_arrays = settings.data.class_weight, isinstance(training, Arrays)
         steps = None if settings.data.capped else settings.data.steps
         rows = training.width if isinstance(training, Arrays) else None
+        reordered = settings.data.is_reordered if isinstance(training, RIndexed) else None
         self.note_new_parts()
         return Identity(
             setups.setup,
             Describer().describe(weights) if weights else None,
             (yield from fingerprint(training)),
             validation,
-            shuffle=settings.data.shuffle if is_arrays else None,
+            shuffle=settings.data.shuffle if is_arrays else reordered,
             call=Call(settings.epochs, setups.setup.rate, rows, steps, self._context.team.size),
             settings=self._reported,
             first_weights=self._first_weights(),

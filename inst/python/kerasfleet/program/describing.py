@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.nesting import leaves
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras
@@ -32,23 +31,15 @@ def r_functions_in_loss(model: Any) -> list[Any]:
     return describer.r_functions
 
 
-def r_losses_by_name(model: Any) -> dict[str, Any]:
-    """The model's losses that are plain R functions, under the names that a saved model has."""
-    losses = filter(inspect.isfunction, leaves(getattr(model, "loss", None)))
-    named = [(loss.__name__, _r_function_in(loss)) for loss in losses]
-    names = [name for name, _ in named]
-    return {name: fn for name, fn in named if fn is not None and names.count(name) == 1}
-
-
 def r_methods_of(instance: Any) -> list[Any]:
     """The R functions that are methods of an object's classes."""
     members = (member for cls in type(instance).__mro__ for member in vars(cls).values())
-    found = map(_r_function_in, filter(inspect.isfunction, members))
+    found = map(r_function_in, filter(inspect.isfunction, members))
     return [function for function in found if function is not None]
 
 
 def is_r_function(function: Any) -> bool:
-    return _r_function_in(function) is not None
+    return r_function_in(function) is not None
 
 
 class Describer:
@@ -102,7 +93,7 @@ class Describer:
     def _function(self, function: Any, depth: int) -> str:
         if is_of_keras(function):
             return str(function.__name__)
-        if (capsule := _r_function_in(function)) is not None:
+        if (capsule := r_function_in(function)) is not None:
             self.r_functions.append(capsule)
             text, format_2 = next(self._r_code, ("", ""))
             more = ", ".join([*_PRIMITIVE.findall(text), _digest(text)])
@@ -145,13 +136,13 @@ def _enclosed(function: Any) -> list[Any]:
     return values
 
 
-def _r_function_in(function: Any, wrappers: int = 2) -> Any:
+def r_function_in(function: Any, wrappers: int = 2) -> Any:
     """reticulate keeps an R function in a closure, and keras3 puts another around that."""
     match _enclosed(function):
         case [only] if function.__module__ == "rpytools.call":
             return only
         case [only] if wrappers and inspect.isfunction(only):
-            return _r_function_in(only, wrappers - 1)
+            return r_function_in(only, wrappers - 1)
     return None
 
 

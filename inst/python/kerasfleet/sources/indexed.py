@@ -115,6 +115,7 @@ class RIndexed(Indexed):
         super().__init__(False, stride)
         self.length = data.length
         self.may_see_model = reader.preprocesses or not data.in_loaders
+        self._is_reordered = data.is_reordered and reader.name == "training"
         self._steps = data.steps
         self._source = source
         self._reader = reader
@@ -149,7 +150,7 @@ class RIndexed(Indexed):
             yield Draw(self._drawn, self._source, self._reader.name, number, count, *spec)
         if (raw := self._drawn.take()) is None:
             raise BatchError(
-                f"`fn({index + 1}, {epoch + 1})` returned NULL.",
+                f"`fn({'i' if self._is_reordered else index + 1}, {epoch + 1})` returned NULL.",
                 "The function of a batch_source() must return a batch for every `i` up to `n`.",
             )
         return self._reader.from_r(raw)

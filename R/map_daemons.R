@@ -1,0 +1,180 @@
+# The pool (see map_loop.R) of the user's mirai daemons.
+#
+# mirai cannot address one daemon, and a daemon can say nothing while it works on a task. So an item
+# runs in a station's runner there, and each task is only a short visit (see map_visit.R), which
+# brings back that station's news. With as many visits out as there are daemons, each has one. A
+# daemon that reports being idle is free to take the next visit, so that one carries an order. If it
+# reaches another daemon all the same, the order is declined, and is sent again.
+
+seconds_of_silence <- 60 # after which an item is given up
+seconds_after_drop <- 5 # the same, once some daemon's connection has dropped
+
+as_compute <- function(x, has_devices, call = caller_env()) {
+  if (is.null(x)) {
+    return(NULL)
+  }
+  if (!rlang::is_string(x) || !nzchar(x)) {
+    abort_must_be(x, "the name of a mirai compute profile", arg = ".compute", call = call)
+  }
+  rlang::check_installed("mirai (>= 2.5.0)", "for `.compute`.", call = call)
+  if (!mirai::daemons_set(x)) {
+    abort_argument(
+      c(
+        "{.arg .compute} is {.val {x}}, but that profile has no daemons.",
+        i = "Call {.code mirai::daemons(..., .compute = \"{x}\")} first."
+      ),
+      call = call
+    )
+  }
+  if (has_devices) {
+    abort_argument(
+      c(
+        "{.arg devices} and {.arg devices_each} cannot be given with {.arg .compute}.",
+        i = "Each daemon uses all the devices that it sees. Start one for each share of them."
+      ),
+      call = call
+    )
+  }
+  x
+}
+
+# `running` has, for each item that is out, how long it has been `silent_for`, and its `patience`.
+daemon_pool <- function(map) {
+  pool <- rlang::new_environment(list(map = map, plan = write_plan(map), id = new_id()))
+  pool$visits <- pool$running <- pool$wishes <- list()
+  pool$tended_at <- elapsed()
+  pool$alone_for <- 0
+  list(
+    tend = function(is_stopping) tend_daemons(pool, is_stopping),
+    close = function() lapply(pool$visits, function(visit) mirai::stop_mirai(visit$task))
+  )
+}
+
+new_id <- function() paste(Sys.info()[["nodename"]], Sys.getpid(), basename(tempfile("")))
+
+tend_daemons <- function(pool, is_stopping) {
+  # A long gap counts for little, so that no daemon is blamed if the session was suspended.
+  passed <- min(abs(elapsed() - pool$tended_at), 1)
+  pool$tended_at <- elapsed()
+  connections <- as.integer(mirai::status(pool$map$compute)$connections)
+  while (length(pool$visits) < max(connections, 0, na.rm = TRUE)) {
+    send_visit(pool, is_stopping)
+  }
+  is_back <- !vapply(pool$visits, function(visit) mirai::unresolved(visit$task), TRUE)
+  back <- pool$visits[is_back]
+  pool$visits <- pool$visits[!is_back]
+  lapply(back, take_report, pool)
+  if (!length(back)) {
+    Sys.sleep(0.01)
+  }
+  pool$alone_for <- if (length(back)) 0 else pool$alone_for + passed
+  if (is_stopping) {
+    pool$stopping_for <- (pool$stopping_for %||% 0) + passed
+    # A daemon that still has a runner says so twice a second. One that does not answer is left.
+    is_quiet <- pool$stopping_for > (pool$busy_at %||% 0) + seconds_after_drop
+    return(length(pool$clean) < max(connections, 0, na.rm = TRUE) && !is_quiet)
+  }
+  give_up_silent_items(pool, passed)
+  check_for_daemons(pool)
+  length(pool$running) > 0 || length(pool$map$queue) > 0
+}
+
+# `wishes` has the latest reports of the daemons that are between two visits.
+send_visit <- function(pool, is_stopping) {
+  wish <- if (length(pool$wishes)) pool$wishes[[1]]
+  pool$wishes <- pool$wishes[-1]
+  message <- list(id = pool$id, version = our_version(), is_stopping = is_stopping)
+  if (!is_stopping && isTRUE(wish$is_idle) && length(pool$map$queue)) {
+    message$order <- next_order(pool$map)
+    if (!wish$has_plan) {
+      bytes <- readBin(pool$plan$file, "raw", file.size(pool$plan$file))
+      message$plan <- list(bytes = bytes, env = pool$plan$env)
+    }
+    # Data takes its time to cross a slow link.
+    patience <- seconds_of_silence + as.numeric(utils::object.size(message)) / 2^18
+    pool$running[[as.character(message$order$item)]] <- list(silent_for = 0, patience = patience)
+  }
+  task <- mirai::mirai(
+    visit(message),
+    .args = list(visit = visit_from_afar, message = message),
+    .compute = pool$map$compute
+  )
+  pool$visits <- c(pool$visits, list(list(task = task, item = message$order$item)))
+}
+
+take_report <- function(visit, pool) {
+  map <- pool$map
+  report <- visit$task$data
+  if (mirai::is_mirai_error(report)) {
+    map$fatal <- rlang::error_cnd(
+      error_class("setup"),
+      message = paste("A daemon cannot run items:", conditionMessage(report))
+    )
+  } else if (mirai::is_error_value(report)) {
+    pool$running <- lapply(pool$running, replace, "patience", seconds_after_drop)
+    lose_item(pool, visit$item, "was on a daemon that was lost")
+  } else {
+    pool$has_met_daemon <- TRUE
+    pool$wishes <- c(pool$wishes, list(report[c("is_idle", "has_plan")]))
+    if (report$is_clean) {
+      pool$clean <- union(pool$clean, report$daemon)
+    } else {
+      pool$busy_at <- pool$stopping_for
+    }
+    if (report$has_declined && !is.null(pool$running[[as.character(visit$item)]])) {
+      pool$running[[as.character(visit$item)]] <- NULL
+      map$queue <- c(visit$item, map$queue)
+    }
+    lapply(report$news, take_daemons_news, pool)
+  }
+}
+
+take_daemons_news <- function(news, pool) {
+  key <- as.character(news$item)
+  is_over <- !is.null(news$outcome) || !is.null(news$loss)
+  if (is.null(pool$running[[key]])) {
+    news$loss <- NULL # It has been given up already.
+  } else {
+    pool$running[[key]] <- if (!is_over) list(silent_for = 0, patience = seconds_of_silence)
+  }
+  if (!is.null(news$outcome)) {
+    path <- tempfile("outcome", pool$map$folder)
+    writeBin(news$outcome, path)
+    news$outcome <- path
+  }
+  take_news(pool$map, news)
+}
+
+give_up_silent_items <- function(pool, passed) {
+  for (key in names(pool$running)) {
+    running <- pool$running[[key]]
+    pool$running[[key]]$silent_for <- running$silent_for + passed
+    if (running$silent_for > running$patience) {
+      lose_item(pool, as.integer(key), "was on a daemon that was lost, or has fallen silent")
+    }
+  }
+}
+
+lose_item <- function(pool, item, ending) {
+  if (!is.null(item) && !is.null(pool$running[[as.character(item)]])) {
+    pool$running[[as.character(item)]] <- NULL
+    take_news(pool$map, list(item = item, loss = ending))
+  }
+}
+
+# The first daemon may be a job that waits in a scheduler's queue.
+check_for_daemons <- function(pool) {
+  limit <- getOption("kerasfleet.daemon_wait", if (isTRUE(pool$has_met_daemon)) 60 else 3600)
+  if (pool$alone_for > 10 && !length(pool$running) && !isTRUE(pool$has_told)) {
+    pool$has_told <- TRUE
+    text <- sprintf("Waiting for a daemon of \"%s\", for up to %g s.", pool$map$compute, limit)
+    signal_notice(list(what = "message", kind = "daemons", text = text))
+  }
+  if (pool$alone_for > limit && !length(pool$running)) {
+    pool$map$fatal <- rlang::error_cnd(
+      error_class("process"),
+      message = sprintf("No daemon of \"%s\" has answered for %g s.", pool$map$compute, limit),
+      body = c(i = "See mirai::status(). The option `kerasfleet.daemon_wait` sets this time.")
+    )
+  }
+}

@@ -22,6 +22,7 @@ capture_update <- function(old, new, always = NULL) {
         value = variable$value
       ))
     }),
+    registers = any(c(".S3method", "registerS3method") %in% code_facts(changed, "symbols")),
     remove = lapply(gone, \(variable) variable$binding[c("home", "name")])
   )
   write_id <- function(x) {

@@ -32,6 +32,7 @@ apply_update <- function(child, update) {
     guard_others(child, copy_of(id), content$guarded[[id]])
   }
   rm(list = setdiff(names(copies), c("roots", names(content$guarded))), envir = copies)
+  child$may_register <- isTRUE(child$may_register) || content$registers
   provide_variables(child)
 }
 
@@ -79,7 +80,7 @@ guard <- function(env, name, problem, ways_out) {
     class <- paste0("kerasfleet_error", c("_variable", "_argument", ""))
     error <- rlang::error_cnd(class, message = problem, body = c(i = ways_out))
     # This tells refusing_guarded(), even if the user's code catches the error.
-    signalCondition(structure(list(error = error), class = "kerasfleet_guarded"))
+    signalCondition(structure(list(error = error), class = c("kerasfleet_guarded", "condition")))
     stop(error)
   }
   environment(stand_in) <- list2env(known, parent = baseenv())

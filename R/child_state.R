@@ -106,7 +106,8 @@ note_baseline <- function(child) {
 has_python <- function() isNamespaceLoaded("reticulate") && reticulate::py_available()
 
 # Whether the user's code has made changes that cannot be undone, so that the child must be replaced.
-# An option or a variable that has appeared along with a package may be that package's own.
+# An option or a variable that has appeared along with a package may be that package's own. The
+# search for registered methods is slow, so it is made only if there is a sign of one.
 is_spent <- function(child) {
   before <- child$baseline
   has_new <- function(now, then) !all(names(now) %in% names(then))
@@ -114,7 +115,7 @@ is_spent <- function(child) {
     (length(loadedNamespaces()) != length(before$namespaces) &&
       (has_new(.Options, before$settings$options) ||
         has_new(environment_variables(), before$settings$variables))) ||
-    (!identical(lengths(before$tables), before$table_sizes) &&
+    ((child$may_register || !identical(lengths(before$tables), before$table_sizes)) &&
       !identical(registered_methods(), before$methods))
 }
 

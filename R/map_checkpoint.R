@@ -14,6 +14,7 @@ open_map_checkpoint <- function(map) {
   }
   map$checkpoint <- private_folder(map$checkpoint, map$call)
   stored <- dir(map$checkpoint, "^item-[0-9]+-[-0-9a-f]+[.](result|rds)$", full.names = TRUE)
+  stored <- stored[order(file.mtime(stored), decreasing = TRUE)]
   check_private(c(stored, Filter(file.exists, made_files_path(map))), map$call)
   map$made <- if (file.exists(made_files_path(map))) readLines(made_files_path(map), warn = FALSE)
   map$checksums <- rlang::new_environment()
@@ -53,8 +54,8 @@ result_prefix <- function(map, item) {
   sprintf("item-%d-%s-", item, digest_of(map$parts[[item]]))
 }
 
-# Takes an item's outcome from the first of its `records` that still holds. If none does, returns what
-# has changed since the nearest one.
+# Takes an item's outcome from the newest of its `records` that still holds. If none does, returns
+# what has changed since the newest.
 use_stored <- function(map, item, records, inputs) {
   ours <- map$parts[[item]]
   differences <- lapply(records, function(record) {
@@ -76,8 +77,7 @@ use_stored <- function(map, item, records, inputs) {
     }
     warn_of_damage(record$path)
   }
-  differences <- Filter(length, differences)
-  if (length(differences)) differences[[which.min(lengths(differences))]]
+  Find(length, differences)
 }
 
 read_record <- function(path) {

@@ -65,7 +65,7 @@ tend_daemons <- function(pool, is_stopping) {
   pool$visits <- pool$visits[!is_back]
   lapply(back, take_report, pool)
   if (!length(back)) {
-    Sys.sleep(0.01)
+    check_endings(pool$map, 0.01)
   }
   pool$alone_for <- if (length(back)) 0 else pool$alone_for + passed
   if (is_stopping) {

@@ -81,12 +81,13 @@ listen_for_signals <- function() {
   list(heard = listener$heard, close = listener$close, is_nested = listener$is_nested)
 }
 
-# Notes a Ctrl-C or a scheduler's signal. Returns whether there has been either.
-check_endings <- function(map) {
+# Notes a Ctrl-C or a scheduler's signal, after a sleep of so many `seconds`. Returns whether there has
+# been either. A map must sleep nowhere else, since Sys.sleep() takes even an interrupt that is held.
+check_endings <- function(map, seconds = 0) {
   map$is_nested <- map$listener$is_nested
   map$signal <- map$listener$heard()
   tryCatch(
-    allowInterrupts(Sys.sleep(0)),
+    allowInterrupts(Sys.sleep(seconds)),
     interrupt = function(condition) map$interrupts <- map$interrupts + 1
   )
   map$interrupts > 0 || !is.null(map$signal)

@@ -13,7 +13,7 @@ runner_ways_out <- list(
 serve_items <- function(folder) {
   runner <- new_child(runner_ways_out)
   runner$file <- function(name) file.path(folder, name)
-  runner$collected_at <- elapsed()
+  runner$collect_at <- elapsed() + 2
   early <- keeping_conditions(refusing_guarded(prepare_runner(runner)))
   while (length(readLines("stdin", 1))) {
     order <- read_value(runner$file("order"))
@@ -26,11 +26,12 @@ serve_items <- function(folder) {
     early$conditions <- order <- NULL
     write_outcome(outcome, runner$file("partial"))
     outcome <- NULL
-    if (is.null(early$error)) {
-      clean_runner(runner)
-    }
+    end_output(runner)
     file.rename(runner$file("partial"), runner$file("outcome"))
     cat(rawToChar(wake_up_byte))
+    if (is.null(early$error) && !clean_runner(runner)) {
+      break
+    }
     collect_garbage(runner)
   }
 }
@@ -125,27 +126,35 @@ log_condition <- function(condition) {
   cat(c(warning = "Warning: ", error = "Error: ")[kind], text, "\n", sep = "", file = stderr())
 }
 
-# Undoes what an item has changed. If that cannot be done, the file "spent" has the station replace
-# this runner, and says what the next should load from the start.
-clean_runner <- function(runner) {
+end_output <- function(runner) {
   while (sink.number()) {
     sink()
   }
   sink(type = "message")
   unlink(runner$file("epoch"))
-  is_clean <- !is_spent(runner) &&
-    tryCatch(is.numeric(restore_baseline(runner)), error = function(condition) FALSE)
+}
+
+# Undoes what an item has changed, and returns whether it could. If not, the file "spent" tells the
+# station why this runner ends, and what the next should load from the start.
+clean_runner <- function(runner) {
+  restore <- function() {
+    restore_baseline(runner)
+    TRUE
+  }
+  is_clean <- !is_spent(runner) && tryCatch(restore(), error = function(condition) FALSE)
   if (!is_clean) {
     learnt <- list(namespaces = loadedNamespaces(), has_python = has_python())
     write_value(learnt, runner$file("spent"))
   }
+  is_clean
 }
 
-# R does not know how much memory an old item's models hold in Python, or on a device.
+# R does not know how much memory an old item's models hold in Python, or on a device. Collecting
+# takes at most a twentieth of the time.
 collect_garbage <- function(runner) {
-  if (elapsed() - runner$collected_at > 2) {
+  if ((began <- elapsed()) > runner$collect_at) {
     gc()
-    runner$collected_at <- elapsed()
+    runner$collect_at <- began + 20 * (elapsed() - began)
   }
 }
 

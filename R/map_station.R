@@ -47,17 +47,22 @@ end_runner <- function(station) {
   if (!is.null(station$process)) {
     end_r(station$process)
     lapply(c(list(station$input), station$pipes), close)
+    if (file.exists(spent <- station_file(station, "spent"))) {
+      station$learnt <- tryCatch(read_value(spent), error = do_nothing)
+    }
     unlink(station$folder, recursive = TRUE)
   }
-  station$process <- station$input <- station$pipes <- station$item <- NULL
+  station$process <- station$input <- station$pipes <- station$item <- station$order <- NULL
 }
 
 give_order <- function(station, order) {
-  if (is.null(station$process) || !station$process$is_alive()) {
+  has_rested <- elapsed() - (station$ended_item_at %||% 0) > 0.1
+  if (is.null(station$process) || (has_rested && !station$process$is_alive())) {
     end_runner(station)
     start_runner(station)
   }
   write_value(order, station_file(station, "order"))
+  station$order <- order
   station$item <- order$item
   station$last_output <- NULL
   tryCatch(processx::conn_write(station$input, as.raw(10)), error = do_nothing) # It may have died.
@@ -74,8 +79,7 @@ ask_to_stop <- function(station) {
 # Waits until one of the busy stations may have news.
 await_news <- function(stations, milliseconds) {
   pipes <- unlist(lapply(stations, function(station) station$pipes), recursive = FALSE)
-  pipes <- Filter(processx::conn_is_incomplete, pipes)
-  if (length(pipes)) processx::poll(pipes, milliseconds) else Sys.sleep(0.02)
+  processx::poll(pipes, milliseconds)
 }
 
 # What has happened to a busy station's `item` since the last call: the bytes that it has printed, as
@@ -84,23 +88,31 @@ await_news <- function(stations, milliseconds) {
 station_news <- function(station) {
   item <- station$item
   outcome <- station_file(station, "outcome")
-  is_lost <- !file.exists(outcome) && is_runner_lost(station)
   has_outcome <- file.exists(outcome)
+  is_lost <- !has_outcome && is_runner_lost(station)
+  has_outcome <- has_outcome || (is_lost && file.exists(outcome))
   news <- list(item = item, output = read_output(station))
   if (has_outcome) {
     news$outcome <- file.path(station$parent_folder, paste0("outcome-", item))
     file.rename(outcome, news$outcome)
     station$item <- NULL
     station$started <- TRUE
-    if (file.exists(learnt <- station_file(station, "spent"))) {
-      station$learnt <- read_value(learnt)
-      end_runner(station)
-    }
+    station$ended_item_at <- elapsed()
+    station$order <- NULL
+  } else if (is_lost && !station$is_stopping && file.exists(station_file(station, "spent"))) {
+    order <- station$order # The runner has ended on purpose, before it read this.
+    end_runner(station)
+    give_order(station, order)
   } else if (is_lost) {
     news$loss <- describe_lost_runner(station)
     end_runner(station)
-  } else if (file.exists(epoch <- station_file(station, "epoch"))) {
-    news$epoch <- readLines(epoch, warn = FALSE)[1]
+  } else {
+    if (file.exists(epoch <- station_file(station, "epoch"))) {
+      news$epoch <- suppressWarnings(tryCatch(readLines(epoch)[1], error = do_nothing))
+    }
+    if (!processx::conn_is_incomplete(station$pipes$stdout)) {
+      station$process$wait(20) # A pipe that has been closed ends every wait at once.
+    }
   }
   news
 }
@@ -120,18 +132,18 @@ describe_lost_runner <- function(station) {
   describe_lost_process(station, utils::tail(lines[nzchar(lines)], 10))
 }
 
-# The bytes that are waiting in each of the runner's two pipes. A runner that prints without a pause
-# cannot keep this from returning.
+# The bytes that are waiting in each of the runner's pipes. A runner that prints without a pause
+# cannot keep this from returning. Each call of processx takes a tenth of a millisecond, which counts
+# for an empty item.
 read_output <- function(station) {
-  output <- list(stdout = raw(), stderr = raw())
-  for (round in 1:64) {
-    is_ready <- unlist(processx::poll(station$pipes, 0)) == "ready"
-    pieces <- lapply(station$pipes[is_ready], processx::conn_read_bytes)
-    if (!sum(lengths(pieces))) {
-      break
+  output <- lapply(station$pipes, function(pipe) {
+    pieces <- list(processx::conn_read_bytes(pipe))
+    is_last <- function(piece) !length(piece) || identical(piece, wake_up_byte)
+    while (length(pieces) < 256 && !is_last(pieces[[length(pieces)]])) {
+      pieces[[length(pieces) + 1]] <- processx::conn_read_bytes(pipe)
     }
-    output[names(pieces)] <- Map(c, output[names(pieces)], pieces)
-  }
+    unlist(pieces)
+  })
   output <- lapply(output, function(bytes) bytes[bytes != as.raw(0) & bytes != wake_up_byte])
   if (sum(lengths(output))) {
     station$last_output <- utils::tail(c(station$last_output, output$stdout, output$stderr), 4000)

@@ -4,7 +4,10 @@ is_windows <- function() .Platform$OS.type == "windows"
 
 # A named character vector. In a UTF-8 locale, Sys.getenv() fails if any value is not UTF-8.
 environment_variables <- function() {
-  withr::with_locale(c(LC_CTYPE = "C", LC_COLLATE = "C"), unclass(Sys.getenv()))
+  locale <- Sys.getlocale("LC_CTYPE")
+  on.exit(Sys.setlocale("LC_CTYPE", locale))
+  Sys.setlocale("LC_CTYPE", "C")
+  unclass(Sys.getenv())
 }
 
 # reticulate cannot convert a string that is not valid text, so such a value is sent as bytes.

@@ -49,12 +49,19 @@ large_fit <- function(code) {
     gc()
     c(seconds, sum(footprint()))
   })
+  peak <- peak_footprint(session)
+  append(session$get_result(), peak, after = 1)
+}
+
+# The most megabytes that a session from callr::r_bg() and its processes hold, until it ends.
+peak_footprint <- function(session, pause = 0.05) {
   on.exit(session$kill())
   deadline <- now() + 600
   peak <- 0
   while (session$is_alive() && now() < deadline) {
     peak <- max(peak, sum(footprint(session$as_ps_handle())))
-    Sys.sleep(0.05)
+    Sys.sleep(pause)
   }
-  append(session$get_result(), peak, after = 1)
+  session$get_result()
+  peak
 }

@@ -19,7 +19,8 @@ trap : TERM
 srun Rscript train.R
 status=$?
 
-# A fit that SIGUSR1 has ended exits with 128 plus that signal's number: 138.
+# A fit or a fleet_map() that SIGUSR1 has ended exits with 138: 128 plus that
+# signal's number.
 if [ "$status" -eq $((128 + $(kill -l USR1))) ]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi

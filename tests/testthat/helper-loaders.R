@@ -1,8 +1,8 @@
 # Opens a batch_source() without a fit. Returns a function that draws one epoch's batches.
-local_loaders <- function(fn, n = 2, workers = 2, ..., frame = parent.frame()) {
+local_loaders <- function(fn, n = 2, workers = 2, ..., setup = NULL, frame = parent.frame()) {
   testthat::skip_on_cran()
   testthat::skip_on_os("windows")
-  source <- kerasfleet::batch_source(fn, n, workers)
+  source <- kerasfleet::batch_source(fn, n, workers, setup = setup)
   supplier <- asNamespace("kerasfleet")$new_supplier(source, kerasfleet::fleet_control(...), NULL)
   withr::defer(supplier$close(), frame)
   supplier$open()

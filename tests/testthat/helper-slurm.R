@@ -1,6 +1,6 @@
 # Starts a one-node Slurm of its own on the loopback interface, until `frame` ends.
 # Returns a function that runs one of Slurm's commands there: in a terminal, if lines
-# are to be `typed`.
+# are to be `typed`. Its attribute `settings` is the value for SLURM_CONF.
 local_slurm <- function(frame = parent.frame()) {
   testthat::skip_on_cran()
   withr::local_path(c("/usr/sbin", "/sbin"), action = "suffix", .local_envir = frame)
@@ -49,7 +49,7 @@ local_slurm <- function(frame = parent.frame()) {
   }
   wait_until(function() identical(try(slurm("sinfo", "-ho", "%t"), silent = TRUE), "idle"))
   withr::defer(slurm("scancel", "--signal=KILL", "--full", "--partition=main"), frame)
-  slurm
+  structure(slurm, settings = at("slurm.conf"))
 }
 
 type_in_terminal <- function(lines, ...) {

@@ -182,3 +182,31 @@ test_that("a fit that waits for its input says so once, and the report shows it"
   withr::local_pdf(NULL)
   expect_s3_class(plot(fit_report()), "kerasfleet_report")
 })
+
+test_that("a shuffled source has a new order in each pass, for any loaders, and resumes exactly", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  seen <- NULL
+  fn <- function(i, epoch) {
+    seen <<- rbind(seen, c(i, epoch))
+    list(matrix(stats::rnorm(8), 2) + i, c(i, i))
+  }
+  run <- function(workers = 0, shuffle = TRUE, ...) {
+    seen <<- NULL
+    suppressMessages(trained_from(batch_source(fn, 9, workers, shuffle), epochs = 3, ...))
+  }
+  expected <- run()
+  orders <- split(seen[, 1], seen[, 2])
+  expect_identical(unique(lapply(orders, sort)), list(as.double(1:9)))
+  expect_length(unique(c(orders, list(as.double(1:9)))), 4)
+  expect_identical(run(workers = 2), expected)
+
+  stopping <- callback_lambda(on_epoch_begin = function(epoch, logs) if (epoch == 2) stop("off"))
+  expect_error(run(checkpoint = folder, callbacks = stopping), "off")
+  expect_error(run(checkpoint = folder, shuffle = FALSE), "`shuffle`")
+  expect_identical(run(checkpoint = folder)$weights, expected$weights)
+
+  model <- keras_model_sequential(1) |> layer_identity()
+  source <- batch_source(\(i, epoch) matrix(i), 9, shuffle = TRUE)
+  expect_equal(c(predict_distributed(model, source, control = on_thread())), 1:9)
+})

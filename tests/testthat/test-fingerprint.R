@@ -1,8 +1,12 @@
-loss_fingerprint <- function(fn) fingerprint(fn, whole = FALSE)
+# What a stored result of fleet_map() is known by, for one value.
+text_checksum <- function(value) {
+  capture <- capture_code(list(.f = value))
+  digest_of(describe_variables(captured_variables(capture), new.env()))
+}
 
 test_that("a loss's fingerprint ignores its layout, its locals and what it counts", {
   described <- function(text, ...) {
-    loss_fingerprint(eval(
+    fingerprint(eval(
       parse(text = text, keep.source = TRUE),
       list2env(list(...), NULL, baseenv())
     ))
@@ -20,7 +24,7 @@ test_that("a loss's fingerprint ignores its layout, its locals and what it count
 
 test_that("a loss's fingerprint has an outer variable whose name is also used inside", {
   uses_outer <- function(text) {
-    described <- lapply(1:2, \(k) loss_fingerprint(eval(str2lang(text), list(k = k), baseenv())))
+    described <- lapply(1:2, \(k) fingerprint(eval(str2lang(text), list(k = k), baseenv())))
     !identical(described[[1]], described[[2]])
   }
   expect_true(uses_outer("function(y) k * sapply(y, function(k) k)"))
@@ -50,7 +54,7 @@ test_that("a result is known by the code and the variables behind it", {
   expect_false(text_checksum(\(i) i + 1) == text_checksum(\(i) i + 2))
 })
 
-test_that("a whole fingerprint tells apart values that differ in any way", {
+test_that("a result's description tells apart values that differ in any way", {
   counting <- function(n) function() n <<- n + 1
   reading <- function(flags) function() flags$k
   large <- as.double(1:1e5)
@@ -68,7 +72,7 @@ test_that("a whole fingerprint tells apart values that differ in any way", {
 })
 
 test_that("the search finds all that a function needs in another process", {
-  found <- function(fn) Filter(\(name) !exists(name, baseenv()), outer_names(code_of(fn)))
+  found <- function(fn) Filter(\(name) !exists(name, baseenv()), outer_names(outer_variables(code_of(fn))))
   expect_setequal(found(\(x) label(x[[k]])[2] <- v), c("label", "label<-", "k", "v"))
   expect_setequal(found(\() total <<- 0), "total")
   expect_setequal(found(\() ..2), "...")

@@ -1,10 +1,6 @@
 sample_on("jax")
 
-# Each map runs in a script, since a process that has used mirai is no longer safe to fork.
-skip_without_mirai <- function() skip_if_not(nzchar(system.file(package = "mirai")))
-
 test_that("bad arguments are refused before any process starts", {
-  skip_without_mirai()
   refused <- function(code, text) expect_error(code, text, class = "kerasfleet_error_argument")
   refused(fleet_map(globalenv(), identity), "list or a vector")
   refused(fleet_map(1, "identity"), "a function")
@@ -12,7 +8,10 @@ test_that("bad arguments are refused before any process starts", {
   refused(fleet_map(1, identity, devices = c("CPU:0", "CPU:0")), "different")
   refused(fleet_map(1, identity, devices = 65), "64")
   open_file <- withr::local_connection(textConnection("a"))
-  refused(fleet_map(1, \(i) readLines(open_file)), "open_file.*a connection")
+  refused(fleet_map(1, identity, .globals = "open_file"), "open_file.*a connection")
+  refused(fleet_map(1, readLines, con = open_file), "`...` holds a connection")
+  refused(fleet_map(1, identity, .globals = "no_such_thing"), "no_such_thing.*no such variable")
+  refused(fleet_map(1, identity, .setup = \(x) x), "a function without arguments")
   refused(fleet_map(list(open_file), readLines), "`.x` holds a connection")
   expect_identical(fleet_map(list(), identity), list())
 })
@@ -30,7 +29,6 @@ test_that("each process sees its own GPUs alone", {
 })
 
 test_that("results come in order, with models, and do not depend on the devices", {
-  skip_without_mirai()
   script <- start_script({
     x <- numbers(12, 4)
     y <- numbers(12, 1)
@@ -97,7 +95,6 @@ test_that("results come in order, with models, and do not depend on the devices"
 })
 
 test_that("a dead process's item is retried, Ctrl-C keeps the rest, and a checkpoint resumes", {
-  skip_without_mirai()
   code <- quote({
     work <- function(i) {
       cat(i, "\n", file = "started", append = TRUE)
@@ -140,7 +137,6 @@ test_that("a dead process's item is retried, Ctrl-C keeps the rest, and a checkp
 })
 
 test_in_full("an item that ends every process fails alone, and a killed session leaves none", {
-  skip_without_mirai()
   script <- start_script(packages = "kerasfleet", {
     results <- suppressWarnings(fleet_map(1:2, \(i) if (i == 1) quit(status = 3) else i))
     saveRDS(results, "results.rds")
@@ -160,21 +156,4 @@ test_in_full("an item that ends every process fails alone, and a killed session 
   expect_s3_class(results[[1]], "kerasfleet_error_process")
   expect_match(conditionMessage(results[[1]]), "exited with status 3")
   expect_identical(results[[2]], 2L)
-})
-
-# The backend is part of what names a result, and these were made on JAX.
-test_on_jax("stored results of format 1 are found, and open whole", {
-  skip_without_mirai()
-  skip_if_not_installed("globals")
-  folder <- withr::local_tempdir()
-  file.copy(test_path("fixtures", "format-1-map"), folder, recursive = TRUE)
-  script <- start_script(packages = "kerasfleet", folder = folder, {
-    unit <- "cm"
-    measure <- function(i) data.frame(size = i * 2, unit = factor(unit))
-    saveRDS(fleet_map(1:2, measure, checkpoint = "format-1-map", seed = 1), "results")
-  })
-  expect_script_succeeds(script)
-  expect_match(script$output(), "results of 2 of this call's 2 items")
-  expected <- lapply(1:2, \(i) data.frame(size = i * 2, unit = factor("cm")))
-  expect_identical(script$read("results"), expected)
 })

@@ -111,3 +111,58 @@ test_that("two tasks of srun train one model, and their job resumes on one", {
   expect_match(log_of(folder), "is resumed at epoch.*Epoch 4/4 - 50 steps")
   expect_true(file.exists(file.path(folder, "model.keras")))
 })
+
+test_that("a map's items run on daemons that are Slurm jobs, and outlive a cancelled one", {
+  skip_if_not(nzchar(system.file(package = "mirai")))
+  slurm <- local_slurm()
+  env <- c(SLURM_CONF = attr(slurm, "settings"))
+  expect_script(env = env, packages = c("keras3", "kerasfleet"), {
+    jobs <- mirai::cluster_config("sbatch", rscript = file.path(R.home("bin"), "Rscript"))
+    mirai::daemons(2, url = "tcp://127.0.0.1:0", remote = jobs, .compute = "jobs")
+    train <- function(rate) {
+      model <- small_model(optimizer = optimizer_sgd(rate))
+      fit_distributed(model, numbers(8, 4), numbers(8, 1), shuffle = FALSE, verbose = 0)
+      model
+    }
+    work <- function(rate) {
+      job <- Sys.getenv("SLURM_JOB_ID")
+      if (rate == 0.2 && !file.exists("cancelled")) {
+        file.create("cancelled")
+        system2("scancel", job)
+        Sys.sleep(60)
+      }
+      list(job = job, model = train(rate), trainer = ps::ps_pid(trainer_of()))
+    }
+    heard <- hearing(fleet_map(c(0.1, 0.2, 0.3), work, .compute = "jobs"))
+    expect_match(toString(heard$said), "Starting item 2 again")
+    expect_length(unique(lapply(heard$value, `[`, c("job", "trainer"))), 1)
+    expect_identical(system2("squeue", c("-h", "-t", "R", "-o", "%i"), TRUE), heard$value[[1]]$job)
+    reference <- small_model(optimizer = optimizer_sgd(0.2))
+    fit(reference, numbers(8, 4), numbers(8, 1), shuffle = FALSE, verbose = 0)
+    expect_same_weights(heard$value[[2]]$model, reference)
+    mirai::daemons(0, .compute = "jobs")
+  })
+})
+
+test_in_full("the example job script requeues a map", {
+  slurm <- local_slurm()
+  folder <- example_job()
+  write_script(path = file.path(folder, "train.R"), packages = "kerasfleet", quote({
+    work <- function(i) {
+      cat(i, "\n", file = "started", append = TRUE)
+      if (i == 2 && length(readLines("started")) == 2) Sys.sleep(100)
+      i
+    }
+    saveRDS(fleet_map(1:2, work, checkpoint = "kept", seed = 1), "results")
+  }))
+  job <- submit(slurm, folder)
+  started <- function() scan(file.path(folder, "started"), quiet = TRUE)
+  wait_until(function() file.exists(file.path(folder, "started")) && length(started()) == 2)
+  slurm("scancel", "--signal=USR1", job)
+  wait_until(function() slurm("squeue", "--noheader", "--format=%T") == "PENDING")
+  slurm("scontrol", "update", paste0("JobId=", job), "StartTime=now+2")
+  await_empty_queue(slurm)
+  expect_match(log_of(folder), "Ended by signal 10 after 1 of 2 items")
+  expect_identical(readRDS(file.path(folder, "results")), list(1L, 2L))
+  expect_identical(started(), c(1, 2, 2))
+})

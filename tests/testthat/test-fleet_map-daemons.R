@@ -1,0 +1,90 @@
+only_on("jax")
+
+# Each map runs in a script, since a process that has used mirai is no longer safe to fork. The
+# daemons use no TLS, since conda-forge's build of it crashes in some of its handshakes.
+
+test_that("items run on daemons, outlive a lost one, and leave the others clean", {
+  skip_if_not(nzchar(system.file(package = "mirai")))
+  expect_script({
+    mirai::daemons(url = "tcp://127.0.0.1:0", .compute = "far")
+    withr::with_envvar(c(CUDA_VISIBLE_DEVICES = "7"), mirai::launch_local(3, .compute = "far"))
+    wait_until(\() mirai::status("far")$connections == 3)
+    Sys.setenv(MY_SECRET = "hidden", MY_RATE = "0.5", CUDA_VISIBLE_DEVICES = "1")
+    options(contrasts = c("contr.sum", "contr.poly"))
+    look <- function() {
+      state <- function() {
+        children <- ps::ps_children(ps::ps_handle())
+        list(Sys.getenv(), search(), ls(globalenv()), length(children), dir(tempdir()))
+      }
+      environment(state) <- baseenv()
+      tasks <- mirai::everywhere(state(), .args = list(state = state), .compute = "far")
+      wait_until(\() !mirai::unresolved(tasks))
+      lapply(tasks, function(task) replace(task$data, 1, list(names(task$data[[1]]))))
+    }
+    before <- look()
+    work <- function(i) {
+      cat("item", i, "\n")
+      if (i == 2 && !file.exists("died")) {
+        file.create("died")
+        tools::pskill(ps::ps_ppid(), tools::SIGKILL)
+        Sys.sleep(60)
+      }
+      Sys.sleep(0.3)
+      list(
+        names(grep("hidden", Sys.getenv(), value = TRUE)),
+        Sys.getenv(c("MY_RATE", "CUDA_VISIBLE_DEVICES"), names = FALSE),
+        colnames(stats::model.matrix(~Species, iris)),
+        stats::runif(1)
+      )
+    }
+    heard <- hearing(fleet_map(1:6, work, seed = 1, .compute = "far", .logs = "logs"))
+    expect_match(heard$said, "Starting item 2 again, since its process was on a daemon that was lost")
+    expect_identical(readLines("logs/item-6.log"), "item 6 ")
+    for (result in heard$value) {
+      expect_length(result[[1]], 0)
+      expect_identical(result[2:3], list(c("0.5", "7"), c("(Intercept)", "Species1", "Species2")))
+    }
+    here <- fleet_map(1:6, \(i) stats::runif(1), seed = 1)
+    expect_identical(lapply(heard$value, `[[`, 4), here)
+    expect_identical(look(), before[1:2])
+
+    # Ctrl-C ends the running items, and leaves the daemons ready for the next call.
+    session <- Sys.getpid()
+    stopping <- function(i) {
+      if (i == 2) tools::pskill(session, tools::SIGINT)
+      Sys.sleep(100)
+    }
+    results <- tryCatch(fleet_map(1:4, stopping, .compute = "far"), interrupt = \(cnd) cnd$results)
+    expect_s3_class(results[[2]], "kerasfleet_error_unfinished")
+    expect_identical(look(), before[1:2])
+
+    options(kerasfleet.daemon_wait = 1)
+    mirai::daemons(0, .compute = "far")
+    mirai::daemons(url = "tcp://127.0.0.1:0", .compute = "far")
+    expect_error(fleet_map(1, identity, .compute = "far"), class = "kerasfleet_error_process")
+    expect_error(fleet_map(1, identity, .compute = "far", devices = 2), "cannot be given with")
+    expect_error(fleet_map(1, identity, .compute = "near"), "has no daemons")
+    mirai::daemons(0, .compute = "far")
+  })
+})
+
+test_in_full("the item of a frozen daemon runs on another", {
+  skip_if_not(nzchar(system.file(package = "mirai")))
+  expect_script({
+    local_mocked_bindings(seconds_of_silence = 4, .package = "kerasfleet")
+    mirai::daemons(2)
+    work <- function(i) {
+      if (!file.exists("frozen")) {
+        writeLines(format(ps::ps_ppid()), "frozen")
+        tools::pskill(ps::ps_ppid(), tools::SIGSTOP)
+      }
+      i
+    }
+    heard <- hearing(fleet_map(1, work, .compute = "default"))
+    tools::pskill(as.integer(readLines("frozen")), tools::SIGCONT)
+    expect_identical(heard$value, list(1))
+    expect_match(heard$said, "has fallen silent")
+    expect_identical(fleet_map(1:3, sqrt, .compute = "default"), lapply(1:3, sqrt))
+    mirai::daemons(0)
+  })
+})

@@ -165,7 +165,9 @@ binding_env <- function(name, env, mode = "any") {
 
 has_binding <- function(name, env, mode) {
   exists(name, env, inherits = FALSE) &&
-    (mode == "any" || bindingIsActive(name, env) || exists(name, env, mode = mode, inherits = FALSE))
+    (mode == "any" ||
+      bindingIsActive(name, env) ||
+      exists(name, env, mode = mode, inherits = FALSE))
 }
 
 # Describes the variable `name` in `env`. NULL if it is an argument that was not given, and has

@@ -26,7 +26,8 @@ method_names <- function(env, symbols) {
   names <- names[is_plain_binding(env, names)]
   Filter(x = names, function(name) {
     prefixes <- substring(name, 1, gregexpr(".", name, fixed = TRUE)[[1]] - 1)
-    is.function(env[[name]]) && any(vapply(prefixes[nzchar(prefixes)], is_generic, NA, env, symbols))
+    is.function(env[[name]]) &&
+      any(vapply(prefixes[nzchar(prefixes)], is_generic, NA, env, symbols))
   })
 }
 
@@ -54,7 +55,9 @@ registered_methods <- function() {
     table <- tables[[package]]
     names <- sort(names(table), method = "radix")
     names <- names[!rlang::env_binding_are_lazy(table, names)]
-    is_users <- function(fn) typeof(fn) == "closure" && identical(topenv(environment(fn), NULL), globalenv())
+    is_users <- function(fn) {
+      typeof(fn) == "closure" && identical(topenv(environment(fn), NULL), globalenv())
+    }
     methods <- Filter(is_users, mget(names, table))
     rlang::set_names(methods, sprintf("%s %s", package, names(methods)))
   })

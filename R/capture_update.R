@@ -18,9 +18,13 @@ capture_update <- function(old, new, always = NULL) {
     }),
     guarded = c(list(global = new$global_names), lapply(as.list(new$environments), `[[`, "names")),
     set = lapply(changed, function(variable) {
-      c(variable$binding[c("home", "name", "active")], problem = variable$problem, list(
-        value = variable$value
-      ))
+      c(
+        variable$binding[c("home", "name", "active")],
+        problem = variable$problem,
+        list(
+          value = variable$value
+        )
+      )
     }),
     registers = any(c(".S3method", "registerS3method") %in% code_facts(changed, "symbols")),
     remove = lapply(gone, \(variable) variable$binding[c("home", "name")])

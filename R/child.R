@@ -88,21 +88,33 @@ guard <- function(env, name, problem, ways_out) {
 }
 
 # Evaluates `code`, which is an error if it has read a guard.
-refusing_guarded <- function(code) {
-  error <- NULL
+refusing_guarded <- function(child, code) {
+  child$guard_error <- NULL
   value <- withCallingHandlers(
     code,
-    kerasfleet_guarded = function(condition) error <<- error %||% condition$error,
-    error = function(condition) if (!is.null(error) && !identical(condition, error)) stop(error)
+    kerasfleet_guarded = \(condition) child$guard_error <- child$guard_error %||% condition$error,
+    error = function(condition) stop_if_guard_was_read(child)
   )
-  if (is.null(error)) value else stop(error)
+  stop_if_guard_was_read(child)
+  value
+}
+
+stop_if_guard_was_read <- function(child) {
+  if (!is.null(child$guard_error)) stop(child$guard_error)
 }
 
 # Runs the user's `setup` function with a seed. Returns the variables that it provides.
 run_setup <- function(setup, seed) {
   set.seed(seed)
-  value <- if (!is.null(setup)) setup()
-  if (rlang::is_bare_list(value) && rlang::is_dictionaryish(value)) value else list()
+  result <- withVisible(if (!is.null(setup)) setup())
+  # A last line such as options() returns a named list too, but invisibly.
+  if (!result$visible || !rlang::is_bare_list(result$value) || is.null(names(result$value))) {
+    return(list())
+  }
+  if (!rlang::is_dictionaryish(result$value)) {
+    stop("Each element of the list that the setup function returns must have a name of its own.")
+  }
+  result$value
 }
 
 # The variables from a `setup` function are global, and take the place of any guard of their name.

@@ -105,9 +105,9 @@ note_baseline <- function(child) {
 
 has_python <- function() isNamespaceLoaded("reticulate") && reticulate::py_available()
 
-# Whether the user's code has made changes that cannot be undone, so that the child must be replaced.
-# An option or a variable that has appeared along with a package may be that package's own. The
-# search for registered methods is slow, so it is made only if there is a sign of one.
+# Whether the user's code has made changes that cannot be undone, so that the child must be
+# replaced. An option or a variable that has appeared along with a package may be that package's
+# own. The search for registered methods is slow, so it is made only if there is a sign of one.
 is_spent <- function(child) {
   before <- child$baseline
   has_new <- function(now, then) !all(names(now) %in% names(then))
@@ -148,8 +148,8 @@ restore_settings <- function(then) {
 }
 
 restore_search_path <- function(path) {
-  while (length(added <- which(!search() %in% path))) {
-    suppressWarnings(detach(pos = added[[1]], force = TRUE))
+  while (!all(search() %in% path)) {
+    suppressWarnings(detach(pos = match(FALSE, search() %in% path), force = TRUE))
   }
   if (!identical(search(), path)) {
     packages <- grep("^package:", path, value = TRUE)

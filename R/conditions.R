@@ -77,7 +77,9 @@ keeping_conditions <- function(code, note = NULL) {
     if (inherits(condition, "warning") && getOption("warn") >= 2) {
       return() # R now turns it into an error.
     }
-    if (!is.null(note)) note(condition)
+    if (!is.null(note)) {
+      note(condition)
+    }
     conditions[[length(conditions) + 1]] <<- condition
     tryInvokeRestart(if (inherits(condition, "warning")) "muffleWarning" else "muffleMessage")
   }

@@ -169,8 +169,8 @@ fleet_map <- function(
   results
 }
 
-# The state of one call. `outcomes` has what read_outcome() has given for each item, or NULL. `queue`
-# has the items that are waiting for a process.
+# The state of one call. `outcomes` has what read_outcome() has given for each item, or NULL.
+# `queue` has the items that are waiting for a process.
 new_map <- function(items, seed, call) {
   first <- seed %||% sample.int(.Machine$integer.max, 1)
   rlang::new_environment(list(
@@ -195,7 +195,10 @@ globals_needs <- function(names, own, callers, call = caller_env()) {
       return(need(own %||% globalenv(), name))
     }
     if (!exists(name, callers)) {
-      abort_argument("{.arg .globals} names {.var {name}}, but there is no such variable.", call = call)
+      abort_argument(
+        "{.arg .globals} names {.var {name}}, but there is no such variable.",
+        call = call
+      )
     }
     need(list2env(mget(name, callers, inherits = TRUE), placeholder_env("global")), name)
   })

@@ -114,6 +114,17 @@ send_order <- function(loader, plan, seed, slot) {
   ask_loader(loader, as_message(list(plan = plan, seed = seed, place = place)))
 }
 
+# The results in a loader's answer to an order; see fill_order().
+results_of <- function(answer, slot) {
+  if (is.null(answer$results_at)) {
+    return(answer$results)
+  }
+  file <- file(paste0("/dev/fd/", processx::conn_get_fileno(slot)), "rb", raw = TRUE)
+  on.exit(close(file))
+  seek(file, answer$results_at)
+  unserialize(file)
+}
+
 # Writes the requests that are waiting to be sent, and takes the answers that come within
 # `milliseconds`.
 poll_loaders <- function(loaders, milliseconds) {

@@ -20,7 +20,7 @@ pool_supplier <- function(source, control, call = caller_env()) {
           start_loader(pool$folder, orders_per_loader, call)
       }
     },
-    draw = function(request) draw_from_pool(pool, request),
+    draw = structure(function(request) draw_from_pool(pool, request), gives_copies = TRUE),
     close = function() {
       lapply(pool$loaders, hand_back_loader, fleet)
       pool$loaders <- list()
@@ -33,7 +33,7 @@ orders_per_loader <- 2
 tries_per_batch <- 3
 
 # An order grows for as long as its batches are quick and small, since each order costs a message.
-order_limits <- list(batches = 64, seconds = 0.02, values = 2^17)
+order_limits <- list(batches = 256, seconds = 0.02, values = 2^18)
 
 draw_from_pool <- function(pool, request) {
   pass <- request[c("name", "seed", "epoch", "stride")]
@@ -151,10 +151,10 @@ take_order <- function(pool) {
   }
   suspendInterrupts({
     answer <- order$answer$value
-    order$results <- answer$results
+    order$results <- results_of(answer, order$loader$slots[[order$slot]])
     pool$orders <- pool$orders[-1]
     pool$current <- order
-    count <- length(answer$results)
+    count <- length(order$results)
     room <- count * min(order_limits$seconds / answer$seconds, order_limits$values / answer$size)
     pool$batches_per_order <- max(1, min(floor(room), 4 * count, order_limits$batches))
   })

@@ -22,7 +22,7 @@ serve_session <- function() {
 
 loader_ways_out <- list(
   unsendable = "Make or open it in the `setup` of batch_source(), or use `workers = 0`.",
-  missing = "Write its name in `fn`, make it in the `setup` of batch_source(), or use `workers = 0`."
+  missing = "Write its name in `fn`, make it in `setup`, or use `workers = 0`."
 )
 
 update_loader <- function(child, request) {
@@ -58,27 +58,35 @@ follow_keras_settings <- function(child) {
   }
 }
 
-# Makes an order's batches, up to the first error. Each of the `results` is from keeping_conditions().
-# Also returns the `seconds` that this took, and the number of values as `size`.
+# Makes an order's batches, up to the first error. Each of the `results` has a `value` or an
+# `error`, and its `conditions`. Also returns the `seconds` that this took, and the number of values
+# as `size`.
 fill_order <- function(child, request) {
   began <- elapsed()
   results <- list()
-  offset <- size <- 0
-  for (number in seq_along(if (child$is_ready) request$plan$indices)) {
-    result <- keeping_conditions(refusing_guarded({
-      make_batch(loaders_function(child, request), request$plan, number)
-    }))
-    stored <- put_in_slot(result$value, request$place, offset)
-    result$value <- stored$batch
-    offset <- stored$offset
-    size <- size + stored$size
-    results[[number]] <- result
-    if (!is.null(result$error)) {
-      break
-    }
+  conditions <- NULL
+  slot <- list2env(c(request$place, offset = 0, size = 0))
+  # Handlers cost as much as a small batch does, so one set serves the whole order.
+  outcome <- keeping_conditions(note = \(new) conditions <<- c(conditions, list(new)), {
+    refusing_guarded(child, {
+      fn <- if (child$is_ready) loaders_function(child, request)
+      for (number in seq_along(if (child$is_ready) request$plan$indices)) {
+        batch <- make_batch(fn, request$plan, number)
+        stop_if_guard_was_read(child)
+        value <- if (is.list(batch)) put_in_slot(batch, slot) else batch
+        results[[number]] <- list(value = value, conditions = conditions)
+        conditions <- NULL
+      }
+    })
+  })
+  if (!is.null(outcome$error)) {
+    results <- c(results, list(list(error = outcome$error, conditions = conditions)))
   }
-  is_spent <- !child$is_ready || !is.null(child$roots$setup) || is_spent(child)
-  list(results = results, seconds = elapsed() - began, size = size, is_spent = is_spent)
+  answer <- list(seconds = elapsed() - began, size = slot$size)
+  answer$is_spent <- !child$is_ready || !is.null(child$roots$setup) || is_spent(child)
+  # Many small batches are far quicker through the slot too.
+  stored <- if (length(results) > 1) put_in_slot(serialize(results, NULL, xdr = FALSE), slot)
+  if (is.list(stored)) c(answer, results_at = stored$offset) else c(answer, list(results = results))
 }
 
 # The `fn` of the batch_source(), once its `setup` has run.
@@ -91,37 +99,33 @@ loaders_function <- function(child, request) {
   with_variables(child$roots$fn, child$provided)
 }
 
-# Writes each large array of a batch into the slot, from `offset` on, and replaces it by its place
-# there; see the core's batches/leaves.py. Returns the `batch`, the `offset` after it, and the number
-# of its values as `size`.
-put_in_slot <- function(batch, place, offset) {
-  size <- 0
-  put <- function(x) {
-    if (is.list(x)) {
-      x[] <- lapply(x, put)
-      return(x)
-    }
-    size <<- size + length(x)
-    if (length(x) < 2^13 || !typeof(x) %in% names(slot_types)) {
-      return(x)
-    }
-    # If the slot has no room, the array goes through the pipe, which is slower.
-    end <- tryCatch(write_array(x, place$path, offset), condition = do_nothing)
-    if (is.null(end)) {
-      return(x)
-    }
-    on.exit(offset <<- 64 * ceiling(end / 64))
-    list(
-      .kind = "slot",
-      what = "an array",
-      fd = place$fd,
-      offset = offset,
-      dtype = slot_types[[typeof(x)]],
-      shape = as.list(dim(x)),
-      logical = is.logical(x)
-    )
+# Writes each large array of `x` into the slot, from its `offset` on, and replaces the array by its
+# place there; see the core's batches/leaves.py. The slot's `size` counts all values.
+put_in_slot <- function(x, slot) {
+  if (is.list(x)) {
+    x[] <- lapply(x, put_in_slot, slot)
+    return(x)
   }
-  list(batch = if (is.list(batch)) put(batch) else batch, offset = offset, size = size)
+  slot$size <- slot$size + length(x)
+  if (length(x) < 2^13 || !typeof(x) %in% names(slot_types)) {
+    return(x)
+  }
+  offset <- slot$offset
+  # If the slot has no room, the array goes through the pipe, which is slower.
+  end <- tryCatch(write_array(x, slot$path, offset), condition = do_nothing)
+  if (is.null(end)) {
+    return(x)
+  }
+  slot$offset <- 64 * ceiling(end / 64)
+  list(
+    .kind = "slot",
+    what = "an array",
+    fd = slot$fd,
+    offset = offset,
+    dtype = slot_types[[typeof(x)]],
+    shape = as.list(dim(x)),
+    logical = is.logical(x)
+  )
 }
 
 slot_types <- c(double = "float64", integer = "int32", logical = "int32", raw = "uint8")

@@ -1,9 +1,9 @@
 # The checkpoint of fleet_map(): a file for each finished item.
 #
 # A file is named `item-<number>-<key>-<checksum>.result`. The key is a checksum of the item's
-# description (see map_digest.R), and the other is the MD5 of the whole file. The file has a serialized
-# record, and then the item's outcome (see map_outcome.R). The record is a list of the format's
-# `version`, the description as `parts`, and the `inputs` and `written` of files_at_end().
+# description (see map_digest.R), and the other is the MD5 of the whole file. The file has a
+# serialized record, and then the item's outcome (see map_outcome.R). The record is a list of the
+# format's `version`, the description as `parts`, and the `inputs` and `written` of files_at_end().
 
 map_format <- 2L
 
@@ -22,7 +22,9 @@ open_map_checkpoint <- function(map) {
   numbers <- as.integer(sub("^item-([0-9]+)-.*", "\\1", basename(stored)))
   stored <- split(stored, factor(numbers, seq_along(map$items)))
   records <- lapply(stored, function(paths) lapply(paths[endsWith(paths, ".result")], read_record))
-  inputs <- unlist(lapply(unlist(records, recursive = FALSE), function(record) names(record$inputs)))
+  inputs <- unlist(lapply(unlist(records, recursive = FALSE), function(record) {
+    names(record$inputs)
+  }))
   reasons <- lapply(seq_along(map$items), function(item) {
     if (length(records[[item]])) {
       use_stored(map, item, records[[item]], inputs)
@@ -91,15 +93,21 @@ warn_of_damage <- function(path) {
 }
 
 report_stored <- function(map, reasons) {
-  found <- sum(lengths(map$outcomes) > 0)
-  passed_over <- which(lengths(reasons) > 0)
-  changed <- unique(unlist(reasons))
-  text <- "The checkpoint in {map$checkpoint} has the results of {found} of this call's {length(reasons)} items."
-  if (length(passed_over)) {
-    changed <- c(utils::head(changed, 8), if (length(changed) > 8) "more")
-    text <- paste(text, "It has {length(passed_over)} more, but this has changed: {toString(changed)}.")
+  text <- sprintf(
+    "The checkpoint in %s has the results of %d of this call's %d items.",
+    map$checkpoint,
+    sum(lengths(map$outcomes) > 0),
+    length(reasons)
+  )
+  if (length(changed <- unique(unlist(reasons)))) {
+    text <- sprintf(
+      "%s Those of %d more are passed over, since this has changed: %s.",
+      text,
+      sum(lengths(reasons) > 0),
+      toString(c(utils::head(changed, 8), if (length(changed) > 8) "and more"))
+    )
   }
-  signal_notice(list(what = "message", kind = "resume", text = cli::pluralize(text)))
+  signal_notice(list(what = "message", kind = "resume", text = text))
 }
 
 # Keeps the outcome in the file at `path`, in place of any result of the same description.

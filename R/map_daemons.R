@@ -95,8 +95,8 @@ send_visit <- function(pool, is_stopping) {
     pool$running[[as.character(message$order$item)]] <- list(silent_for = 0, patience = patience)
   }
   task <- mirai::mirai(
-    visit(message),
-    .args = list(visit = visit_from_afar, message = message),
+    visit_from_afar(message),
+    .args = list(visit_from_afar = visit_from_afar, message = message),
     .compute = pool$map$compute
   )
   pool$visits <- c(pool$visits, list(list(task = task, item = message$order$item)))

@@ -8,7 +8,11 @@ describe_map <- function(map, labels) {
   keras <- keras_settings()$read()
   keras <- keras[!names(keras) %in% c("interactive_logging", "traceback_filtering")]
   settings <- c(
-    list("`seed`" = map$seed, "`devices_each`" = map$devices_each, "the backend" = chosen_backend()),
+    list(
+      "`seed`" = map$seed,
+      "`devices_each`" = map$devices_each,
+      "the backend" = chosen_backend()
+    ),
     list("the kinds of random numbers" = RNGkind()),
     with_label("Keras's setting `%s`", keras),
     with_label("the package that provides `%s`", as.list(map$capture$from_packages))
@@ -61,6 +65,7 @@ root_labels <- c(
   .x = "the item",
   .arguments = "`...`",
   .setup = "`.setup`",
+  options = "an option that is a function",
   methods = "the registered S3 methods"
 )
 

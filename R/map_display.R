@@ -4,7 +4,10 @@ new_map_display <- function(map) {
   if (!is.null(map$logs)) {
     dir.create(map$logs, showWarnings = FALSE, recursive = TRUE)
     if (!has_room(map$logs)) {
-      abort_argument("{.arg .logs} is {.file {map$logs}}, where no file can be made.", call = map$call)
+      abort_argument(
+        "{.arg .logs} is {.file {map$logs}}, where no file can be made.",
+        call = map$call
+      )
     }
   }
   rlang::new_environment(list(
@@ -59,8 +62,8 @@ finish_item <- function(display, item) {
   }
 }
 
-# In a log each update is a new line. So there, one follows a finished item at most every second, and
-# a new epoch at most every half minute.
+# In a log each update is a new line. So there, one follows a finished item at most every second,
+# and a new epoch at most every half minute.
 show_progress <- function(display) {
   waited <- elapsed() - display$shown_at
   if (waited < if (display$is_dynamic) 0.1 else 1) {

@@ -67,10 +67,13 @@ made_files_path <- function(map) file.path(map$checkpoint, ".kerasfleet-made")
 add_made_files <- function(map, paths) {
   if (length(paths <- setdiff(paths, map$made))) {
     map$made <- c(map$made, paths)
-    try(silent = TRUE, suppressWarnings({
-      cat(paths, file = made_files_path(map), sep = "\n", append = TRUE)
-      Sys.chmod(made_files_path(map), "600")
-    }))
+    try(
+      silent = TRUE,
+      suppressWarnings({
+        cat(paths, file = made_files_path(map), sep = "\n", append = TRUE)
+        Sys.chmod(made_files_path(map), "600")
+      })
+    )
   }
 }
 

@@ -1,8 +1,8 @@
 # Reads the results that fleet_map() has stored in format 1.
 #
-# A file is an .rds of a list: the item's serialized `outcome`, and the `checksum` of those bytes. Its
-# name has a hash of the item, the code and the code's variables, and of nothing else. Its item ran
-# without the session's options, methods and Keras settings.
+# A file is an .rds of a list: the item's serialized `outcome`, and the `checksum` of those bytes.
+# Its name has a hash of the item, the code and the code's variables, and of nothing else. Its item
+# ran without the session's options, methods and Keras settings.
 
 # Takes an item's outcome from its file, if that is sure to be right. Otherwise returns why not.
 use_format_1 <- function(map, item) {
@@ -61,7 +61,11 @@ format_1_outcome <- function(value) {
     if (!inherits(x, "kerasfleet_packed_model")) {
       return(map_elements(x, replace_models))
     }
-    x$functions <- unname(Map(\(name, fn) list(key = name, name = name, fn = fn), names(x$losses), x$losses))
+    x$functions <- unname(Map(
+      \(name, fn) list(key = name, name = name, fn = fn),
+      names(x$losses),
+      x$losses
+    ))
     x$is_bare <- TRUE
     x$stand_in <- new_stand_in(length(models) + 1)
     models[[length(models) + 1]] <<- x
@@ -70,8 +74,9 @@ format_1_outcome <- function(value) {
   list(value = replace_models(value), models = models)
 }
 
-# NA if other code could have the same hash. The hash does not tell R's built-in functions apart. Nor
-# does it say which function or environment is meant when one is met again, unless by the same name.
+# NA if other code could have the same hash. The hash does not tell R's built-in functions apart.
+# Nor does it say which function or environment is meant when one is met again, unless by the same
+# name.
 format_1_hash <- function(value) {
   rlang::check_installed(c("codetools", "globals (>= 0.18.0)"), "to find results of format 1.")
   seen <- places <- list()
@@ -90,7 +95,9 @@ format_1_hash <- function(value) {
     })
     names <- c(unlist(names), suppressWarnings(codetools::findGlobals(fn)))
     names <- sort(unique(sub("^[.][.][0-9]+$", "...", names)), method = "radix")
-    of_name <- \(name) hash(users_value(name, env), paste(environment_id(binding_env(name, env)), name))
+    of_name <- \(name) {
+      hash(users_value(name, env), paste(environment_id(binding_env(name, env)), name))
+    }
     list(trimws(deparse(code, width.cutoff = 500)), lapply(names, of_name))
   }
   hash <- function(x, place = NULL) {

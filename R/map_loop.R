@@ -28,7 +28,7 @@ run_map <- function(map) {
     open_map_checkpoint(map)
     map$queue <- which(!lengths(map$outcomes))
     if (length(map$queue) && !check_endings(map)) {
-      run_items(map)
+      tryCatch(run_items(map), interrupt = function(condition) count_interrupt(map))
     }
     results <- map_results(map)
     check_endings(map)
@@ -81,17 +81,16 @@ listen_for_signals <- function() {
   list(heard = listener$heard, close = listener$close, is_nested = listener$is_nested)
 }
 
-# Notes a Ctrl-C or a scheduler's signal, after a sleep of so many `seconds`. Returns whether there has
-# been either. A map must sleep nowhere else, since Sys.sleep() takes even an interrupt that is held.
+# Notes a Ctrl-C or a scheduler's signal, after a sleep of so many `seconds`. Returns whether there
+# has been either. Any other Sys.sleep() would be broken off, even while interrupts are held back.
 check_endings <- function(map, seconds = 0) {
   map$is_nested <- map$listener$is_nested
   map$signal <- map$listener$heard()
-  tryCatch(
-    allowInterrupts(Sys.sleep(seconds)),
-    interrupt = function(condition) map$interrupts <- map$interrupts + 1
-  )
+  tryCatch(allowInterrupts(Sys.sleep(seconds)), interrupt = \(condition) count_interrupt(map))
   map$interrupts > 0 || !is.null(map$signal)
 }
+
+count_interrupt <- function(map) map$interrupts <- map$interrupts + 1
 
 # `news` is from station_news().
 take_news <- function(map, news) {

@@ -1,13 +1,16 @@
 # Carries a Keras model from a runner to the session, as the bytes of its .keras file.
 
-# Also has the model's R `functions`, and whether it `has_classes` of the user's. A model that cannot
-# be saved has its `weights` instead, and the `problem`.
+# Also has the model's R `functions`, and whether it `has_classes` of the user's. A model that
+# cannot be saved has its `weights` instead, and the `problem`.
 pack_model <- function(model) {
   path <- withr::local_tempfile(fileext = ".keras")
   packed <- tryCatch(
     c(core()$save_with_r_code(model, path), list(bytes = readBin(path, "raw", file.size(path)))),
     error = function(condition) {
-      list(weights = reticulate::py_to_r(model$get_weights()), problem = conditionMessage(condition))
+      list(
+        weights = reticulate::py_to_r(model$get_weights()),
+        problem = conditionMessage(condition)
+      )
     }
   )
   packed$functions <- lapply(packed$functions, function(its) replace(its, "fn", c(trimmed(its$fn))))
@@ -68,7 +71,11 @@ load_packed <- function(packed, map) {
   writeBin(packed$bytes, path)
   keeping_random_stream({
     # This imports Keras, and loads the R package that gives a model its methods.
-    if (packed$is_keras_2) keras::k_floatx() else keras3::config_floatx()
+    if (packed$is_keras_2) {
+      keras::k_floatx()
+    } else {
+      keras3::config_floatx()
+    }
     classes <- if (isTRUE(packed$has_classes)) setup_classes(map)
     core()$load_with_r_code(path, as.list(packed$functions), as.list(classes))
   })
@@ -91,13 +98,17 @@ warn_of_model <- function(item, packed, problem) {
     "A model of item {item} cannot be loaded here, so the bytes of its .keras file take its place."
   }
   cli::cli_warn(
-    c(text, x = "{problem}", i = "Define classes such as layers in {.arg .setup}, and return them."),
+    c(
+      text,
+      x = "{problem}",
+      i = "Define classes such as layers in {.arg .setup}, and return them."
+    ),
     class = c("kerasfleet_warning_model", "kerasfleet_warning")
   )
 }
 
-# Puts each of the `substitutes` wherever a model that is still a stand-in is in `x`. The environments
-# there have just been read from a file, so they are ours to change.
+# Puts each of the `substitutes` wherever a model that is still a stand-in is in `x`. The
+# environments there have just been read from a file, so they are ours to change.
 replace_stand_ins <- function(x, substitutes, seen = new.env(parent = emptyenv())) {
   recur <- function(x) replace_stand_ins(x, substitutes, seen)
   if (inherits(x, "python.builtin.object") || is.environment(x)) {
@@ -106,7 +117,11 @@ replace_stand_ins <- function(x, substitutes, seen = new.env(parent = emptyenv()
       return(if (is.null(number)) x else substitutes[[number]])
     }
   }
-  env <- if (is.environment(x)) x else if (typeof(x) == "closure") environment(x)
+  env <- if (is.environment(x)) {
+    x
+  } else if (typeof(x) == "closure") {
+    environment(x)
+  }
   while (!is.null(env) && is_users_environment(env) && is.null(seen[[rlang::obj_address(env)]])) {
     seen[[rlang::obj_address(env)]] <- TRUE
     names <- setdiff(names(env), "...")

@@ -5,12 +5,23 @@
 capture_map <- function(map) {
   roots <- list(.f = map$fn, .arguments = map$arguments, .setup = map$setup)
   capture <- capture_code(roots, map$globals)
+  # An option may be a function, whose variables then decide a result as those of `.f` do.
+  named <- intersect(names(.Options), code_facts(captured_variables(capture), "strings"))
+  if (length(functions <- Filter(is.function, lapply(named, getOption)))) {
+    capture_values(capture, list(options = functions), optional = TRUE)
+  }
   map$references <- lapply(map$items, references_in, capture)
   globals <- lapply(map$globals, function(need) {
     capture$variables[[paste(environment_id(binding_env(need$names, need$env)), need$names)]]
   })
   holders <- c(captured_variables(capture, paste("roots", names(roots))), map$references, globals)
-  names <- c(".f", "...", ".setup", rep(".x", length(map$items)), lapply(map$globals, `[[`, "names"))
+  names <- c(
+    ".f",
+    "...",
+    ".setup",
+    rep(".x", length(map$items)),
+    lapply(map$globals, `[[`, "names")
+  )
   for (place in which(vapply(holders, function(holder) !is.null(holder$unsendable), TRUE))) {
     abort_argument(
       c(

@@ -44,7 +44,9 @@ read_outcome <- function(path, has_record = FALSE) {
     file <- file(path, "rb")
     on.exit(close(file))
     stand_ins <- models <- list()
-    stand_in <- function(number) stand_ins[[number]] <<- stand_ins[[number]] %||% new_stand_in(number)
+    stand_in <- function(number) {
+      stand_ins[[number]] <<- stand_ins[[number]] %||% new_stand_in(number)
+    }
     if (has_record) {
       unserialize(file)
     }

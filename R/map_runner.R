@@ -1,5 +1,5 @@
-# The code that runs inside a runner: an R process of fleet_map(), which is a child (see child.R) and
-# has a fleet of its own. The other side is in map_station.R.
+# The code that runs inside a runner: an R process of fleet_map(), which is a child (see child.R)
+# and has a fleet of its own. The other side is in map_station.R.
 
 # A runner prints this byte after each item, which ends its station's wait.
 wake_up_byte <- as.raw(6)
@@ -14,7 +14,7 @@ serve_items <- function(folder) {
   runner <- new_child(runner_ways_out)
   runner$file <- function(name) file.path(folder, name)
   runner$collect_at <- elapsed() + 2
-  early <- keeping_conditions(refusing_guarded(prepare_runner(runner)))
+  early <- keeping_conditions(refusing_guarded(runner, prepare_runner(runner)))
   while (length(readLines("stdin", 1))) {
     order <- read_value(runner$file("order"))
     outcome <- if (is.null(early$error)) {
@@ -49,11 +49,13 @@ prepare_runner <- function(runner) {
     follow_python_wishes(plan$python)
     lapply(own$learnt$namespaces, requireNamespace, quietly = TRUE)
     apply_update(runner, plan$update)
+    plan$update <- NULL
     enter_state(runner)
     runner$seed <- plan$setup_seed
     when_keras_starts(function() restart_keras(runner))
     if (plan$starts_keras || isTRUE(own$learnt$has_python)) {
       start_keras(plan$python$keras)
+      restart_keras(runner)
     }
   })
   file.create(runner$file("started"))
@@ -93,22 +95,26 @@ as_setup_error <- function(error) {
 # Returns the item's `value` or `error`, and its `conditions`.
 run_item <- function(runner, order) {
   note <- if (runner$plan$has_logs) log_condition
-  outcome <- keeping_conditions(note = note, refusing_guarded({
-    item <- order$value
-    if (!is.null(order$update)) {
-      apply_update(runner, order$update)
-      item <- runner$roots$.x
-    }
-    the$report <- NULL
-    runner$seed <- order$seed
-    if (!is.null(runner$restart_keras)) {
-      restart_keras(runner)
-    }
-    use_random_kinds(runner$plan$kinds)
-    set.seed(order$seed)
-    fn <- with_variables(runner$roots$.f, runner$provided)
-    without_tensors(do.call(call_on_item, c(list(fn, item), runner$roots$.arguments), quote = TRUE))
-  }))
+  outcome <- keeping_conditions(
+    note = note,
+    refusing_guarded(runner, {
+      item <- order$value
+      if (!is.null(order$update)) {
+        apply_update(runner, order$update)
+        item <- runner$roots$.x
+      }
+      the$report <- NULL
+      runner$seed <- order$seed
+      if (!is.null(runner$restart_keras)) {
+        restart_keras(runner)
+      }
+      use_random_kinds(runner$plan$kinds)
+      set.seed(order$seed)
+      fn <- with_variables(runner$roots$.f, runner$provided)
+      arguments <- c(list(fn, item), runner$roots$.arguments)
+      without_tensors(do.call(call_on_item, arguments, quote = TRUE, envir = globalenv()))
+    })
+  )
   if (!is.null(outcome$error)) {
     outcome$error <- without_python(outcome$error)
     if (!is.null(note)) note(outcome$error)
@@ -117,7 +123,7 @@ run_item <- function(runner, order) {
 }
 
 # The frame from which `.f` is called sees the user's variables and methods, and none of ours.
-call_on_item <- function(.f, .x, ...) .f(.x, ...)
+call_on_item <- function(.f, .x, ...) forceAndCall(1, .f, .x, ...)
 environment(call_on_item) <- globalenv()
 
 log_condition <- function(condition) {

@@ -1,8 +1,8 @@
 # A station keeps one runner (see map_runner.R) at work, and replaces it when need be. The session
 # has a station for each share of its devices, and a daemon has one.
 #
-# The two talk through files in a private folder, and through the runner's standard streams. So there
-# is no socket that another user could reach. While the runner is busy, `item` is a number.
+# The two talk through files in a private folder, and through the runner's standard streams. So
+# there is no socket that another user could reach. While the runner is busy, `item` is a number.
 
 seconds_to_start_runner <- 600
 
@@ -82,9 +82,9 @@ await_news <- function(stations, milliseconds) {
   processx::poll(pipes, milliseconds)
 }
 
-# What has happened to a busy station's `item` since the last call: the bytes that it has printed, as
-# `output`, and its latest `epoch`. If it has ended, there is also the file of its `outcome`, which
-# the caller must remove, or its `loss`, which completes "Its process ...".
+# What has happened to a busy station's `item` since the last call: the bytes that it has printed,
+# as `output`, and its latest `epoch`. If it has ended, there is also the file of its `outcome`,
+# which the caller must remove, or its `loss`, which completes "Its process ...".
 station_news <- function(station) {
   item <- station$item
   outcome <- station_file(station, "outcome")
@@ -120,7 +120,9 @@ station_news <- function(station) {
 is_runner_lost <- function(station) {
   station$started <- station$started || file.exists(station_file(station, "started"))
   watch_processes(station, list(station))
-  station$starting_for > seconds_to_start_runner || !station$process$is_alive() || is_frozen(station)
+  station$starting_for > seconds_to_start_runner ||
+    !station$process$is_alive() ||
+    is_frozen(station)
 }
 
 describe_lost_runner <- function(station) {
@@ -133,8 +135,8 @@ describe_lost_runner <- function(station) {
 }
 
 # The bytes that are waiting in each of the runner's pipes. A runner that prints without a pause
-# cannot keep this from returning. Each call of processx takes a tenth of a millisecond, which counts
-# for an empty item.
+# cannot keep this from returning. Each call of processx takes a tenth of a millisecond, which
+# counts for an empty item.
 read_output <- function(station) {
   output <- lapply(station$pipes, function(pipe) {
     pieces <- list(processx::conn_read_bytes(pipe))

@@ -1,4 +1,5 @@
-# The code that runs on a mirai daemon: one visit to its station. The other side is in map_daemons.R.
+# The code that runs on a mirai daemon: one visit to its station. The other side is in
+# map_daemons.R.
 
 our_version <- function() unname(getNamespaceVersion("kerasfleet"))
 

@@ -80,7 +80,11 @@ named_strings <- function(variables) {
 # The environment variables that the code in these records names. A string outside the code counts
 # only if the code reads the environment, since a column of data may hold any word.
 named_environment <- function(variables, symbols = code_facts(variables, "symbols")) {
-  names <- if ("Sys.getenv" %in% symbols) named_strings(variables) else code_facts(variables, "strings")
+  names <- if ("Sys.getenv" %in% symbols) {
+    named_strings(variables)
+  } else {
+    code_facts(variables, "strings")
+  }
   all <- environment_variables()
   all[sort(intersect(names(all), names), method = "radix")]
 }

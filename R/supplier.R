@@ -2,7 +2,8 @@
 # a list of three functions:
 #
 # * `open()` starts the processes that it needs, unless it has them.
-# * `draw(request)` returns the batch that the core asks for, or NULL at the end of a pass.
+# * `draw(request)` returns the batch that the core asks for, or NULL at the end of a pass. Its
+#   attribute `gives_copies` says that nothing else holds the batch's memory.
 # * `close()` ends those processes. It is safe to call without `open()`.
 new_supplier <- function(source, control, call = caller_env()) {
   if (!is.function(source) && source$workers > 0) {
@@ -38,11 +39,12 @@ drawing_in_session <- function(source) {
 # come, so that an error or an interrupt does not lose them.
 draw_into <- function(drawn, draw, request) {
   deadline <- elapsed() + request$seconds
+  gives_copies <- isTRUE(attr(draw, "gives_copies"))
   for (count in seq_len(request$count)) {
     batch <- draw(request)
     is_last <- count == request$count || elapsed() > deadline || !can_wait(batch, request$small)
     # A generator that is written in C may fill the same array again.
-    drawn$batches[count] <- list(if (is_last) batch else rlang::duplicate(batch))
+    drawn$batches[count] <- list(if (is_last || gives_copies) batch else rlang::duplicate(batch))
     if (is_last) {
       break
     }

@@ -4,7 +4,7 @@
 \alias{batch_source}
 \title{Make batches by their number}
 \usage{
-batch_source(fn, n, workers = 0)
+batch_source(fn, n, workers = 0, shuffle = FALSE, setup = NULL)
 }
 \arguments{
 \item{fn}{A function of \code{i}, from 1 to \code{n}, and \code{epoch}, that returns a batch
@@ -15,6 +15,15 @@ one pass over several epochs, \code{epoch} is the first of them.}
 
 \item{workers}{The number of loaders, at most 256. With 0, and on Windows,
 the session makes the batches.}
+
+\item{shuffle}{If \code{TRUE}, each pass of training visits the batches in a new
+order, which follows from the fit's \code{seed}. Validation, evaluation and
+prediction always go from 1 to \code{n}.}
+
+\item{setup}{A function without arguments. In a call such as a fit, each
+process that makes batches runs it once, before its first batch. It may
+return a named list, whose elements \code{fn} and the functions that it calls then
+see as variables. Open a database connection here.}
 }
 \value{
 An object of class \code{kerasfleet_batch_source}, for the \code{x} or the
@@ -26,7 +35,7 @@ can be resumed from a checkpoint at no cost, divided among machines, and run
 in several R processes at once.
 }
 \details{
-Batches arrive in order. Each is made with a random stream of its own, which
+Each batch is made with a random stream of its own, which
 follows from the fit's \code{seed}, the epoch and the index, so the result is the
 same for any number of \code{workers}. The session's stream is left as it was.
 A fit with a \code{checkpoint} may ask for a few batches more than once, to tell
@@ -34,13 +43,14 @@ whether the source is the same.
 }
 \section{Loaders}{
 
-With \code{workers}, batches are made by that many R processes, the loaders. They
-have the session's working directory and attached packages, and copies of the
-variables that \code{fn} refers to. A variable that changes is sent again for the
-next epoch, also if it is inside an environment, a closure or an R6 object;
-the others are sent once. Python objects and connections cannot be sent: open
-those inside \code{fn}. Warnings and messages are passed on, but not what is
-printed. \code{fn} may fork, as \code{parallel::mclapply()} does.
+With \code{workers}, batches are made by that many R processes, the loaders. In each
+fit they start from the session's state, as the items of \code{\link[=fleet_map]{fleet_map()}} do: its
+working directory, options, environment variables, locale, packages, S3
+methods and Keras settings. They get copies of the variables that \code{fn} refers
+to. Whatever changes is sent again for the next epoch, also if it is inside an
+environment, a closure or an R6 object. Python objects and connections cannot
+be sent: make those in \code{setup}. Warnings and messages are passed on, but not
+what is printed. \code{fn} may fork, as \code{parallel::mclapply()} does.
 
 A loader that dies, or is frozen for 5 seconds (by \code{SIGSTOP} or a debugger),
 is replaced, up to twice for each batch, so \code{fn} should have no side effects.

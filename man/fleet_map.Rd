@@ -11,11 +11,15 @@ fleet_map(
   devices = NULL,
   devices_each = 1,
   checkpoint = NULL,
-  seed = NULL
+  seed = NULL,
+  .setup = NULL,
+  .globals = NULL,
+  .compute = NULL,
+  .logs = NULL
 )
 }
 \arguments{
-\item{.x}{A list or a vector.}
+\item{.x}{A list or a vector. A data frame goes by columns, as in \code{\link[=lapply]{lapply()}}.}
 
 \item{.f}{A function of one item, or a formula as in \code{\link[rlang:as_function]{rlang::as_function()}}.}
 
@@ -29,13 +33,25 @@ is every GPU, or else \code{devices_each} CPU replicas.}
 items run at once, rounded down.}
 
 \item{checkpoint}{A folder that keeps each result, other than an error. The
-same call then runs only the items that have none. A result is used only for
-the same item in the same place, with the same code, variables, \code{seed},
-\code{devices_each} and backend. Files that \code{.f} reads are not compared.}
+same call then runs only the items that have none.}
 
 \item{seed}{A whole number, from which each item gets its own seed for R and
 for Keras. Results then do not depend on \code{devices}, nor on which process runs
 an item. \code{NULL} draws that number from the session's random stream.}
+
+\item{.setup}{A function without arguments, which each process runs once,
+before its first item. It may return a named list, whose elements \code{.f} and the
+functions that it calls then see as variables. Every item starts from the
+state that it leaves.}
+
+\item{.globals}{The names of more variables to send.}
+
+\item{.compute}{The name of a mirai compute profile, such as \code{"default"}, whose
+daemons are to run the items.}
+
+\item{.logs}{A folder. Each item's printed text, messages and warnings are
+added to a file there as they come, such as \verb{item-3.log}. The printed text is
+then not passed on.}
 }
 \value{
 A list with the length, order and names of \code{.x}.
@@ -48,21 +64,33 @@ Inside \code{.f}, \code{devices = NULL} means that process's devices.
 }
 \section{What \code{.f} can use}{
 
-A process has the session's working directory, environment variables and
-attached packages. For each item it gets fresh copies of the variables that
-\code{.f} refers to. Python objects and connections cannot be sent, so make or load
-models, and define layers, inside \code{.f}. Its warnings and messages are passed
-on when the item has finished, but not what it prints.
+Each item starts from the session's state: its working directory, options,
+environment variables, locale, packages, S3 methods and Keras settings. It gets
+copies of the variables that the code names. What one item changes reaches
+neither the next nor the session.
+
+Python objects, connections and the results of \code{\link[keras3:Layer]{keras3::Layer()}} cannot be
+sent. Make those in \code{.setup} or in \code{.f}, and define S4 classes there too. A
+variable that the code reaches without naming it, as by \code{get()} or
+\code{glue()}, must be listed in \code{.globals}. To read a variable that was not sent is
+an error of class \code{kerasfleet_error_variable}, which names it.
+
+An item's warnings, messages and printed text are passed on when it ends. The
+progress bar shows the latest epoch of each running \code{\link[=fit_distributed]{fit_distributed()}}.
 }
 
 \section{What \code{.f} can return}{
 
-Any R value. Keras models may be in it, however deep in lists; they come back
-with their optimizer, as by \code{\link[keras3:save_model]{keras3::save_model()}} and
-\code{\link[keras3:load_model]{keras3::load_model()}}. So a layer, loss or metric of your own must be one that
-\code{load_model()} can find in this session, or else a loss that is a plain R
-function. If it is not, return \code{\link[keras3:get_weights]{keras3::get_weights()}}. Tensors and NumPy
-arrays come back as R arrays, and any other Python object is an error.
+Any R value. Keras models may be anywhere in it, also in closures, environments
+and attributes. They come back with their optimizer, with losses, metrics and
+activations that are R functions, and with classes that \code{.setup} returns or that
+are registered. For those classes, the session runs \code{.setup} too. A model that
+cannot be loaded comes back as the raw bytes of its \code{.keras} file, and one that
+cannot be saved as the list of its weights, each with a warning of class
+\code{kerasfleet_warning_model}.
+
+In a list, tensors and NumPy arrays come back as R arrays, and any other Python
+object is an error.
 }
 
 \section{Failures}{
@@ -70,15 +98,54 @@ arrays come back as R arrays, and any other Python object is an error.
 An item's error becomes its result, the other items go on, and a warning of
 class \code{kerasfleet_warning_items} names those that failed. If a process dies or
 is frozen, its item starts again in a new one; the third loss is a
-\code{kerasfleet_error_process}.
+\code{kerasfleet_error_process}. If no item succeeds because a variable was not sent
+or a process could not be set up, that is the error of the call.
 
-After Ctrl-C, running fits get 10 seconds to write their own checkpoints, and
+After Ctrl-C, running fits get 25 seconds to write their own checkpoints, and
 each unfinished item's result is a \code{kerasfleet_error_unfinished}. An
 interactive session gets the list. In a script the interrupt is passed on, and
-a handler of \code{interrupt} finds the list in the condition's \code{results}.
+a handler of \code{interrupt} finds the list in the condition's \code{results}. SIGTERM,
+SIGUSR1 and SIGHUP end the items in the same way. R then exits with 128 plus
+the signal's number, as it does in a fit.
 
 No process outlives the call. Each one imports Keras and starts a trainer,
 which together take about 10 seconds.
+}
+
+\section{Stored results}{
+
+A result in the \code{checkpoint} folder is used only for the same item in the same
+place, and only if these are unchanged. A message says which have changed.
+\itemize{
+\item The code, the variables and the S3 methods that were sent.
+\item \code{seed}, \code{devices_each}, the backend, Keras's settings, the kinds of random
+numbers, and the options \code{contrasts} and \code{na.action}.
+\item The options, environment variables, files and folders that a string in the
+code, in its variables or in the item names. Of a longer vector, 10,000
+strings are looked at, and of a folder 10,000 files.
+}
+
+A file that appears while the map runs is taken for its output, and is not
+compared. So is one that changes during every item that names it. The versions
+of packages are not compared.
+
+To read a stored result can run code. So a folder or a file that another user
+can write to is refused.
+}
+
+\section{Other machines}{
+
+With \code{.compute}, the items run on daemons that you have started with
+\code{\link[mirai:daemons]{mirai::daemons()}}, over ssh or as Slurm jobs. Connect them by TLS or through an
+ssh tunnel, as \code{vignette("tuning")} shows. Each needs this version of
+kerasfleet, Python, and the packages that the code uses, but no shared disk.
+
+A daemon runs one item at a time, on all the devices that it sees. It does so in
+a process of its own, so the daemon is left running and as it was. It gets only
+those environment variables that the code names, and keeps its own paths and
+devices. If a daemon is lost, or silent for a minute, its item starts again on
+another. The call waits up to an hour for its first daemon, and a minute once all
+are lost. The option \code{kerasfleet.daemon_wait} sets both, in seconds.
 }
 
 \examples{

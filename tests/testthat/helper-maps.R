@@ -9,10 +9,15 @@ hearing <- function(code) {
   list(value = value, said = said[!grepl("^Items", said)])
 }
 
-# Runs a script without Keras to its end. Its expectations are checked there, where its variables are
-# global, as a user's are.
+# Runs a script without Keras to its end. Its expectations are checked there, where its variables
+# are global, as a user's are.
 expect_script <- function(code, ..., packages = "kerasfleet", frame = parent.frame()) {
-  script <- start_script(!!rlang::enexpr(code), ..., packages = c("testthat", packages), frame = frame)
+  script <- start_script(
+    !!rlang::enexpr(code),
+    ...,
+    packages = c("testthat", packages),
+    frame = frame
+  )
   expect_script_succeeds(script)
   invisible(script)
 }

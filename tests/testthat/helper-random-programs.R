@@ -1,24 +1,24 @@
 # Random programs that read and change an R session, for comparing other processes with it.
 
-# Ways to change the session, each as a function of a number from 1 to 3 that returns code.
-session_changes <- list(
-  function(k) bquote(options(contrasts = c(.(c("contr.sum", "contr.helmert", "contr.SAS")[k]), "contr.poly"))),
-  function(k) bquote(options(my.rate = .(if (k > 1) k))),
-  function(k) bquote(options(OutDec = .(c(".", ",", ",")[k]), digits = .(k + 2))),
-  function(k) bquote(options(my.step = function(x) x * weight + .(k))),
-  function(k) if (k > 1) bquote(Sys.setenv(MY_RATE = .(k))) else quote(Sys.unsetenv("MY_RATE")),
-  function(k) bquote(library(.(c("tools", "splines", "parallel")[k]), character.only = TRUE)),
-  function(k) quote(if ("package:tools" %in% search()) detach("package:tools")),
-  function(k) bquote(assign("format.mine", function(x, ...) .(k) * weight, globalenv())),
-  function(k) bquote(.S3method("toString", "mine", function(x, ...) .(k) + weight)),
-  function(k) bquote(assign("Ops.mine", function(e1, e2) paste(.Generic, .(k)), globalenv())),
-  function(k) bquote(weight <<- .(k + 10)),
-  function(k) bquote(assign("count", .(k), store)),
-  function(k) bquote(assign(.(paste0("field", k)), 1, store)),
-  function(k) bquote(counter(.(k))),
-  function(k) bquote(assign("left", .(k), globalenv())),
-  function(k) bquote(setwd(file.path(root, .(letters[k])))),
-  function(k) bquote(Sys.setlocale("LC_CTYPE", .(c("C", "C.UTF-8", "C")[k])))
+# Ways to change the session. In each, `k` stands for a number from 1 to 3.
+session_changes <- alist(
+  options(contrasts = c(c("contr.sum", "contr.helmert", "contr.SAS")[k], "contr.poly")),
+  options(my.rate = if (k > 1) k),
+  options(OutDec = c(".", ",", ",")[k], digits = k + 2),
+  options(my.step = function(x) x * weight + k),
+  if (k > 1) Sys.setenv(MY_RATE = k) else Sys.unsetenv("MY_RATE"),
+  library(c("tools", "splines", "parallel")[k], character.only = TRUE),
+  if ("package:tools" %in% search()) detach("package:tools"),
+  format.mine <<- function(x, ...) k * weight,
+  .S3method("toString", "mine", function(x, ...) k + weight),
+  Ops.mine <<- function(e1, e2) paste("operator", k),
+  weight <<- k + 10,
+  assign("count", k, store),
+  assign(paste0("field", k), 1, store),
+  counter(k),
+  assign("left", k, globalenv()),
+  setwd(file.path(root, letters[k])),
+  Sys.setlocale("LC_CTYPE", c("C", "C.UTF-8", "C")[k])
 )
 
 session_readings <- alist(
@@ -37,22 +37,27 @@ session_readings <- alist(
 )
 
 random_changes <- function(count) {
-  lapply(sample(session_changes, count, replace = TRUE), \(change) change(sample(3, 1)))
+  lapply(sample(session_changes, count, replace = TRUE), function(change) {
+    do.call(substitute, list(change, list(k = sample(3, 1))))
+  })
 }
 
 # Gives the global environment the variables of the programs, and changes the session at random.
 randomise_session <- function() {
   if (is.null(globalenv()$root)) {
     lapply(letters[1:3], dir.create)
-    eval(envir = globalenv(), quote({
-      root <- getwd()
-      weight <- 1
-      store <- new.env()
-      counter <- local({
-        total <- 0
-        function(more) total <<- total + more
+    eval(
+      envir = globalenv(),
+      quote({
+        root <- getwd()
+        weight <- 1
+        store <- new.env()
+        counter <- local({
+          total <- 0
+          function(more) total <<- total + more
+        })
       })
-    }))
+    )
   }
   for (change in random_changes(8)) {
     as.function(list(change), globalenv())()
@@ -63,11 +68,17 @@ randomise_session <- function() {
 random_program <- function() {
   read <- as.call(c(quote(list), session_readings))
   changes <- random_changes(sample(0:3, 1))
-  as.function(c(alist(... = ), bquote(splice = TRUE, {
-    before <- .(read)
-    ..(changes)
-    list(before, .(read))
-  })), globalenv())
+  as.function(
+    c(
+      alist(... = ),
+      bquote(splice = TRUE, {
+        before <- .(read)
+        ..(changes)
+        list(before, .(read))
+      })
+    ),
+    globalenv()
+  )
 }
 
 # Evaluates `code` in a fork, which starts from this session's state and leaves it as it is.

@@ -242,7 +242,7 @@ test_that("forks of a loader or of the session leave the loaders working", {
   expect_no_match(script$output(), "Replacing")
 })
 
-test_that("quick batches are ordered many at a time, and a fault among them is that batch's alone", {
+test_that("quick batches are ordered many at a time, and a fault is one batch's alone", {
   orders <- 0
   send <- send_order
   local_mocked_bindings(send_order = function(...) {
@@ -250,8 +250,12 @@ test_that("quick batches are ordered many at a time, and a fault among them is t
     send(...)
   })
   fn <- function(i, epoch) {
-    if (i == 333 && epoch == 2) stop("bad batch")
-    if (i == 333 && epoch == 3) tools::pskill(Sys.getpid(), tools::SIGKILL)
+    if (i == 333 && epoch == 2) {
+      stop("bad batch")
+    }
+    if (i == 333 && epoch == 3) {
+      tools::pskill(Sys.getpid(), tools::SIGKILL)
+    }
     list(stats::runif(2), i)
   }
   source <- batch_source(fn, 400, workers = 2)
@@ -263,7 +267,11 @@ test_that("quick batches are ordered many at a time, and a fault among them is t
     request <- list(name = "training", seed = 1, epoch = epoch, stride = 1L, last = 400)
     drawn <- 0
     expect_error(
-      suppressMessages(for (i in 1:400) drawn <- supplier$draw(c(request, index = i))[[2]]),
+      suppressMessages(
+        for (i in 1:400) {
+          drawn <- supplier$draw(c(request, index = i))[[2]]
+        }
+      ),
       c("bad batch", "3 loaders died")[[epoch - 1]]
     )
     supplier$close()

@@ -164,7 +164,7 @@ continued_by_keras <- function(file) {
       epoch = (step + 5) %/% 6,
       index = (step - 1) %% 6 + 1
     )
-    set.seed(batch_spec(request, 6)$seed)
+    set.seed(batch_planner(list(n = 6))(request)$seeds)
     train_on_each(model, list(noisy_source()$fn(request$index, request$epoch)))
   }
   c(result_of(model), first_loss = manifest$logs[[1]][[2]]$loss)

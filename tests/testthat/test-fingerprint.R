@@ -72,7 +72,9 @@ test_that("a result's description tells apart values that differ in any way", {
 })
 
 test_that("the search finds all that a function needs in another process", {
-  found <- function(fn) Filter(\(name) !exists(name, baseenv()), outer_names(outer_variables(code_of(fn))))
+  found <- function(fn) {
+    Filter(\(name) !exists(name, baseenv()), outer_names(outer_variables(code_of(fn))))
+  }
   expect_setequal(found(\(x) label(x[[k]])[2] <- v), c("label", "label<-", "k", "v"))
   expect_setequal(found(\() total <<- 0), "total")
   expect_setequal(found(\() ..2), "...")

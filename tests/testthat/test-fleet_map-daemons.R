@@ -38,7 +38,10 @@ test_that("items run on daemons, outlive a lost one, and leave the others clean"
       )
     }
     heard <- hearing(fleet_map(1:6, work, seed = 1, .compute = "far", .logs = "logs"))
-    expect_match(heard$said, "Starting item 2 again, since its process was on a daemon that was lost")
+    expect_match(
+      heard$said,
+      "Starting item 2 again, since its process was on a daemon that was lost"
+    )
     expect_identical(readLines("logs/item-6.log"), "item 6 ")
     for (result in heard$value) {
       expect_length(result[[1]], 0)
@@ -51,7 +54,9 @@ test_that("items run on daemons, outlive a lost one, and leave the others clean"
     # Ctrl-C ends the running items, and leaves the daemons ready for the next call.
     session <- Sys.getpid()
     stopping <- function(i) {
-      if (i == 2) tools::pskill(session, tools::SIGINT)
+      if (i == 2) {
+        tools::pskill(session, tools::SIGINT)
+      }
       Sys.sleep(100)
     }
     results <- tryCatch(fleet_map(1:4, stopping, .compute = "far"), interrupt = \(cnd) cnd$results)

@@ -1,7 +1,7 @@
 only_on("jax")
 
-# The first item is quick. The second is a fit that is slow unless a variable, which no string names,
-# tells it to hurry.
+# The first item is quick. The second is a fit that is slow unless a variable, which no string
+# names, tells it to hurry.
 map_with_long_fit <- quote({
   work <- function(i) {
     cat(i, "\n", file = "started", append = TRUE)

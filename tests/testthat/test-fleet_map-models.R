@@ -21,7 +21,10 @@ test_that("items start from the session's Keras settings, and leave theirs behin
     expect_identical(fleet_map(1:2, look, checkpoint = "kept"), rep(lapply(0, look), 2))
 
     in_loader <- function(i, epoch) list(config_epsilon())
-    expect_identical(local_loaders(in_loader, workers = 1)(), local_loaders(in_loader, workers = 0)())
+    expect_identical(
+      local_loaders(in_loader, workers = 1)(),
+      local_loaders(in_loader, workers = 0)()
+    )
 
     # Only the message is wanted, so the items are not run again.
     config_set_epsilon(1e-5)
@@ -53,7 +56,12 @@ test_that("a model comes back alive from anywhere, with its R code and the layer
       own <- keras_model_sequential(2) |> Layer("Unknown", call = function(x) x)()
       list(
         score = evaluate(model, x, y, verbose = 0),
-        places = list(model, hold(model), list2env(list(model = model)), structure(1, model = model)),
+        places = list(
+          model,
+          hold(model),
+          list2env(list(model = model)),
+          structure(1, model = model)
+        ),
         unloadable = list(own, local(function() own))
       )
     }

@@ -2,7 +2,10 @@ only_on("jax")
 
 # What reaches the processes of fleet_map() and the loaders, and what does not stay there.
 
-program_seeds <- eval(str2lang(Sys.getenv("KERASFLEET_PROGRAMS", if (is_sample()) "1:3" else "1:12")))
+program_seeds <- eval(str2lang(Sys.getenv(
+  "KERASFLEET_PROGRAMS",
+  if (is_sample()) "1:3" else "1:12"
+)))
 
 test_that("random items give what lapply() gives from the session's state", {
   for (seeds in split(program_seeds, (seq_along(program_seeds) - 1) %/% 12)) {
@@ -88,12 +91,15 @@ test_that("`.setup` runs once in each process, and its variables are seen by eve
     expect_identical(c(scale, exists("drawn")), c(100, FALSE))
 
     failing <- function() stop("no database")
-    error <- expect_error(fleet_map(1:3, identity, .setup = failing), class = "kerasfleet_error_setup")
+    error <- expect_error(
+      fleet_map(1:3, identity, .setup = failing),
+      class = "kerasfleet_error_setup"
+    )
     expect_match(conditionMessage(error), "no database")
   })
 })
 
-test_that("a variable that was not sent is named, with the ways out, and is never taken for absent", {
+test_that("a variable that was not sent is named, with the ways out, and never seems absent", {
   expect_script({
     refused <- function(code, text) expect_error(code, text, class = "kerasfleet_error_variable")
     threshold <- 3
@@ -130,7 +136,9 @@ test_that("what an item prints is passed on when it ends, or logged as it comes"
       cat("first", i, "\n")
       system("echo from a program")
       message("note ", i)
-      if (is.character(i)) wait_until(\() "note logged" %in% readLines("logs/item-1.log"), 20)
+      if (is.character(i)) {
+        wait_until(\() "note logged" %in% readLines("logs/item-1.log"), 20)
+      }
       sink("left open")
       i
     }
@@ -142,7 +150,10 @@ test_that("what an item prints is passed on when it ends, or logged as it comes"
     file.create("logs/item-1.log")
     expect_output(heard <- hearing(fleet_map("logged", talk, .logs = "logs")), NA)
     expect_identical(heard$value, list("logged"))
-    expect_setequal(readLines("logs/item-1.log"), c("first logged ", "from a program", "note logged"))
+    expect_setequal(
+      readLines("logs/item-1.log"),
+      c("first logged ", "from a program", "note logged")
+    )
 
     heard <- hearing(fleet_map(data.frame(a = 1:2, b = 3:4), sum))
     expect_identical(heard$value, list(a = 3L, b = 7L))

@@ -1,6 +1,6 @@
 only_on("jax")
 
-test_that("a stored result is used until something that it depends on has changed, which is named", {
+test_that("a stored result is used until something behind it has changed, which is named", {
   expect_script({
     squash <- sqrt
     steps <- list(\(x) 1, \(x) 2)
@@ -74,7 +74,9 @@ test_that("a new row runs alone, outputs are not compared, and an input edited m
       cat(row$units, "\n", file = "ran", append = TRUE)
       saveRDS(row, file.path("out", row$units))
       value <- readLines("input")
-      if (row$units == 5 && value == "1") writeLines("2", "input") # This stands for the user.
+      if (row$units == 5 && value == "1") {
+        writeLines("2", "input")
+      } # This stands for the user.
       value
     }
     run <- function(units) {

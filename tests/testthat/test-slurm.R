@@ -147,14 +147,20 @@ test_that("a map's items run on daemons that are Slurm jobs, and outlive a cance
 test_in_full("the example job script requeues a map", {
   slurm <- local_slurm()
   folder <- example_job()
-  write_script(path = file.path(folder, "train.R"), packages = "kerasfleet", quote({
-    work <- function(i) {
-      cat(i, "\n", file = "started", append = TRUE)
-      if (i == 2 && length(readLines("started")) == 2) Sys.sleep(100)
-      i
-    }
-    saveRDS(fleet_map(1:2, work, checkpoint = "kept", seed = 1), "results")
-  }))
+  write_script(
+    path = file.path(folder, "train.R"),
+    packages = "kerasfleet",
+    quote({
+      work <- function(i) {
+        cat(i, "\n", file = "started", append = TRUE)
+        if (i == 2 && length(readLines("started")) == 2) {
+          Sys.sleep(100)
+        }
+        i
+      }
+      saveRDS(fleet_map(1:2, work, checkpoint = "kept", seed = 1), "results")
+    })
+  )
   job <- submit(slurm, folder)
   started <- function() scan(file.path(folder, "started"), quiet = TRUE)
   wait_until(function() file.exists(file.path(folder, "started")) && length(started()) == 2)

@@ -18,9 +18,15 @@ _SWITCHES = ("flash_attention", "interactive_logging", "traceback_filtering")
 _OF_JAX = {"jax_enable_x64": False, "jax_default_matmul_precision": None}
 
 
+def imported_keras() -> Any:
+    """The Keras that the R package uses, or None if it has not been imported."""
+    is_legacy = os.environ.get("TF_USE_LEGACY_KERAS", "").lower() in ("1", "true")
+    return (sys.modules.get("tf_keras") if is_legacy else None) or sys.modules.get("keras")
+
+
 def read() -> dict[str, Any]:
     """The settings that differ from Keras's defaults. Before its import, those that it will get."""
-    keras = sys.modules.get("keras")
+    keras = imported_keras()
     settings = _before_import() if keras is None else _in_force(keras)
     defaults = _defaults()
     return {name: value for name, value in sorted(settings.items()) if value != defaults.get(name)}
@@ -28,7 +34,7 @@ def read() -> dict[str, Any]:
 
 def follow(settings: Mapping[str, Any]) -> None:
     """Puts a result of `read` in force. Keras must have been imported."""
-    keras, wanted = sys.modules["keras"], _defaults() | dict(settings or {})
+    keras, wanted = imported_keras(), _defaults() | dict(settings or {})
     for name in _IN_FILE:
         getattr(keras.backend, f"set_{name}")(wanted[name])
     # Keras takes the policy from `floatx` when it is first needed, unless one has been set.
@@ -51,7 +57,7 @@ class Baseline:
     """The state of Keras at one moment, from which each item of a fleet_map() starts."""
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._keras = sys.modules["keras"]
+        self._keras = imported_keras()
         self._settings = settings
         self._registered = dict(self._keras.utils.get_custom_objects())
 

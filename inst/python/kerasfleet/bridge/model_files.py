@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from kerasfleet.bridge.keras_settings import imported_keras
 from kerasfleet.program.describing import r_function_in
 from kerasfleet.program.layout import is_of_keras
 
@@ -43,7 +43,7 @@ def load_with_r_code(
     for function in functions:
         function["fn"].__name__ = function["name"]
         objects[function["key"]] = function["fn"]
-    return sys.modules["keras"].models.load_model(path, custom_objects=objects)
+    return imported_keras().models.load_model(path, custom_objects=objects)
 
 
 def _parts(model: Any) -> Iterator[Any]:

@@ -79,6 +79,6 @@ class Replicas(Protocol):
         """An error of the backend's own in words. None asks for the Python traceback."""
 
     def clear(self) -> None:
-        """Drops all steps and variables."""
+        """Drops all steps and variables. What was compiled may be kept, as `kept.py` allows."""
 
     def close(self) -> None: ...

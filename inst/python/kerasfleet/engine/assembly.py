@@ -61,7 +61,7 @@ def assemble(
         in_cluster=team.size > 1,
         flash_attention=Remedy.FLASH_ATTENTION.value in control.remedies,
     )
-    program = Program(model, backend, target, settings.seed, notices)
+    program = Program(model, backend, target, settings.seed, notices, fleet.exports)
     stack.callback(program.state.clear)
     return program, Engine(program, supervisor, feed, team, settings, notices)
 

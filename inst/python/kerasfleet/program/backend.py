@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.errors import ModelError
+from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.program.logs import LogSources
 from kerasfleet.program.state import State, Variables
@@ -109,8 +110,11 @@ class Backend(Protocol):
         The first one is at `host`. Files for that go into a private `folder`.
         """
 
-    def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
-        """One for the model as it now is. It adds the variables of its steps to `state`."""
+    def tracer(self, state: State, target: Target, notices: Notices, exports: Kept[Any]) -> Tracer:
+        """One for the model as it now is. It adds the variables of its steps to `state`.
+
+        In `exports` it keeps what it has made of a trace, for other models with the same trace.
+        """
 
     def random_streams(self) -> dict[str, Shared]:
         """The backend's own random streams, which code in the session may draw from."""

@@ -11,9 +11,10 @@ import numpy as np
 
 from kerasfleet.batches.batch import Batch, Layout, Signature
 from kerasfleet.errors import FleetError, ModelError
+from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.program.attempts import Attempts
-from kerasfleet.program.backend import Backend, Draft, Target, Traced, UnsplittableError
+from kerasfleet.program.backend import Backend, Draft, Target, Traced, Tracer, UnsplittableError
 from kerasfleet.program.blame import blame
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import layout_of
@@ -31,8 +32,15 @@ _LAST_DIGITS = (
 
 class Program:
     def __init__(
-        self, model: Any, backend: Backend, target: Target, seed: int | None, notices: Notices
+        self,
+        model: Any,
+        backend: Backend,
+        target: Target,
+        seed: int | None,
+        notices: Notices,
+        exports: Kept[Any] | None = None,
     ) -> None:
+        """`exports` are those of the fleet's earlier runs."""
         self.model = model
         self.backend = backend
         self.dialect = dialect_of(model)
@@ -40,8 +48,8 @@ class Program:
         self.steps: list[Traced] = []
         self._target = target
         self._notices = notices
-        tracer = backend.tracer(self.state, target, notices)
-        self._attempts = Attempts(model, self.dialect, backend, tracer)
+        self._exports = exports or Kept()
+        self._attempts = Attempts(model, self.dialect, backend, self._new_tracer())
         # For each signature of a batch that has an adaptation: whether the model rejected it.
         self._verdicts: list[tuple[Kind, Signature, bool]] = []
         self._seed = seed
@@ -96,7 +104,7 @@ class Program:
         signatures = [(traced.step.kind, traced.signature) for traced in self.steps]
         self.steps.clear()
         self.state.clear()
-        self._attempts.tracer = self.backend.tracer(self.state, self._target, self._notices)
+        self._attempts.tracer = self._new_tracer()
         return signatures
 
     def aim_at_one_replica(self) -> None:
@@ -132,6 +140,9 @@ class Program:
         """The variable in which the loss of an epoch is summed, if there is one."""
         total = getattr(self.steps[0].loss_tracker, "total", None)
         return None if total is None else self.state.key_of(total)
+
+    def _new_tracer(self) -> Tracer:
+        return self.backend.tracer(self.state, self._target, self._notices, self._exports)
 
     def _attempt(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Draft | Exception:
         shown = self._attempts.tracer.signature_for(kind, batch, fixed_rows)

@@ -7,8 +7,10 @@ import itertools
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from kerasfleet.feed.store import Feed
+from kerasfleet.kept import Kept
 from kerasfleet.protocol import Failed, Reset, Start
 from kerasfleet.supervisor.hosts import Host, ProcessHost
 
@@ -82,6 +84,7 @@ class Fleet:
     """The berths that are not in use. A call inside another's callback gets one of its own."""
 
     def __init__(self) -> None:
+        self.exports: Kept[Any] = Kept()  # what the session's backend has made of traces
         self._free: list[Berth] = []
 
     @contextlib.contextmanager
@@ -97,5 +100,6 @@ class Fleet:
                 berth.close()
 
     def close(self) -> None:
+        self.exports.empty()
         while self._free:
             self._free.pop().close()

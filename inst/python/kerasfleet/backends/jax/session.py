@@ -16,6 +16,7 @@ from kerasfleet.backends.jax.credentials import credentials_for
 from kerasfleet.backends.jax.platforms import local_devices, on_host
 from kerasfleet.backends.jax.tracer import Tracer
 from kerasfleet.errors import ModelError, TrainerError
+from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import SessionDevices, Target
 from kerasfleet.program.describing import is_r_function
@@ -98,8 +99,8 @@ class Session:
             )
         return replace(start, credentials=credentials_for(key, host, folder))
 
-    def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
-        return Tracer(self._model, self._dialect, state, target, notices)
+    def tracer(self, state: State, target: Target, notices: Notices, exports: Kept[Any]) -> Tracer:
+        return Tracer(self._model, self._dialect, state, target, notices, exports)
 
     def random_streams(self) -> dict[str, Shared]:
         return {}

@@ -29,8 +29,10 @@ from kerasfleet.backends.jax.kernels import (
 )
 from kerasfleet.backends.jax.metrics_in_call import MetricsInCall
 from kerasfleet.backends.jax.platforms import on_host
+from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.batches.batch import Batch, Signature, pack
 from kerasfleet.errors import BatchError, ModelError
+from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.patching import replaced
 from kerasfleet.program import keras_private
@@ -58,12 +60,25 @@ class _Notes:
     prediction: Any = None  # the tree of what `predict_step` returns
     seed_generators: list[Any] = field(default_factory=list)
     score_bytes: list[int] = field(default_factory=list)  # that flash attention would have saved
-    deterministic: bool = False  # as in `Step`
+
+
+@dataclass(frozen=True)
+class _Export:
+    """The fields are as in `Step`."""
+
+    code: bytes
+    deterministic: bool
 
 
 class Tracer:
     def __init__(
-        self, model: Any, dialect: Keras3, state: State, target: Target, notices: Notices
+        self,
+        model: Any,
+        dialect: Keras3,
+        state: State,
+        target: Target,
+        notices: Notices,
+        exports: Kept[_Export],
     ) -> None:
         self._model = model
         self._dialect = dialect
@@ -71,6 +86,7 @@ class Tracer:
         self._target = target
         self._platform = "cuda" if target.gpu else "cpu"
         self._notices = notices
+        self._exports = exports
         self._counts: Counter[Kind] = Counter()
 
     def signature_for(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Signature:
@@ -94,12 +110,8 @@ class Tracer:
         target = self._target
         on_one_gpu = target.gpu and not target.several_replicas
         with self._noting_seed_generators(notes), self._kernels(notes, on_one_gpu):
-            exported = self._exported(step, specs)
-        notes.deterministic = (
-            target.seeded and target.gpu and not is_slow_if_deterministic(exported)
-        )
-        code = bytes(exported.serialize())
-        return Draft(partial(self._traced, kind, signature, variables, notes, code))
+            exported = self._export_once(step, specs)
+        return Draft(partial(self._traced, kind, signature, variables, notes, exported))
 
     def build(self, kind: Kind, signature: Signature | None) -> None:
         """Makes the variables as Keras's own methods do, but in the host's memory."""
@@ -184,8 +196,22 @@ class Tracer:
 
         return replaced(cls, "next", noting)
 
-    def _exported(self, step: Any, specs: tuple[Any, ...]) -> Any:
+    def _export_once(self, step: Any, specs: tuple[Any, ...]) -> _Export:
+        """Traces the step, and exports it unless the same trace has been exported before."""
+        target = self._target
         trace = step.trace(*specs)  # JAX keeps it, so the model's code does not run again below.
+        program = key_of(trace)
+        if (found := self._exports.find((program, target))) is not None:
+            return found
+        exported = self._exported(step, specs, trace)
+        deterministic = target.seeded and target.gpu and not is_slow_if_deterministic(exported)
+        made = _Export(bytes(exported.serialize()), deterministic)
+        if program is not None:
+            self._exports.add((program, target), made, len(made.code))
+            self._exports.trim()
+        return made
+
+    def _exported(self, step: Any, specs: tuple[Any, ...], trace: Any) -> Any:
         attempt = partial(export.export, step, platforms=[self._platform])
         try:
             return attempt()(*specs)
@@ -207,7 +233,7 @@ class Tracer:
         signature: Signature,
         variables: list[Any],
         notes: _Notes,
-        code: bytes,
+        exported: _Export,
         number: int,
     ) -> Traced:
         captures = []
@@ -233,10 +259,10 @@ class Tracer:
                 "batch's attention instead.",
                 topic="attention",
             )
-        step = Step(number, kind, code, signature.types, tuple(captures), writes, plan, Xla.ON)
+        step = Step(number, kind, exported.code, signature.types, tuple(captures), writes, plan)
         pack_predictions: Callable[..., Any] = partial(jax.tree.unflatten, notes.prediction)
         return Traced(
-            step=replace(step, deterministic=notes.deterministic),
+            step=replace(step, xla=Xla.ON, deterministic=exported.deterministic),
             signature=signature,
             logs=notes.logs,
             pack_predictions=pack_predictions,

@@ -22,8 +22,10 @@ from kerasfleet.program.keras_private import require
 _IN_MODULES = {
     "distribute.values_util": ["is_saving_non_distributed"],
     "eager.context": ["context", "global_seed"],
+    "eager.polymorphic_function.concrete_function": ["ConcreteFunction"],
     "framework.auto_control_deps_utils": ["READ_ONLY_RESOURCE_INPUTS_ATTR"],
     "framework.config": ["disable_op_determinism", "is_op_determinism_enabled"],
+    "framework.op_def_registry": ["get"],
     "framework.ops": ["_gradient_registry", "get_gradient_function"],
     "ops.nn_ops": ["config"],
 }
@@ -61,6 +63,7 @@ def check(mirrored_copies: list[Any]) -> None:
     _require(_module("ops.nn_ops").config, "is_op_determinism_enabled")
     for name in ("add_function_def", "remove_function"):
         _require(_module("eager.context").context(), name)
+    _require(_module("eager.polymorphic_function.concrete_function").ConcreteFunction, "_call_flat")
     _require(_module("framework.ops")._gradient_registry, "_registry")
     for name in ("_distribution_strategy_stack", "_variable_creator_stack", "_get_function"):
         _require(tf.compat.v1.get_default_graph(), name)
@@ -112,6 +115,16 @@ def add_function(definition: Any) -> None:
 
 def remove_function(name: str) -> None:
     _module("eager.context").context().remove_function(name)
+
+
+def call_with_tensors(function: Any, inputs: list[Any]) -> Any:
+    """Calls a concrete function. A plain call would check each of a large model's variables."""
+    return function._call_flat(inputs, function.captured_inputs)
+
+
+def definition_of_operation(op_type: str) -> Any:
+    """None for a type that TensorFlow does not know."""
+    return _module("framework.op_def_registry").get(op_type)
 
 
 def has_other_implementations(function: Any) -> bool:

@@ -13,6 +13,7 @@ from kerasfleet.backends.tensorflow.op_libraries import loaded_op_libraries
 from kerasfleet.backends.tensorflow.tracing.scopes import strategy_of
 from kerasfleet.backends.tensorflow.tracing.tracer import Tracer
 from kerasfleet.backends.tensorflow.variables import SessionVariables, first_copy
+from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.program import keras_private
 from kerasfleet.program.backend import SessionDevices, Target
@@ -67,8 +68,8 @@ class Session:
     def secured(self, start: Start, key: bytes, host: str, folder: str) -> Start:
         return start
 
-    def tracer(self, state: State, target: Target, notices: Notices) -> Tracer:
-        return Tracer(self._model, self._dialect, state, target, notices)
+    def tracer(self, state: State, target: Target, notices: Notices, exports: Kept[Any]) -> Tracer:
+        return Tracer(self._model, self._dialect, state, target, notices, exports)
 
     def random_streams(self) -> dict[str, Shared]:
         seeds = private.source_of_operation_seeds()

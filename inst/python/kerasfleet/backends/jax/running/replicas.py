@@ -11,12 +11,14 @@ import numpy as np
 
 from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.devices import claim_devices
+from kerasfleet.backends.jax.running.program import ShardedProgram
 from kerasfleet.backends.jax.running.resident import Resident
 from kerasfleet.backends.jax.running.state import DeviceState
 from kerasfleet.backends.jax.running.step import ShardedStep
 from kerasfleet.backends.room import Room
 from kerasfleet.backends.running import Held
 from kerasfleet.feed.runs import RunQueue
+from kerasfleet.kept import Kept, identify
 from kerasfleet.protocol import Printed, Start, Step, Variable
 from kerasfleet.values import Array, Copies, Role, merge
 
@@ -29,13 +31,17 @@ _NOT_DETERMINISTIC = (
 class Replicas:
     def __init__(self, start: Start) -> None:
         mesh, self.room = claim_devices(start), Room(start.devices)
-        self._state = DeviceState(mesh, start.shard)
+        self._state = DeviceState(mesh)
+        self._shard = start.shard
         self._resident = Resident(mesh, self.room)
         self._is_first = start.rank == 0
         self._deterministic = start.deterministic and start.devices[0].startswith("GPU")
         self._roles: dict[str, Role] = {}
         self._printed: Printed = ()
+        self._has_given_up_determinism = False
         self._compiled = CompiledSteps(self._compile)
+        self._programs: Kept[ShardedProgram] = Kept()
+        self._may_keep = not start.peers  # A cluster's trainers must all compile together.
 
     @property
     def times_emptied(self) -> int:
@@ -43,7 +49,12 @@ class Replicas:
 
     def load(self, step: Step, runs: RunQueue) -> ShardedStep:
         self._roles |= {v.key: v.role for v in step.captures if isinstance(v, Variable)}
-        return ShardedStep(step, runs, self._state, self._resident, self._compiled)
+        key, size = identify(step)
+        program = self._programs.find(key) if self._may_keep else None
+        if program is None:
+            program = ShardedProgram(step, self._state.mesh, self._shard)
+            self._programs.add(key, program, size)
+        return ShardedStep(program, runs, self._state, self._resident, self._compiled)
 
     def assign(self, values: Mapping[str, Copies]) -> None:
         for key, copies in values.items():
@@ -71,9 +82,16 @@ class Replicas:
         self._roles.clear()
         self._resident.clear()
         self.room.forget()
-        self._compiled.clear()
+        # Only a compilation finds that a step cannot be deterministic, and each call must be told.
+        if self._may_keep and not self._has_given_up_determinism:
+            self._compiled.forget(self._programs.trim())
+        else:
+            self._programs.empty()
+            self._compiled.clear()
+            self._has_given_up_determinism = False
 
     def close(self) -> None:
+        self._may_keep = False
         self.clear()
 
     def _own_part(self, key: str, value: Array) -> Copies:
@@ -90,4 +108,5 @@ class Replicas:
         except jax.errors.JaxRuntimeError:
             compiled = lowered.compile()  # If the error had another cause, this raises it again.
             self._printed = (("stderr", _NOT_DETERMINISTIC),)
+            self._has_given_up_determinism = True
             return compiled

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from kerasfleet.backends.jax.running.resident import Resident
 from kerasfleet.backends.jax.running.state import along
@@ -27,6 +28,20 @@ class Form:
 
     all_rows: tuple[int, ...]  # of each worker, before padding
     transposed: tuple[bool, ...]  # for each array: whether its axes are reversed, as R has them
+
+    def padded_rows(self, mesh: Mesh) -> int:
+        most = max(self.all_rows)
+        return most + -most % len(mesh.local_devices)
+
+    def whole_batch(self, arrays: Sequence[Any], mesh: Mesh) -> list[Any]:
+        """Inside the compiled step: one staged batch, as a single device would get it."""
+        width, batch = self.padded_rows(mesh), []
+        for array, transposed in zip(arrays, self.transposed, strict=True):
+            by_rows = array.T if transposed else array
+            parts = [by_rows[w * width :][:rows] for w, rows in enumerate(self.all_rows) if rows]
+            whole = by_rows if sum(self.all_rows) == len(by_rows) else jnp.concatenate(parts)
+            batch.append(jax.lax.with_sharding_constraint(whole, along(mesh, 0)))
+        return batch
 
 
 @dataclass(frozen=True)
@@ -52,7 +67,6 @@ class Staging:
         self._mesh = resident.mesh
         self._specs = specs
         self._capacity = capacity
-        self._own_devices = len(self._mesh.local_devices)
         self._has_run = False  # whether the devices' memory shows what the step needs
 
     def stage_next(self) -> Iterator[Staged]:
@@ -68,7 +82,7 @@ class Staging:
             self._queue.view(run.ticket, cell.row_numbers() if is_resident else cell)
             for cell, is_resident in zip(cells, resident, strict=True)
         ]
-        self._has_run, rows = True, self._padded_rows(form)
+        self._has_run, rows = True, form.padded_rows(self._mesh)
         for start in range(0, run.batches, self._capacity):
             count, arrays = min(self._capacity, run.batches - start), []
             for i, (view, spec) in enumerate(zip(views, self._specs, strict=True)):
@@ -83,20 +97,6 @@ class Staging:
                 else:
                     arrays.append(self._single(own, rows, spec, form.transposed[i]))
             yield Staged(form, count, arrays)
-
-    def whole_batch(self, form: Form, arrays: Sequence[Any]) -> list[Any]:
-        """Inside the compiled step: one staged batch, as a single device would get it."""
-        width, batch = self._padded_rows(form), []
-        for array, transposed in zip(arrays, form.transposed, strict=True):
-            by_rows = array.T if transposed else array
-            parts = [by_rows[w * width :][:rows] for w, rows in enumerate(form.all_rows) if rows]
-            whole = by_rows if sum(form.all_rows) == len(by_rows) else jnp.concatenate(parts)
-            batch.append(jax.lax.with_sharding_constraint(whole, along(self._mesh, 0)))
-        return batch
-
-    def _padded_rows(self, form: Form) -> int:
-        most = max(form.all_rows)
-        return most + -most % self._own_devices
 
     def _stacked(self, array: Array, count: int, rows: int, spec: Any) -> Any:
         buffer, own = aligned_empty((self._capacity, rows, *spec.shape[1:]), spec.dtype), len(array)

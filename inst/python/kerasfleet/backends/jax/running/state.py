@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -54,16 +54,14 @@ class Placement:
 
 
 class DeviceState:
-    def __init__(self, mesh: Mesh, shard: bool) -> None:
+    def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self._shard = shard
         self._placements: dict[str, Placement] = {}
         self._arrays: dict[str, Any] = {}
         self._gather = jax.jit(lambda array: array, out_shardings=along(mesh, None))
 
-    def declare(self, variable: Variable) -> Placement:
-        self._placements[variable.key] = Placement.of(variable, self.mesh, self._shard)
-        return self._placements[variable.key]
+    def declare(self, placements: Mapping[str, Placement]) -> None:
+        self._placements.update(placements)
 
     def get(self, keys: list[str]) -> list[Any]:
         return [self._arrays[key] for key in keys]

@@ -28,6 +28,11 @@ _READS = re.compile(
 )
 # TensorFlow calls these stateful, but their results follow from their inputs.
 _REPEATABLE = re.compile(r"CheckNumerics\w*|CudnnRNN\w*|Print|StatelessRandomGet\w+")
+# Nor do these remember anything between calls. What a call or a loop runs is judged by itself.
+_FORGETFUL = re.compile(
+    r"StatefulPartitionedCall|While|If|Case|Collective\w+V2|Assert|PrintV2|CheckNumerics\w*"
+    r"|StatelessRandomGet\w+"
+)
 
 
 def nodes(graph_def: Any) -> Iterable[Any]:
@@ -54,6 +59,16 @@ def has_hidden_state(op: Any) -> bool:
     if not op.op_def.is_stateful or _REPEATABLE.fullmatch(op.type):
         return False
     return all(tensor.dtype != tf.resource for tensor in (*op.inputs, *op.outputs))
+
+
+def may_remember(op_type: str) -> bool:
+    """Whether such an operation may keep state of its own, as a raw random one keeps its stream."""
+    definition = private.definition_of_operation(op_type)
+    if definition is None:
+        return True
+    if not definition.is_stateful or _FORGETFUL.fullmatch(op_type):
+        return False
+    return all(arg.type != tf.resource.as_datatype_enum for arg in definition.input_arg)
 
 
 def writes(op: Any, handle: Any) -> bool:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from kerasfleet.backends.tensorflow import private
+from kerasfleet.backends.tensorflow.graph.naming import rename_functions
+from kerasfleet.backends.tensorflow.graph.queries import may_remember
 from kerasfleet.backends.tensorflow.running import determinism
 from kerasfleet.protocol import Step
 
@@ -29,21 +31,10 @@ def adapted_functions(step: Step, adaptation: Adaptation, suffix: str) -> list[A
     functions = list(tf.compat.v1.GraphDef.FromString(step.code).library.function)
     names = {f.signature.name: f.signature.name + suffix for f in functions}
     for function in functions:
-        function.signature.name += suffix
-        _rename(function.attr, names)
+        rename_functions(function, names)
         for node in function.node_def:
-            node.op = names.get(node.op, node.op)
-            _rename(node.attr, names)
             _adapt(node, adaptation)
     return functions
-
-
-def _rename(attributes: Any, names: Mapping[str, str]) -> None:
-    for key, attribute in attributes.items():
-        if key in ("forward_function_name", "backward_function_name"):
-            attribute.s = names.get(attribute.s.decode(), attribute.s.decode()).encode()
-        for function in [attribute.func] if attribute.HasField("func") else attribute.list.func:
-            function.name = names.get(function.name, function.name)
 
 
 def _adapt(node: Any, adaptation: Adaptation) -> None:
@@ -64,7 +55,10 @@ class Library:
         suffix = f"_kerasfleet{uuid.uuid4().hex}"
         self._entry = step.entry + suffix
         self._names = []
-        for function in adapted_functions(step, adaptation, suffix):
+        functions = adapted_functions(step, adaptation, suffix)
+        op_types = {node.op for function in functions for node in function.node_def}
+        self.has_hidden_state = any(map(may_remember, op_types))
+        for function in functions:
             if function.signature.name == self._entry:
                 self.output_types = [tf.as_dtype(arg.type) for arg in function.signature.output_arg]
             self._names.append(function.signature.name)

@@ -11,9 +11,11 @@ from kerasfleet.backends.room import Room
 from kerasfleet.backends.running import Held
 from kerasfleet.backends.tensorflow.running.devices import claim_devices
 from kerasfleet.backends.tensorflow.running.printing import Printing
+from kerasfleet.backends.tensorflow.running.program import ReplicatedProgram
 from kerasfleet.backends.tensorflow.running.step import ReplicatedStep
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.feed.runs import RunQueue
+from kerasfleet.kept import Kept, identify
 from kerasfleet.protocol import Printed, Start, Step
 from kerasfleet.values import Copies
 
@@ -30,14 +32,15 @@ class Replicas:
         self._strategy = Strategy(start)
         self._printing = Printing()
         self._steps: list[ReplicatedStep] = []
+        self._kept: Kept[ReplicatedProgram] = Kept()
+        self._not_kept: list[ReplicatedProgram] = []  # Another model would inherit their state.
         # TensorFlow remembers the shapes under a collective's keys for the life of the process.
         # So each plan has a key of its own, and so has each trainer on a session's threads.
         self._first_key = _FIRST_GROUP_KEY + start.in_session * secrets.randbelow(1 << 30)
         self._plans: dict[str, int] = {}
 
     def load(self, step: Step, runs: RunQueue) -> ReplicatedStep:
-        key = self._first_key + self._plans.setdefault(step.plan, len(self._plans))
-        self._steps.append(ReplicatedStep(step, self._strategy, runs, key, self._printing))
+        self._steps.append(ReplicatedStep(step, self._program_of(step), self._strategy, runs))
         return self._steps[-1]
 
     def assign(self, values: Mapping[str, Copies]) -> None:
@@ -61,9 +64,26 @@ class Replicas:
     def clear(self) -> None:
         while self._steps:
             self._steps.pop().close()
+        dropped, self._not_kept = self._not_kept + self._kept.trim(), []
+        for program in dropped:
+            program.close()
         self._strategy.clear()
         self.room.forget()
 
     def close(self) -> None:
         self.clear()
+        for program in self._kept.empty():
+            program.close()
         self._printing.close()
+
+    def _program_of(self, step: Step) -> ReplicatedProgram:
+        key, size = identify(step)
+        if (program := self._kept.find(key)) is not None:
+            return program
+        group_key = self._first_key + self._plans.setdefault(step.plan, len(self._plans))
+        program = ReplicatedProgram(step, self._strategy, group_key, self._printing)
+        if program.has_hidden_state:
+            self._not_kept.append(program)
+        else:
+            self._kept.add(key, program, size)
+        return program

@@ -17,20 +17,31 @@ import tensorflow as tf
 
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph import queries
+from kerasfleet.backends.tensorflow.graph.naming import rename_by_position
 from kerasfleet.backends.tensorflow.tracing.trace import Trace
 from kerasfleet.backends.tensorflow.variables import first_copy, whole
 from kerasfleet.batches.batch import Signature
 from kerasfleet.errors import ModelError
+from kerasfleet.kept import Kept
 from kerasfleet.program.state import State
 from kerasfleet.protocol import Constant, Kind, Step, Table, TensorType, Variable
 from kerasfleet.values import Role
 
 
 def export(
-    trace: Trace, number: int, kind: Kind, signature: Signature, state: State, statistics: set[str]
+    trace: Trace,
+    number: int,
+    kind: Kind,
+    signature: Signature,
+    state: State,
+    statistics: set[str],
+    exports: Kept[set[int]],
 ) -> Step:
-    """`statistics` are the keys of the moving statistics that each replica keeps for itself."""
-    call, graph_def = _as_single_call(trace.function)
+    """`statistics` are the keys of the moving statistics that each replica keeps for itself.
+
+    `exports` has, for the code of earlier steps, the places of the inputs that it only reads.
+    """
+    graph_def = _functions_of(trace.function)
     if calls := queries.python_calls(graph_def):
         raise ModelError(
             f"The model calls R or Python through py_function() or numpy_function() (at "
@@ -38,9 +49,13 @@ def export(
             "Write that part with op_*() functions, or move it into the generator.",
         )
     graph = trace.function.graph
+    entry = rename_by_position(graph_def.library)[trace.function.name.decode()]
+    code = graph_def.SerializeToString(deterministic=True)
+    if (read_only := exports.find((code, entry))) is None:
+        read_only = exports.add((code, entry), _read_only_inputs(trace.function), len(code))
+        exports.trim()
     variables = [*state.declared_variables().values(), *map(whole, graph.variables)]
     by_handle = {id(first_copy(variable).handle): variable for variable in variables}
-    read_only = private.read_only_inputs(call)
     captures: list[Variable | Table | Constant] = []
     writes = set()
     splitting = trace.replicas.splitting if trace.replicas else None
@@ -67,23 +82,30 @@ def export(
     return Step(
         number,
         kind,
-        graph_def.SerializeToString(),
+        code,
         signature.types,
         tuple(captures),
         frozenset(writes),
         splitting.combiner.collectives.plan if splitting else "",
-        entry=call.get_attr("f").name,
+        entry=entry,
         raw_random=tuple(queries.raw_random_ops(op_types)),
     )
 
 
-def _as_single_call(function: Any) -> tuple[Any, Any]:
-    """A call of `function`, which knows what it writes, and a graph with all that it needs."""
+def _functions_of(function: Any) -> Any:
+    """A graph whose library has `function`, and all that it needs."""
+    graph_def = tf.compat.v1.GraphDef(library=function.graph.as_graph_def().library)
+    graph_def.library.function.append(function.function_def)
+    return graph_def
+
+
+def _read_only_inputs(function: Any) -> set[int]:
+    """TensorFlow works these out for a call of `function`."""
     with private.outside_any_scope():
         wrapper = tf.function(lambda *inputs: function(*inputs), autograph=False)
         graph = wrapper.get_concrete_function(*function.structured_input_signature[0]).graph
     call = next(op for op in graph.get_operations() if op.type.endswith("PartitionedCall"))
-    return call, graph.as_graph_def()
+    return private.read_only_inputs(call)
 
 
 def _constant(tensor: Any) -> Constant:

@@ -15,6 +15,7 @@ from kerasfleet.backends.tensorflow.tracing.static_shapes import ShapeWatch, ope
 from kerasfleet.backends.tensorflow.tracing.trace import Trace, Tracing
 from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.errors import FleetError
+from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Draft, Target, Traced, UnsplittableError
 from kerasfleet.program.dialects import Keras3
@@ -28,13 +29,20 @@ _ABOUT_XLA = "`jit_compile = TRUE` has no effect on several replicas: XLA is onl
 
 class Tracer:
     def __init__(
-        self, model: Any, dialect: Keras3, state: State, target: Target, notices: Notices
+        self,
+        model: Any,
+        dialect: Keras3,
+        state: State,
+        target: Target,
+        notices: Notices,
+        exports: Kept[set[int]],
     ) -> None:
         self._model = model
         self._dialect = dialect
         self._state = state
         self._target = target
         self._notices = notices
+        self._exports = exports
         self._tracing = Tracing(model, dialect, target)
         self._first_rows: dict[Kind, int | None] = {}  # the rows shown to each kind's first step
         self._stateful = [x for x in dialect.layers(model) if getattr(x, "stateful", False) is True]
@@ -93,7 +101,7 @@ class Tracer:
         replicas, xla = trace.replicas, self._dialect.xla(self._model)
         self._first_rows.setdefault(kind, signature.rows)
         inputs = signature.with_rows(None) if replicas else signature
-        step = export(trace, number, kind, inputs, self._state, self._moving())
+        step = export(trace, number, kind, inputs, self._state, self._moving(), self._exports)
         splitting = replicas.splitting if replicas and not self._target.in_cluster else None
         if not (splitting and splitting.logs_output_losses and splitting.loss_log_weight):
             signature = inputs  # Nothing in the step goes by the rows that it was shown.

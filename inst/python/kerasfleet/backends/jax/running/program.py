@@ -1,0 +1,87 @@
+"""An exported step as a function of all the devices. It holds nothing of any one model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import export
+from jax.sharding import Mesh
+
+from kerasfleet import bundles
+from kerasfleet.backends.jax.running.staging import Form
+from kerasfleet.backends.jax.running.state import Placement, along
+from kerasfleet.protocol import Kind, Step, Variable
+
+# A step on small batches runs in a compiled loop, unless its variables have more values than this.
+# A single batch takes the loop too, so that results never depend on how batches were bundled.
+_SMALL_STATE = 1 << 21
+
+
+def _size(specs: Sequence[Any]) -> int:
+    return sum(math.prod(spec.shape) for spec in specs)
+
+
+def _is_slow_in_a_loop(exported: Any) -> bool:
+    """On a CPU, XLA takes ten times as long for a convolution that is inside a loop."""
+    return "cpu" in exported.platforms and "stablehlo.convolution" in exported.mlir_module()
+
+
+class ShardedProgram:
+    """One call runs up to `capacity` batches, each with arrays like those in `batch`."""
+
+    def __init__(self, step: Step, mesh: Mesh, shard: bool) -> None:
+        self.deterministic = step.deterministic
+        self._mesh = mesh
+        self._exported = export.deserialize(bytearray(step.code))
+        self._predicts = step.kind is Kind.PREDICT
+        variables = [captured for captured in step.captures if isinstance(captured, Variable)]
+        self.placements = {v.key: Placement.of(v, mesh, shard) for v in variables}
+        self.written = [key for key in self.placements if key in step.writes]
+        self.constant = [key for key in self.placements if key not in step.writes]
+        inputs = self._exported.in_avals
+        self._output_specs = self._exported.out_avals[len(self.written) :]
+        self.batch = inputs[len(variables) :]
+        loops = _size(inputs) <= _SMALL_STATE and not _is_slow_in_a_loop(self._exported)
+        self.capacity = bundles.capacity(_size([*self.batch, *self._output_specs])) if loops else 1
+
+    def jitted(self, form: Form) -> Any:
+        def run(written: list[Any], constant: list[Any], batches: Any, arrays: list[Any]) -> Any:
+            if self.capacity == 1:
+                return self._one_batch(form, written, constant, arrays)
+
+            def body(i: Any, carried: Any) -> Any:
+                new, outputs = self._one_batch(form, carried[0], constant, [a[i] for a in arrays])
+                if self._predicts:
+                    pairs = zip(carried[1], outputs, strict=True)
+                    outputs = [earlier.at[i].set(output) for earlier, output in pairs]
+                return new, outputs
+
+            room = (self.capacity,) if self._predicts else ()
+            outputs = [jnp.zeros(room + spec.shape, spec.dtype) for spec in self._output_specs]
+            return jax.lax.fori_loop(np.int32(0), batches, body, (written, outputs))
+
+        def with_end(*arguments: Any) -> Any:
+            """The next call takes the variables over, so another result shows this call's end."""
+            written, outputs = run(*arguments)
+            return written, [arguments[2] + 1, *outputs]
+
+        shardings = [self.placements[key].sharding for key in self.written]
+        placed = shardings, along(self._mesh, None)
+        return jax.jit(with_end, donate_argnums=0, out_shardings=placed)
+
+    def _one_batch(
+        self, form: Form, written: list[Any], constant: list[Any], arrays: list[Any]
+    ) -> tuple[list[Any], list[Any]]:
+        kept = dict(zip(self.written + self.constant, written + constant, strict=True))
+        values = [placement.unpad(kept[key]) for key, placement in self.placements.items()]
+        new, outputs = self._exported.call(values, form.whole_batch(arrays, self._mesh))
+        placements = (self.placements[key] for key in self.written)
+        return [
+            jax.lax.with_sharding_constraint(placement.pad(value), placement.sharding)
+            for placement, value in zip(placements, new, strict=True)
+        ], outputs

@@ -28,7 +28,7 @@ from kerasfleet.settings import Settings
 from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
-from kerasfleet.values import Array, Copies
+from kerasfleet.values import Array, Copies, Role
 
 _DATASET_SLICE = 0.001  # A dataset's call of R is only served when a wait ends.
 
@@ -251,16 +251,15 @@ class Engine:
 
     def update_model(self) -> None:
         """Writes the snapshot into the session's model."""
-        state, began = self._program.state, time.monotonic()
-        snapshot = self.snapshot()
-        for key in list(snapshot):
-            copies = snapshot.pop(key)  # Each is freed once the model has it.
-            if len(copies) > 1 or copies[0] is not state.known[key]:
-                state.write({key: copies})
-                if len(copies) == 1:
-                    self._supervisor.log.share(copies, (state.known[key],), key)
+        self._update_from(self.snapshot())
         self._snapshots.holds_large_copy = False
-        self._update_seconds += time.monotonic() - began
+
+    def update_metrics_and_scalars(self) -> None:
+        """Writes only these parts of the snapshot into the model. A learning rate is a scalar."""
+        roles, parts = self._program.state.roles, self.snapshot().items()
+        self._update_from(
+            {k: its for k, its in parts if roles[k] is Role.SUMMED or not its[0].ndim}
+        )
 
     def push_changes(self, rebuilt: bool, only_scalars: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. They may have `rebuilt` its steps."""
@@ -282,7 +281,7 @@ class Engine:
         if any(self._supervisor.log.runs()):
             self.request_snapshot()
             yield from self.wait_for_snapshot()
-            self.update_model()
+        self.update_model()  # The new steps start from the model, which may lag behind.
         was_running = self._supervisor.alive
         self._supervisor.keep_to_one_device()
         self._program.aim_at_one_replica()
@@ -291,6 +290,16 @@ class Engine:
         yield from self.trace_again(signatures)
         if was_running:
             self._restarts.start()
+
+    def _update_from(self, snapshot: dict[str, Copies]) -> None:
+        state, began = self._program.state, time.monotonic()
+        for key in list(snapshot):
+            copies = snapshot.pop(key)  # Each is freed once the model has it.
+            if len(copies) > 1 or copies[0] is not state.known[key]:
+                state.write({key: copies})
+                if len(copies) == 1:
+                    self._supervisor.log.share(copies, (state.known[key],), key)
+        self._update_seconds += time.monotonic() - began
 
     def _write(self, values: Mapping[str, Copies]) -> dict[str, Copies]:
         """Writes into the model what it lacks, and returns the values as the model's own arrays.

@@ -12,7 +12,7 @@ from kerasfleet.checkpoint.record import Position, Record, Stage
 from kerasfleet.jobs.checkpointing import Checkpointer, Progress
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.job import Job
-from kerasfleet.jobs.passes import Pass
+from kerasfleet.jobs.passes import Pass, Update
 from kerasfleet.jobs.passing_over import PassingOver
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program import first_weights
@@ -95,6 +95,8 @@ class Fit(Job):
             yield from self._epoch()
         if self._pass is not None and self.engine.activity.has_steps_in_flight:
             yield from self.passes.catch_up(self._pass, last=True)
+        elif self._pass is not None and self._pass.update is not Update.MODEL:
+            self.engine.update_model()
         # The checkpoint is from before the last hooks, so a call that loads it runs them again.
         self._checkpointer.write()
         if progress.logs:
@@ -156,11 +158,18 @@ class Fit(Job):
             for _, logs in kept:
                 self._extend_series(logs)
 
-    def _must_update_model(self, epoch: int) -> bool:
-        """Whether the end of this epoch's training needs a snapshot, and not only the metrics."""
-        program, writer = self.program, self._checkpointer.writer
-        if self.context.team.size > 1 or writer.is_wanted() or not self.engine.snapshot_is_costly():
-            return True
+    def _update_after(self, epoch: int) -> Update:
+        """What the end of this epoch's training must bring up to date."""
+        has_checkpoints = self.settings.checkpoint is not None
+        if self.context.team.size > 1 or self._may_look_at_model(epoch):
+            return Update.MODEL
+        if self.engine.snapshot_is_costly() and not self._checkpointer.writer.is_wanted():
+            return Update.METRICS
+        return Update.MODEL if has_checkpoints else Update.SNAPSHOT
+
+    def _may_look_at_model(self, epoch: int) -> bool:
+        """Whether any code may do so, from the end of this epoch's training to that of the next."""
+        program = self.program
         if any(stream.source.may_see_model for stream in self.streams):
             return True
         if self._validation is not None and self._validates(epoch):
@@ -191,7 +200,7 @@ class Fit(Job):
             if self._passing_over is not None:
                 yield from self._passing_over.validation_passes()
             validated = Pass(Kind.TEST, self._validation, epoch, counted=False)
-            validated.updates_model = trained.updates_model
+            validated.update = trained.update
             yield from self.evaluate(validated)
             validation_logs = validated.logs
         self._steps_by_epoch[epoch] = steps = self.engine.activity.steps_done
@@ -260,7 +269,7 @@ class Fit(Job):
             while (yield from self.passes.advance(this)):
                 self.note_snapshot()
             self.note_snapshot()
-            this.updates_model = self._must_update_model(epoch)
+            this.update = self._update_after(epoch)
             yield from self.passes.end(this)
             self.note_snapshot()
             self.check_not_empty(this)

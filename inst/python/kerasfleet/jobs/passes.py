@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import sys
 import time
@@ -31,6 +32,14 @@ _STOP_FLAGS = {
 _PROGRESS_SECONDS = 0.2
 
 
+class Update(enum.Enum):
+    """What the end of a pass brings up to date. It always brings the metrics."""
+
+    MODEL = enum.auto()  # the snapshot, and all of the session's model
+    SNAPSHOT = enum.auto()  # the snapshot, and the model's single numbers
+    METRICS = enum.auto()  # nothing else
+
+
 @dataclass
 class Pass:
     """`counted` passes are what the user called for, as opposed to a fit's validation."""
@@ -45,7 +54,7 @@ class Pass:
     bundler: Bundler = field(init=False)  # made as the pass begins
     begun: int = 0  # the steps whose beginning the callbacks have been told of
     awaits_hook: bool = False  # whether the callbacks have yet to hear of the last step's end
-    updates_model: bool = True  # whether its end writes more than the metrics into the model
+    update: Update = Update.MODEL
     ran_out: bool = False  # whether the data of every worker has ended
     entries: list[Entry] = field(default_factory=list)  # kept for predictions only
     logs: dict[str, Any] = field(default_factory=dict)
@@ -111,8 +120,11 @@ class Passes:
         return (yield from self._step(this, min(room, left)))
 
     def end(self, this: Pass) -> Routine[None]:
-        if this.updates_model:
+        if this.update is Update.MODEL:
             yield from self.catch_up(this)
+        elif this.update is Update.SNAPSHOT:
+            yield from self._take_snapshot(this)
+            self._engine.update_metrics_and_scalars()
         else:
             yield from self._engine.update_metrics(lambda: self._poll(this, wait=True))
         activity = self._engine.activity
@@ -129,10 +141,13 @@ class Passes:
 
     def catch_up(self, this: Pass, last: bool = False) -> Routine[None]:
         """Waits for all that was submitted, and brings the session's model up to date."""
+        yield from self._take_snapshot(this, last)
+        self._engine.update_model()
+
+    def _take_snapshot(self, this: Pass, last: bool = False) -> Routine[None]:
         self._engine.request_snapshot(last)
         while self._engine.activity.awaits_snapshot:
             yield from self._poll(this, wait=True)
-        self._engine.update_model()
 
     def _step(self, this: Pass, most: int) -> Routine[bool]:
         """Submits the next batch, or a bundle of up to `most`. Returns whether there was one."""

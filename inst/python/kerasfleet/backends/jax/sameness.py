@@ -124,7 +124,8 @@ def _compares_by_value(value: Any) -> bool:
     if callable(value):
         return _is_of_jax(value) and not getattr(value, "__closure__", None)
     has_state = getattr(value, "__dict__", None) or getattr(value, "__slots__", None)
-    return _is_of_jax(type(value)) and not (has_state and type(value).__eq__ is object.__eq__)
+    has_equality = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
+    return _is_of_jax(type(value)) and (has_equality or not has_state)
 
 
 def _is_of_jax(definition: Any) -> bool:

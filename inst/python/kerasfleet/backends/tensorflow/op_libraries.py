@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import re
 import sys
@@ -29,6 +30,7 @@ def loaded_op_libraries() -> tuple[str, ...]:
     )
 
 
+@functools.cache
 def _is_op_library(path: str) -> bool:
     if sys.platform == "win32":
         return False

@@ -18,6 +18,7 @@ from kerasfleet.protocol import Variable
 from kerasfleet.values import Array, Role
 
 _SMALLEST_DIVIDED = 1024  # values
+_SMALLEST_COPIED = 1 << 14  # values; a smaller variable may as well be held twice for a moment
 
 
 def along(mesh: Mesh, axis: int | None) -> NamedSharding:
@@ -73,6 +74,9 @@ class DeviceState:
         placement = self._placements[key]
         padded = placement.pad(value)
         self._arrays.pop(key, None)  # This frees the old value's memory for the new value.
+        if padded.size < _SMALLEST_COPIED and not self.mesh.is_multi_process:
+            self._arrays[key] = jax.device_put(padded, placement.sharding)
+            return
         # A CPU device would borrow the array, and the first step would then hold both that and a
         # copy, for all variables at once. Only a second `device_put` makes the copy now.
         parts = placement.sharding.addressable_devices_indices_map(placement.padded).items()

@@ -1,5 +1,5 @@
 # A case's `run` returns two figures in `unit`: `ours`, and the baseline's as `theirs`. It may
-# return several of each, with their own `devices`, `work`, `baseline` or `within`.
+# return several of each, with their own `devices`, `work`, `baseline`, `faster` or `within`.
 #
 # A `faster` target is the least theirs / ours, and a `within` one the most ours / theirs. It is
 # `against` the baseline on the same backend, or that on the "fastest" backend. A `race` is
@@ -153,6 +153,21 @@ cases$fleet <- race_case(
     list(
       theirs = seconds_of(replicate(10, short_fit(data, fit, evaluate))),
       ours = seconds_of(with_fleet(replicate(10, short_fit(data))))
+    )
+  }
+)
+
+cases$grid <- case(
+  "Five folds by eight rates, in with_fleet(), with start-up",
+  "fit()",
+  "s",
+  faster = 3,
+  \() {
+    grid_search(fit, evaluate, 0.01, 1) # Neither is charged for what Keras sets up once.
+    list(
+      theirs = seconds_of(grid_search(fit, evaluate)),
+      ours = seconds_of(with_fleet(grid_search())),
+      faster = if (on_jax) 6 else 3
     )
   }
 )

@@ -38,6 +38,30 @@ short_fit <- function(data, fitter = fit_distributed, evaluator = evaluate_distr
   evaluator(model, data[[1]], data[[2]], verbose = 0)
 }
 
+# Cross-validates eight learning rates on five folds of `quakes`. Each fit has 500 steps.
+grid_search <- function(
+  fitter = fit_distributed,
+  evaluator = evaluate_distributed,
+  rates = 10^seq(-4, -1, length.out = 8),
+  folds = 1:5
+) {
+  x <- scale(as.matrix(datasets::quakes[c("lat", "long", "depth", "stations")]))
+  y <- datasets::quakes$mag
+  score <- function(rate, fold) {
+    model <- keras_model_sequential(4) |>
+      layer_dense(32, activation = "relu") |>
+      layer_batch_normalization() |>
+      layer_dense(32, activation = "relu") |>
+      layer_batch_normalization() |>
+      layer_dense(1) |>
+      compile(optimizer = optimizer_adam(rate), loss = "mse")
+    held_out <- rep_len(1:5, nrow(x)) == fold
+    fitter(model, x[!held_out, ], y[!held_out], epochs = 20, verbose = 0)
+    evaluator(model, x[held_out, ], y[held_out], verbose = 0)$loss
+  }
+  outer(rates, folds, Vectorize(score))
+}
+
 # A fixed amount of arithmetic that takes this long on a core of its own.
 computation <- function(seconds) {
   work <- function(n) {

@@ -21,6 +21,7 @@ ANY_BACKEND = {
     "test_pacing.py",
     "test_resuming.py",
     "test_same_answer.py",
+    "test_same_program.py",
     "test_shuffling.py",
     "test_snapshots.py",
     "test_whole_batch.py",

@@ -6,6 +6,7 @@ this reads every equation. A trace with anything in it that cannot be compared h
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import functools
 import hashlib
@@ -62,6 +63,9 @@ class _Reader:
             return _array(value)
         if isinstance(value, Mapping):
             return ["mapping", *map(self.read, value.items())]
+        if dataclasses.is_dataclass(value) and _is_of_jax(type(value)):
+            parts = (getattr(value, field.name) for field in dataclasses.fields(value))
+            return ["record", self._place(type(value)), *map(self.read, parts)]
         if not _compares_by_value(value):
             raise _IncomparableError
         return ["object", self._place(value)]
@@ -119,10 +123,13 @@ def _array(value: Any) -> object:
 
 def _compares_by_value(value: Any) -> bool:
     """Whether an object's equality covers all that it means. That of a user's function cannot."""
-    if isinstance(value, np.dtype | enum.Enum):
+    if isinstance(value, np.dtype | enum.Enum | jax.sharding.Mesh):
         return True
-    if callable(value):
-        return _is_of_jax(value) and not getattr(value, "__closure__", None)
+    if isinstance(value, core.Primitive):
+        return value in _own_primitives()
+    if callable(value):  # Only what one of JAX's modules defines at its top level.
+        module = sys.modules.get(value.__module__) if _is_of_jax(value) else None
+        return getattr(module, getattr(value, "__name__", ""), None) is value
     has_state = getattr(value, "__dict__", None) or getattr(value, "__slots__", None)
     has_equality = any("__eq__" in vars(cls) for cls in type(value).__mro__[:-1])
     return _is_of_jax(type(value)) and (has_equality or not has_state)

@@ -45,6 +45,12 @@ _GRAPHS = {
     "While": ["_cond_graph", "_body_graph"],
 }
 
+COLOCATION = "_class"
+"""The attribute that names the operations on whose device another must run."""
+
+UNUSED_BY_TRAINERS = ("_user_specified_name", "_gradient_op_type")
+"""Attributes that hold names, and matter only to Python or to the taking of gradients."""
+
 _require = functools.partial(require, library="TensorFlow")
 
 

@@ -11,8 +11,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# These hold names, and matter only to Python or to the taking of gradients.
-_UNUSED_ATTRIBUTES = ("_user_specified_name", "_gradient_op_type")
+from kerasfleet.backends.tensorflow.private import COLOCATION, UNUSED_BY_TRAINERS
+
 _COLOCATED = b"loc:@"
 
 
@@ -65,11 +65,11 @@ def _rename_contents(function: Any, first: int) -> None:
         return names[name] + colon + output
 
     def clean(attributes: Any) -> None:
-        for key in _UNUSED_ATTRIBUTES:
+        for key in UNUSED_BY_TRAINERS:
             if key in attributes:
                 del attributes[key]
-        if "_class" in attributes:  # It may name an operation that is not in the function.
-            groups = attributes["_class"].list.s
+        if COLOCATION in attributes:  # It may name an operation that is not in the function.
+            groups = attributes[COLOCATION].list.s
             old = (group.removeprefix(_COLOCATED).decode() for group in groups)
             new = sorted(names.setdefault(name, f"group_{first}_{len(names)}") for name in old)
             groups[:] = [_COLOCATED + name.encode() for name in new]

@@ -22,6 +22,7 @@ ANY_BACKEND = {
     "test_resuming.py",
     "test_same_answer.py",
     "test_same_program.py",
+    "test_short_epochs.py",
     "test_shuffling.py",
     "test_snapshots.py",
     "test_whole_batch.py",

@@ -15,6 +15,7 @@ from kerasfleet.jobs.context import RunContext
 # checkpoint, for `_PACE` times as long as that one's writing and two snapshots take.
 _SMALL_BYTES = 1 << 22
 _PACE = 10
+_CLOSING_SECONDS = 60.0
 
 
 class CheckpointWriter:
@@ -27,6 +28,7 @@ class CheckpointWriter:
         self._unwritten: list[Record] = []  # the latest record, if it is not in the folder yet
         self._due_at = self._affordable_at = math.inf
         self._thread: threading.Thread | None = None
+        self._is_closed = False
 
     def open(self, folder: Folder) -> None:
         self._folder, self._affordable_at = folder, 0.0
@@ -65,10 +67,11 @@ class CheckpointWriter:
             self.seconds += time.monotonic() - began
 
     def close(self) -> None:
-        self._unwritten = []
+        """A thread that is stuck in a write keeps the folder locked until it has ended."""
+        self._unwritten, self._is_closed = [], True
         if self._thread is not None:
-            self._thread.join()  # It has nothing left to write, or else ends with that file.
-        if self._folder is not None:
+            self._thread.join(_CLOSING_SECONDS)  # It is at its last file, if at any.
+        if self._folder is not None and not (self._thread and self._thread.is_alive()):
             self._folder.close()
 
     def _write_meanwhile(self) -> None:
@@ -76,6 +79,9 @@ class CheckpointWriter:
             self._write(last=False)
         except Exception as error:  # The record is kept, so the last try raises such an error.
             self._warn(f"Could not write a checkpoint: {error!r}.")
+        finally:
+            if self._is_closed and self._folder is not None:
+                self._folder.close()
 
     def _write(self, last: bool) -> None:
         with self._context.writing:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -33,6 +34,12 @@ with watcher.watching():
 """
 
 
+def next_line(session):
+    """The session prints whole lines, and each only once the one before has been read."""
+    assert select.select([session.stdout], [], [], 30)[0], "The session has printed nothing."
+    return session.stdout.readline()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
 @pytest.mark.parametrize("to", ["session", "group", "job"])
 def test_a_signal_ends_the_run_and_spares_the_trainer_until_the_session_dies(number, to):
@@ -45,11 +52,11 @@ def test_a_signal_ends_the_run_and_spares_the_trainer_until_the_session_dies(num
         preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
     ) as session:
         try:
-            trainer = psutil.Process(int(session.stdout.readline()))
+            trainer = psutil.Process(int(next_line(session)))
             (os.kill if to == "session" else os.killpg)(session.pid, number)
             if to == "job":
                 trainer.send_signal(number)
-            assert session.stdout.readline().split() == ["SIGNAL", str(int(number)), "None"]
+            assert next_line(session).split() == ["SIGNAL", str(int(number)), "None"]
         finally:
             session.kill()
     deadline = time.monotonic() + 10

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import faulthandler
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -144,9 +145,12 @@ def free_mappings() -> int:
 
 
 def free_bytes(file: IO[bytes]) -> int:
-    """The room on the file's disk. Windows does not tell that of an open file."""
+    """The room on the file's disk. On Windows, only for a `temporary_file`."""
     if not AVAILABLE:
-        return 0
+        try:
+            return shutil.disk_usage(tempfile.gettempdir()).free
+        except OSError:
+            return 0
     stats = os.fstatvfs(file.fileno())
     return stats.f_bavail * stats.f_frsize
 

@@ -88,3 +88,11 @@ def test_batches_go_to_the_disk_before_they_force_a_large_snapshot(monkeypatch):
         assert [feed.is_full(snapshot << 20) for snapshot in (1, 4, 5)] == [True, True, False]
         monkeypatch.setattr(posix, "free_bytes", lambda _: 1 << 20)
         assert feed.is_full(5 << 20)
+
+
+def test_batches_go_to_the_disk_on_windows_too(monkeypatch):
+    monkeypatch.setattr(store, "_MEMORY_BUDGET", 1 << 20)
+    monkeypatch.setattr(posix, "AVAILABLE", False)
+    with contextlib.closing(Feed()) as feed:
+        feed.put([np.zeros(1 << 20)], ["float32"])
+        assert not feed.is_full(2 << 20)

@@ -1,11 +1,16 @@
 """Small batches from Python travel in bundles, and are still trained one by one."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from driving import as_dataset, assert_same_weights, dense, drive, one_device, regression, twins
+from kerasfleet.batches.batch import Batch
 from kerasfleet.engine.engine import Engine
+from kerasfleet.jobs.bundler import Bundler
+from kerasfleet.protocol import TensorType
 from kerasfleet.sources.tf_data.bulk import BulkReader
 
 ROWS = [3 if number in (70, 71, 130) else 4 for number in range(200)]
@@ -91,3 +96,14 @@ def test_a_dataset_that_is_read_in_bulk_keeps_each_batchs_names_shapes_and_text(
         assert {name: leaf["value"].tolist() for name, leaf in ours.items()} == {
             name: array.tolist() for name, array in theirs.items()
         }
+
+
+def test_a_bundle_that_was_put_back_comes_in_no_larger_parts_than_are_asked_for():
+    def take(most):
+        with pytest.raises(StopIteration) as end:
+            next(bundler.take(0, most))
+        return end.value.value.count, end.value.value.arrays[0].tolist()
+
+    bundler = Bundler(mock.Mock(), 0, None)
+    bundler.put_back(Batch(0, (np.arange(10),), (TensorType("int64", (None,)),), count=5))
+    assert [take(most) for most in (1, 2, 9)] == [(1, [0, 1]), (2, [2, 3, 4, 5]), (2, [6, 7, 8, 9])]

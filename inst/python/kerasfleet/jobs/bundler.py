@@ -75,7 +75,8 @@ class Bundler:
         if self._kept:
             if isinstance(kept := self._kept.popleft(), FleetError):
                 raise kept
-            return kept
+            self.put_back(kept.after(most))
+            return kept.first(most)
         stream, epoch = self._stream, self._epoch
         batch = None if self._has_ended else (yield from stream.draw(epoch, step, most))
         self._has_ended = batch is None

@@ -26,6 +26,8 @@ The trainer counts the steps of the user's call that have gone into its variable
 from __future__ import annotations
 
 import enum
+import math
+import re
 from dataclasses import dataclass
 
 from kerasfleet.values import Array, Copies, Role
@@ -53,6 +55,13 @@ class Xla(enum.IntEnum):
 class TensorType:
     dtype: str
     shape: tuple[int | None, ...]
+
+    @property
+    def nbytes(self) -> int:
+        """A type's name has its bits, also if NumPy lacks it. An open axis counts as one value."""
+        bits = re.search(r"\d+", self.dtype)
+        values = math.prod(1 if size is None else size for size in self.shape)
+        return values * (math.ceil(int(bits[0]) / 8) if bits else 1)
 
 
 @dataclass(frozen=True)

@@ -183,3 +183,8 @@ def test_fresh_slots_take_no_memory_in_the_session_and_fit_can_use_them():
     assert resident() - before < 4 * model.count_params()  # The slots are twice that.
     model.train_on_batch(*regression([2])[0])
     assert np.any(max(model.optimizer.variables, key=lambda v: np.prod(v.shape)).numpy())
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float8_e4m3fn", "bfloat16", "float64"])
+def test_a_snapshots_size_goes_by_the_variables_types(dtype):
+    assert TensorType(dtype, (3, 5)).nbytes == np.zeros((3, 5), dtype).nbytes

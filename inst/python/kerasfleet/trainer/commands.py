@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -95,7 +94,7 @@ class Commands:
     def _send_aside(self, read: Read) -> int:
         """Takes the variables that it sends out of those that have changed, and counts them."""
         changed = (self._variables[key] for key in self._changed)
-        sizes = {its.key: _bytes(its) for its in changed if its.role is Role.SHARED}
+        sizes = {its.key: its.type.nbytes for its in changed if its.role is Role.SHARED}
         large = [key for key, size in sizes.items() if size >= _SMALLEST_PIECE]
         if self._side is None or not large:
             return 0
@@ -104,8 +103,3 @@ class Commands:
         send_aside(self._side, self._replicas.hold(large, give_up=read.last))
         self._changed.difference_update(large)
         return len(large)
-
-
-def _bytes(variable: Variable) -> int:
-    """Few variables have values of another size than 4 bytes."""
-    return 4 * math.prod(filter(None, variable.type.shape))

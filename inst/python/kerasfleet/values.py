@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +55,11 @@ class PickedRows:
         self.all_data.take(self.rows, 0, result, mode="clip")  # The default mode copies twice.
         with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
             return np.asarray(result, dtype)
+
+
+def count_values(arrays: Iterable[Any]) -> int:
+    """Takes anything that has a `shape`."""
+    return sum(math.prod(array.shape) for array in arrays)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: npt.DTypeLike, make: Any = np.empty) -> Array:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from kerasfleet.batches.checks import has_large_ids
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.protocol import TensorType
-from kerasfleet.values import Array, PickedRows
+from kerasfleet.values import Array, PickedRows, count_values
 
 Structure = int | list["Structure"] | dict[str, "Structure"] | None
 """How a step takes a batch: nested lists and names, with each array's index for it."""
@@ -84,7 +83,7 @@ class Batch:
     @property
     def size(self) -> int:
         """The number of values in one batch, also in a bundle."""
-        return sum(math.prod(array.shape) for array in self.arrays) // self.count
+        return count_values(self.arrays) // self.count
 
     def take(self, rows: slice | Array, count: int = 1) -> Batch:
         return replace(self, arrays=tuple(_take(array, rows) for array in self.arrays), count=count)

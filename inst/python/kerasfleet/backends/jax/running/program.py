@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,14 +14,11 @@ from kerasfleet import bundles
 from kerasfleet.backends.jax.running.staging import Form
 from kerasfleet.backends.jax.running.state import Placement, along
 from kerasfleet.protocol import Kind, Step, Variable
+from kerasfleet.values import count_values
 
 # A step on small batches runs in a compiled loop, unless its variables have more values than this.
 # A single batch takes the loop too, so that results never depend on how batches were bundled.
 _SMALL_STATE = 1 << 21
-
-
-def _size(specs: Sequence[Any]) -> int:
-    return sum(math.prod(spec.shape) for spec in specs)
 
 
 def _is_slow_in_a_loop(exported: Any) -> bool:
@@ -46,8 +41,9 @@ class ShardedProgram:
         inputs = self._exported.in_avals
         self._output_specs = self._exported.out_avals[len(self.written) :]
         self.batch = inputs[len(variables) :]
-        loops = _size(inputs) <= _SMALL_STATE and not _is_slow_in_a_loop(self._exported)
-        self.capacity = bundles.capacity(_size([*self.batch, *self._output_specs])) if loops else 1
+        loops = count_values(inputs) <= _SMALL_STATE and not _is_slow_in_a_loop(self._exported)
+        batch_size = count_values([*self.batch, *self._output_specs])
+        self.capacity = bundles.capacity(batch_size) if loops else 1
 
     def jitted(self, form: Form) -> Any:
         def run(written: list[Any], constant: list[Any], batches: Any, arrays: list[Any]) -> Any:

@@ -160,6 +160,8 @@ class Start:
     deterministic: bool = False
     shard: bool = False  # whether the variables are divided among the devices
     can_shard: bool = False
+    can_preallocate: bool = False
+    needs_nccl: bool = False  # whether the backend has no other all-reduce for GPUs
     peers: tuple[str, ...] = ()
     rank: int = 0
     in_session: bool = False  # on a thread, where the devices keep the session's names

@@ -119,11 +119,12 @@ def test_jaxs_errors_get_their_diagnosis(line, fault):
 
 
 def test_jax_has_shards_for_a_remedy_but_no_other_all_reduce():
-    start = Start(("GPU:0", "GPU:1"), "jax", can_shard=True)
+    abilities = {"can_shard": True, "can_preallocate": True, "needs_nccl": True}
+    start = Start(("GPU:0", "GPU:1"), **abilities)
     assert next_remedy(Fault.MEMORY, False, (), start) is Remedy.SHARD
     assert next_remedy(Fault.MEMORY, True, [Remedy.SHARD], start) is Remedy.PREALLOCATE
     assert next_remedy(Fault.MEMORY, True, [Remedy.SHARD, Remedy.PREALLOCATE], start) is None
-    assert next_remedy(Fault.MEMORY, False, (), Start(("CPU:0",), "jax")) is None
+    assert next_remedy(Fault.MEMORY, False, (), Start(("CPU:0",), **abilities)) is None
     assert next_remedy(Fault.UNAVAILABLE, True, (), start) is Remedy.RESTART
     assert next_remedy(Fault.NCCL, True, (), start) is Remedy.ONE_DEVICE
     assert next_remedy(Fault.NCCL, True, [Remedy.SHARD], start) is Remedy.RESTART

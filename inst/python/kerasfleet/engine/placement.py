@@ -52,13 +52,13 @@ def place(
         devices=devices,
         nccl=nccl and len({visible[number] for number in numbers}) == len(numbers),
     )
-    if numbers and start.backend == "jax" and cluster and joined:
+    if numbers and start.needs_nccl and cluster and joined:
         _refuse_shared_card(cluster, len(session.gpus))
     if session.unused and settings.devices is None and not numbers:
         text = f"kerasfleet cannot use this machine's {session.unused}, so the CPU does the work."
         notices.inform_in_session("devices", text)
 
-    if Remedy.NO_NCCL in remedies and numbers and start.backend == "jax":
+    if Remedy.NO_NCCL in remedies and numbers and start.needs_nccl:
         notices.inform("incident", 'The remedy "no_nccl" has no effect: JAX has only NCCL.')
 
     reason = None

@@ -58,13 +58,13 @@ def _helps(remedy: Remedy, start: Start) -> bool:
         return len(start.devices) > 1 and not start.shard  # The state may not fit on one.
     if remedy is Remedy.PREALLOCATE:  # A pool that has grown piece by piece is fragmented.
         return (
-            start.backend == "jax" and start.devices[0].startswith("GPU") and not start.preallocate
+            start.can_preallocate and start.devices[0].startswith("GPU") and not start.preallocate
         )
     several = len(start.devices) > 1 or bool(start.peers)
     if remedy is Remedy.SHARD:
         return several and start.can_shard and not start.shard
-    if remedy is Remedy.NO_NCCL and start.backend == "jax":
-        return False  # JAX has no other all-reduce for GPUs.
+    if remedy is Remedy.NO_NCCL and start.needs_nccl:
+        return False
     return several and start.nccl and start.devices[0].startswith("GPU")
 
 

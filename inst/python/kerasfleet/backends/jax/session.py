@@ -83,6 +83,8 @@ class Session:
                 devices=(),
                 backend="jax",
                 can_shard=True,
+                can_preallocate=True,
+                needs_nccl=True,
                 x64=not self.narrows,
             ),
             present=lambda: present,

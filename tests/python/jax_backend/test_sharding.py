@@ -97,7 +97,8 @@ from kerasfleet.backends.jax.running.step import ShardedStep
 run, calls = ShardedStep.start, []
 def running(self, first):
     calls.append(1)
-    if len(calls) == 3 and not self._state._shard:
+    is_whole = all(its.sharding.is_fully_replicated for its in self._program.placements.values())
+    if len(calls) == 3 and is_whole:
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
     return run(self, first)
 ShardedStep.start = running

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from kerasfleet.protocol import Variable
 from kerasfleet.values import Array, Role
 
 _SMALLEST_DIVIDED = 1024  # values
+_SMALLEST_COPIED = 1 << 14  # values; a smaller variable may as well be held twice for a moment
 
 
 def along(mesh: Mesh, axis: int | None) -> NamedSharding:
@@ -54,16 +55,14 @@ class Placement:
 
 
 class DeviceState:
-    def __init__(self, mesh: Mesh, shard: bool) -> None:
+    def __init__(self, mesh: Mesh) -> None:
         self.mesh = mesh
-        self._shard = shard
         self._placements: dict[str, Placement] = {}
         self._arrays: dict[str, Any] = {}
         self._gather = jax.jit(lambda array: array, out_shardings=along(mesh, None))
 
-    def declare(self, variable: Variable) -> Placement:
-        self._placements[variable.key] = Placement.of(variable, self.mesh, self._shard)
-        return self._placements[variable.key]
+    def declare(self, placements: Mapping[str, Placement]) -> None:
+        self._placements.update(placements)
 
     def get(self, keys: list[str]) -> list[Any]:
         return [self._arrays[key] for key in keys]
@@ -75,6 +74,9 @@ class DeviceState:
         placement = self._placements[key]
         padded = placement.pad(value)
         self._arrays.pop(key, None)  # This frees the old value's memory for the new value.
+        if padded.size < _SMALLEST_COPIED and not self.mesh.is_multi_process:
+            self._arrays[key] = jax.device_put(padded, placement.sharding)
+            return
         # A CPU device would borrow the array, and the first step would then hold both that and a
         # copy, for all variables at once. Only a second `device_put` makes the copy now.
         parts = placement.sharding.addressable_devices_indices_map(placement.padded).items()

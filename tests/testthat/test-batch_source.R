@@ -115,8 +115,8 @@ test_that("a Python object or a connection is refused by name", {
       class = "kerasfleet_error_argument"
     )
   }
-  refused(\(i, epoch) predict(helper, i), "`helper`, which holds a Python object")
-  refused(\(i, epoch) indirectly(), "`files`, which holds a connection")
+  refused(\(i, epoch) predict(helper, i), "`helper` holds a Python object")
+  refused(\(i, epoch) indirectly(), "`files` holds a connection")
 })
 
 test_that("a loader's error has its batch's number, and the earlier batches are kept", {
@@ -197,8 +197,8 @@ test_that("a shuffled source has a new order in each pass, for any loaders, and 
   }
   expected <- run()
   orders <- split(seen[, 1], seen[, 2])
-  expect_identical(unique(lapply(orders, sort)), list(as.double(1:9)))
-  expect_length(unique(c(orders, list(as.double(1:9)))), 4)
+  expect_identical(unique(lapply(orders, sort)), list(1:9))
+  expect_length(unique(c(orders, list(1:9))), 4)
   expect_identical(run(workers = 2), expected)
 
   stopping <- callback_lambda(on_epoch_begin = function(epoch, logs) if (epoch == 2) stop("off"))

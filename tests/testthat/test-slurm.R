@@ -135,8 +135,8 @@ test_that("a map's items run on daemons that are Slurm jobs, and outlive a cance
     }
     heard <- hearing(fleet_map(c(0.1, 0.2, 0.3), work, .compute = "jobs"))
     expect_match(toString(heard$said), "Starting item 2 again")
-    expect_length(unique(lapply(heard$value, `[`, c("job", "trainer"))), 1)
-    expect_identical(system2("squeue", c("-h", "-t", "R", "-o", "%i"), TRUE), heard$value[[1]]$job)
+    expect_length(unique(lapply(heard$value[2:3], `[`, c("job", "trainer"))), 1)
+    expect_identical(system2("squeue", c("-h", "-t", "R", "-o", "%i"), TRUE), heard$value[[2]]$job)
     reference <- small_model(optimizer = optimizer_sgd(0.2))
     fit(reference, numbers(8, 4), numbers(8, 1), shuffle = FALSE, verbose = 0)
     expect_same_weights(heard$value[[2]]$model, reference)

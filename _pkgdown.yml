@@ -5,7 +5,7 @@ reference:
   - title: Train, evaluate and predict
     contents: [fit_distributed, evaluate_distributed, load_checkpoint, fleet_control]
   - title: Many fits
-    contents: [with_fleet, fleet_map]
+    contents: [with_fleet, fleet_map, find_learning_rate]
   - title: Sources of batches
     contents: [batch_source, generator_dataset]
   - title: See what happened

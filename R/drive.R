@@ -1,5 +1,5 @@
-# Has the core run a `job` ("fit", "evaluate" or "predict") to its end. Returns the run's
-# `report`, and its `value`: the logs of an evaluation, or the predictions.
+# Has the core run a `job` ("fit", "evaluate", "predict" or "sweep") to its end. Returns the run's
+# `report`, and its `value`: the logs of an evaluation, the predictions, or the losses of a sweep.
 #
 # `sources` are the R generators and batch_source() objects, under the names by which the core
 # asks for their batches. `display` is from new_display(). With `has_viewer`, R is to serve the

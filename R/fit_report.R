@@ -15,11 +15,18 @@
 #'   others.
 #' * `restarts`: how often the trainer was replaced.
 #' * `incidents`: a data frame of each failure's `step`, `kind`, `evidence` and
-#'   `remedy`.
+#'   `remedy`. A batch that `on_nan = "skip"` has left out is of the kind
+#'   `"divergence"`, with the remedy `"skip"`.
 #' * `timing`: the seconds that went to `startup` (tracing and restarts too),
 #'   waiting for `input`, `computing`, `snapshots` (checkpoints too) and
 #'   `callbacks`.
 #' * `devices`: the devices in use at the end.
+#' * `divergence`: `NULL`, unless the fit has stopped before a step that made the
+#'   weights not finite. It is then a list: the `epoch`; the `step`, counted from 1
+#'   over the whole fit; that step's `batch`, as the model got it; the `rows` of that
+#'   batch where a value was first not finite; and the name of the first `layer`
+#'   whose output was not. The last two are `NULL` where they cannot be told, and in
+#'   a cluster so is the batch.
 #' * `history`: the epochs that were finished.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
 #' library(keras3)
@@ -50,6 +57,12 @@ new_report <- function(outcome) {
     evidence = column("evidence", ""),
     remedy = column("remedy", "")
   )
+  incidents <- incidents[order(incidents$step), ]
+  rownames(incidents) <- NULL
+  divergence <- outcome$divergence
+  if (!is.null(divergence$rows)) {
+    divergence$rows <- unlist(divergence$rows)
+  }
   drawn <- c(outcome$drawn, 0L, 0L)
   report <- structure(
     list(
@@ -57,10 +70,11 @@ new_report <- function(outcome) {
       steps = outcome$steps %||% 0L,
       batches_drawn = drawn[[1]],
       validation_batches_drawn = drawn[[2]],
-      restarts = sum(incidents$remedy != "none"),
+      restarts = sum(!incidents$remedy %in% c("none", "skip")),
       incidents = incidents,
       timing = unlist(outcome$timing) %||% c(startup = 0),
-      devices = as.character(outcome$devices)
+      devices = as.character(outcome$devices),
+      divergence = divergence
     ),
     class = "kerasfleet_report"
   )

@@ -56,6 +56,13 @@
 #'   run code as you. `NULL` is `TRUE` if the environment variable
 #'   `KERASFLEET_TRUSTED_NETWORK` is `true`, and otherwise `FALSE`. See
 #'   `vignette("clusters")`.
+#' @param on_nan What follows a step that leaves the weights not finite.
+#'   `"stop"` puts the model and its checkpoint as they were before that step, and
+#'   raises an error of class `kerasfleet_error_divergence`, which says where the
+#'   first such value arose. With [keras3::callback_terminate_on_nan()], the fit
+#'   returns instead. `"skip"` leaves the batch out and goes on, but stops at the
+#'   tenth such batch in a row. `"continue"` trains on, as `fit()` does. See
+#'   `vignette("recovery")`.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
@@ -77,7 +84,8 @@ fleet_control <- function(
   shard = FALSE,
   time_limit = NULL,
   sync_batch_norm = TRUE,
-  trusted_network = NULL
+  trusted_network = NULL,
+  on_nan = "stop"
 ) {
   control <- list(
     isolation = as_choice(isolation, c("auto", "process", "session")),
@@ -100,7 +108,8 @@ fleet_control <- function(
     shard = as_flag(shard),
     time_limit = as_seconds(time_limit, null_ok = TRUE),
     sync_batch_norm = as_flag(sync_batch_norm),
-    trusted_network = if (!is.null(trusted_network)) as_flag(trusted_network)
+    trusted_network = if (!is.null(trusted_network)) as_flag(trusted_network),
+    on_nan = as_choice(on_nan, c("stop", "skip", "continue"))
   )
   structure(control, class = "kerasfleet_control")
 }

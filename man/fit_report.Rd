@@ -21,11 +21,18 @@ data), \code{"interrupted"}, \code{"preempted"} or \code{"failed"}.
 others.
 \item \code{restarts}: how often the trainer was replaced.
 \item \code{incidents}: a data frame of each failure's \code{step}, \code{kind}, \code{evidence} and
-\code{remedy}.
+\code{remedy}. A batch that \code{on_nan = "skip"} has left out is of the kind
+\code{"divergence"}, with the remedy \code{"skip"}.
 \item \code{timing}: the seconds that went to \code{startup} (tracing and restarts too),
 waiting for \code{input}, \code{computing}, \code{snapshots} (checkpoints too) and
 \code{callbacks}.
 \item \code{devices}: the devices in use at the end.
+\item \code{divergence}: \code{NULL}, unless the fit has stopped before a step that made the
+weights not finite. It is then a list: the \code{epoch}; the \code{step}, counted from 1
+over the whole fit; that step's \code{batch}, as the model got it; the \code{rows} of that
+batch where a value was first not finite; and the name of the first \code{layer}
+whose output was not. The last two are \code{NULL} where they cannot be told, and in
+a cluster so is the batch.
 \item \code{history}: the epochs that were finished.
 }
 }

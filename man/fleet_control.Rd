@@ -21,7 +21,8 @@ fleet_control(
   shard = FALSE,
   time_limit = NULL,
   sync_batch_norm = TRUE,
-  trusted_network = NULL
+  trusted_network = NULL,
+  on_nan = "stop"
 )
 }
 \arguments{
@@ -95,6 +96,14 @@ can reach. They have no password, and on TensorFlow whoever reaches one can
 run code as you. \code{NULL} is \code{TRUE} if the environment variable
 \code{KERASFLEET_TRUSTED_NETWORK} is \code{true}, and otherwise \code{FALSE}. See
 \code{vignette("clusters")}.}
+
+\item{on_nan}{What follows a step that leaves the weights not finite.
+\code{"stop"} puts the model and its checkpoint as they were before that step, and
+raises an error of class \code{kerasfleet_error_divergence}, which says where the
+first such value arose. With \code{\link[keras3:callback_terminate_on_nan]{keras3::callback_terminate_on_nan()}}, the fit
+returns instead. \code{"skip"} leaves the batch out and goes on, but stops at the
+tenth such batch in a row. \code{"continue"} trains on, as \code{fit()} does. See
+\code{vignette("recovery")}.}
 }
 \value{
 A list of class \code{kerasfleet_control}.

@@ -13,6 +13,7 @@ import pytest
 ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
 ANY_BACKEND = {
     "test_bit_for_bit.py",
+    "test_divergence.py",
     "test_identity.py",
     "test_large_models.py",
     "test_never_waits.py",

@@ -19,5 +19,6 @@ CONTROL = {
     "time_limit": None,
     "sync_batch_norm": True,
     "trusted_network": None,
+    "on_nan": "stop",
 }
 SETTINGS = Settings(Data("generator"), {}, Control(**CONTROL))

@@ -26,7 +26,9 @@ soak_faults <- function(seed) {
       )
     }
   })
-  list(size = size, faults = faults)
+  # For each epoch, the step that has a bad batch, or 0 for none.
+  bad_steps <- withr::with_seed(seed, sample(0:21, 7, replace = TRUE) * stats::rbinom(7, 1, 0.5))
+  list(size = size, faults = faults, bad_steps = bad_steps)
 }
 
 # The fit's side ------------------------------------------------------------------------------
@@ -46,10 +48,29 @@ soak_reach <- function(moment) {
   if (fault$kind == "error") stop("A fault of the soak.")
 }
 
-soak_source <- function(moment, n) {
-  batch_source(n = n, function(i, epoch) {
-    soak_reach(moment)
-    list(matrix(stats::rnorm(8000), 2000), matrix(stats::rnorm(2000)))
+soak_batch <- function() list(matrix(stats::rnorm(8000), 2000), matrix(stats::rnorm(2000)))
+
+soak_validation <- function() {
+  batch_source(n = 2 * fleet_size(), function(i, epoch) {
+    soak_reach("validation")
+    soak_batch()
+  })
+}
+
+# Each epoch has the same 20 good steps in every run, and one more that is to be left out. That comes
+# last, unless the file "bad steps" gives it another place.
+soak_training <- function() {
+  places <- readRDS("bad steps")
+  size <- fleet_size()
+  batch_source(n = 21 * size, function(i, epoch) {
+    soak_reach("training")
+    bad <- if (isTRUE(places[epoch] > 0)) places[[epoch]] else 21
+    step <- (i - 1) %/% size + 1
+    batch <- withr::with_seed(1000 * epoch + i - size * (step > bad), soak_batch())
+    if (i == bad * size) {
+      batch[[2]][[7]] <- Inf
+    }
+    batch
   })
 }
 
@@ -61,14 +82,14 @@ soak_fit <- function() {
     soak_reach("checkpoint")
     sync(descriptor)
   }
-  control <- fleet_control(on_interrupt = "return", step_timeout = 8, startup_timeout = 45)
+  control <- fleet_control(on_interrupt = "return", step_timeout = 8, startup_timeout = 45, on_nan = "skip")
   repeat {
     model <- fragile_model()
     before <- traces_of_fits()
     outcome <- outcome_of(
       model,
-      soak_source("training", 20 * fleet_size()),
-      validation_data = soak_source("validation", 2 * fleet_size()),
+      soak_training(),
+      validation_data = soak_validation(),
       epochs = 7,
       callbacks = list(
         keras3::callback_reduce_lr_on_plateau(factor = 0.5, patience = 2, min_delta = 9),
@@ -100,10 +121,11 @@ soak_fit <- function() {
 # The striking side ---------------------------------------------------------------------------
 
 # Returns each worker's result, and the faults that struck before the fit was complete.
-soak_run <- function(size, faults = list()) {
+soak_run <- function(size, faults = list(), bad_steps = NULL) {
   run <- new.env()
   run$frame <- environment()
   run$folder <- withr::local_tempdir()
+  saveRDS(bad_steps, file.path(run$folder, "bad steps"))
   run$size <- size
   run$starts_left <- 1 + length(faults)
   soak_await(run, faults[1])

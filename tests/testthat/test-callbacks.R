@@ -113,11 +113,17 @@ test_that("callbacks may save, predict and change the model on every batch", {
 
 test_that("callback_terminate_on_nan() stops at the very step", {
   use_keras()
+  nan_callback <- \(folder) list(callback_terminate_on_nan())
   runs <- reticulate::py_capture_output(
-    both_ways(\(folder) list(callback_terminate_on_nan()), targets = replace(y, 12, Inf))
+    both_ways(nan_callback, targets = replace(y, 12, Inf), control = on_thread(on_nan = "continue"))
   )
   expect_equal(fit_report()$steps, 3)
   expect_equal(lengths(regmatches(runs, gregexpr("Batch 2: Invalid loss", runs))), 2)
+
+  # This loss is too large for float32, but its gradient is not, and so the weights stay finite.
+  reticulate::py_capture_output(both_ways(nan_callback, targets = replace(y, 12, 1e20)))
+  expect_equal(fit_report()$steps, 3)
+  expect_null(fit_report()$divergence)
 })
 
 test_that("an error in a callback keeps the work", {

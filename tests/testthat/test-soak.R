@@ -11,7 +11,7 @@ for (seed in seeds) {
     size <- as.character(plan$size)
     unbroken[[size]] <<- unbroken[[size]] %||% soak_run(plan$size)$results
 
-    run <- soak_run(plan$size, plan$faults)
+    run <- soak_run(plan$size, plan$faults, plan$bad_steps)
     struck <<- rbind(struck, do.call(rbind, lapply(run$faults, as.data.frame)))
     expect_gt(length(run$faults), 0)
     expect_identical(run$results, unbroken[[size]], info = deparse1(plan))

@@ -64,6 +64,10 @@ class TrainerError(FleetError):
     kind = "trainer"
 
 
+class DivergenceError(FleetError):
+    kind = "divergence"
+
+
 class CheckpointError(FleetError):
     kind = "checkpoint"
 

@@ -16,6 +16,10 @@ trainer does nothing more.
 A trainer in a process has a second channel, the *side channel*. It may send a snapshot's large
 variables there, one `Piece` for each, and go on with its steps meanwhile.
 
+A training step *watches* the weights that it changes. Once they are not finite, every answer up to
+a `Clear` is `spoilt`, and a `Read` gets no variables. The trainer runs on all the same, so that
+those of a cluster stay in step.
+
 `Reset` makes a trainer as it was after `Start`, for another call, and is sent back as its
 own answer. That call begins with the same `Start`, which then does nothing.
 
@@ -108,6 +112,9 @@ class Step:
     entry: str = ""  # the name of the function to call, if `code` has several
     raw_random: tuple[str, ...] = ()  # its operations that draw what no variable decides
     deterministic: bool = False  # whether a seed asks for that, and it costs this step no speed
+    watched: tuple[str, ...] = ()  # the keys of the variables that must stay finite
+    # Whether the devices look at those after each step. Otherwise each `Read` does.
+    watches_each_step: bool = False
 
 
 @dataclass(frozen=True)
@@ -209,6 +216,7 @@ class RunStep:
     guard: str | None = None
     counted: bool = False
     batches: int = 1  # above 1 for a bundle; see `Batch`
+    left_out: bool = False  # whether the batch is only counted, and not run
 
 
 @dataclass(frozen=True)
@@ -255,6 +263,13 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Spoilt:
+    """The weights are not finite, from this counted `step` on. That is from 1, or not known."""
+
+    step: int | None
+
+
+@dataclass(frozen=True)
 class Done:
     """The command took `seconds`. Before it, the trainer had waited for `idle` seconds.
 
@@ -270,6 +285,7 @@ class Done:
     emptied: bool = False
     printed: Printed = ()
     pieces: int = 0
+    spoilt: Spoilt | None = None
 
 
 @dataclass(frozen=True)

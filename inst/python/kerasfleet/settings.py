@@ -32,6 +32,7 @@ class Control:
     time_limit: float | None
     sync_batch_norm: bool
     trusted_network: bool | None
+    on_nan: str
 
 
 @dataclass
@@ -78,6 +79,7 @@ class Settings:
     validation_freq: int | Sequence[int] = 1
     epochs: int = 1
     initial_epoch: int = 0
+    rates: Sequence[float] = ()  # the learning rate of each step of find_learning_rate()
     seed: int | None = None
     in_seeded_map: bool = False  # whether the call is in an item of a fleet_map() with a seed
     checkpoint: str | None = None

@@ -116,3 +116,10 @@ def spread(copies: Copies, role: Role, replicas: int) -> Copies:
 def digest(data: bytes | memoryview) -> str:
     """A checksum as checkpoints store it. It tells accidents apart, and is no secure hash."""
     return f"{zlib.crc32(data):08x}"
+
+
+def is_finite(array: Array) -> bool:
+    """A sum is the quickest look, and is enough unless it overflows."""
+    with np.errstate(all="ignore"):
+        has_floats = array.dtype.kind in "fV"  # NumPy knows bfloat16 only as "V".
+        return not has_floats or bool(np.isfinite(array.sum()) or np.isfinite(array).all())

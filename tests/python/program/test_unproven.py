@@ -190,8 +190,11 @@ def test_a_missing_y_is_told_from_the_batch():
 
 def test_labels_from_1_are_recognised_and_the_error_is_given_once():
     batches = [(x, 1 + np.arange(len(x)) % 2) for x, _ in regression()]
-    model = dense(loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    error = drive("fit", model, batches, devices=2)["error"]
+
+    def own_loss(y, pred):
+        return keras.losses.sparse_categorical_crossentropy(y, pred, from_logits=True)
+
+    error = drive("fit", dense(loss=own_loss), batches, devices=2)["error"]
     text = "\n".join([error["message"], *error["hints"]])
     assert "count from 1" in text
     assert text.count("outside the valid range") == 1

@@ -297,5 +297,5 @@ def test_a_subclass_of_terminate_on_nan_stops_where_keras_does(k):
     model, reference = twins(k, linear)
     data, arguments = given("dataset", (X, y))
     reference.fit(**arguments, epochs=3, callbacks=[Watcher()], verbose=0, shuffle=False)
-    run("fit", model, data, epochs=3, callbacks=[Watcher()], control={"allow_na": True})
+    run("fit", model, data, epochs=3, callbacks=[Watcher()], control={"on_nan": "continue"})
     assert model.optimizer.iterations.numpy() == reference.optimizer.iterations.numpy() == 2

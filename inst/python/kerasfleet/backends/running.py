@@ -34,6 +34,12 @@ class Started(Protocol):
     def outputs(self) -> tuple[Array, ...]:
         """This worker's part of the last batch's logs. The workers' parts add up."""
 
+    def good_batches(self) -> int | None:
+        """How many batches came before the first that left a watched variable not finite.
+
+        None if none did, or if the step does not watch each of them.
+        """
+
     def predictions(self) -> Predictions: ...
 
 

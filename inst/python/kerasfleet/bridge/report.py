@@ -8,14 +8,18 @@ from typing import Any
 from kerasfleet.jobs.job import Job
 from kerasfleet.routines import Status
 
+_NOT_FINITE = "The weights were not finite after this step."
+
 
 def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
     if job is None:
         return {"status": status.value}
     activity = job.engine.activity
+    bad_steps = [(number, "skip") for number in activity.skipped]
+    bad_steps += [(activity.bad_step.number, "none")] if activity.bad_step else []
     return {
         "status": status.value,
-        "steps": activity.steps_held,
+        "steps": activity.steps_held - sum(n <= activity.steps_held for n in activity.skipped),
         "drawn": [stream.drawn for stream in job.streams],
         "devices": list(activity.devices),
         "timing": _timing(job, began),
@@ -28,6 +32,10 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
                 "remedy": incident.remedy.value if incident.remedy else "none",
             }
             for incident in activity.incidents
+        ]
+        + [
+            {"step": number, "kind": "divergence", "evidence": _NOT_FINITE, "remedy": remedy}
+            for number, remedy in bad_steps
         ],
         **job.result(),
     }

@@ -25,6 +25,7 @@ from kerasfleet.errors import DrawError
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.fit import Fit
 from kerasfleet.jobs.job import Job
+from kerasfleet.jobs.rate_sweep import RateSweep
 from kerasfleet.jobs.single_pass import Evaluation, Prediction
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Backend
@@ -34,7 +35,12 @@ from kerasfleet.requests import Call, Draw, Finish, Request, Wait
 from kerasfleet.routines import Routine, Status, Stop
 from kerasfleet.settings import Settings
 
-_JOBS: dict[str, type[Job]] = {"fit": Fit, "evaluate": Evaluation, "predict": Prediction}
+_JOBS: dict[str, type[Job]] = {
+    "fit": Fit,
+    "evaluate": Evaluation,
+    "predict": Prediction,
+    "sweep": RateSweep,
+}
 _PATIENCE = 60.0  # seconds before a message says which generator or callback is awaited
 
 

@@ -89,6 +89,7 @@ def write(
             "rate_key": record.rate_key,
             "callbacks": record.callbacks,
             "awaits_hook": record.awaits_hook,
+            "steps": record.steps,
             "rebuilds": [{**vars(each), "moment": each.moment.value} for each in record.rebuilds],
             "passages": list(map(vars, record.passages)),
             "elsewhere": elsewhere and asdict(elsewhere),
@@ -182,6 +183,7 @@ def _read(
         ],
         randomness=load("randomness"),
         awaits_hook=manifest.get("awaits_hook", False),
+        steps=manifest.get("steps"),
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kerasfleet.checkpoint.identity import Identity
-from kerasfleet.values import Array, Copies
+from kerasfleet.values import Array, Copies, is_finite
 
 
 class Stage(enum.Enum):
@@ -113,6 +113,7 @@ class Record:
     passages: list[Passage] = field(default_factory=list)  # in the order in which they began
     randomness: dict[str, list[Array]] = field(default_factory=dict)  # see `Randomness`
     awaits_hook: bool = False  # whether callbacks have yet to hear of the last step's end
+    steps: int | None = None  # of the whole fit; earlier formats lack it
 
     def has_diverged(self, trainable: Sequence[bool] | None) -> bool:
         """Whether a weight is NaN, or a `trainable` weight infinite. A mask may be infinite."""
@@ -126,7 +127,4 @@ class Record:
 
 
 def _is_bad(array: Array, must_be_finite: bool) -> bool:
-    with np.errstate(all="ignore"):
-        if array.dtype.kind not in "fV" or np.isfinite(array.sum()):
-            return False
-        return bool(np.isnan(array).any() or (must_be_finite and np.isinf(array).any()))
+    return not is_finite(array) and (must_be_finite or bool(np.isnan(array).any()))

@@ -23,6 +23,7 @@ def settings_facts(
         "`class_weight`": settings.data.class_weight,
         "`step_reduction`": settings.control.step_reduction,
         "`sync_batch_norm`": settings.control.sync_batch_norm,
+        "`on_nan`": settings.control.on_nan,
         "`shard`": settings.control.shard,
         "`remedies`": sorted(settings.control.remedies),
         "`devices`": f"{len(devices)} {devices[0][:3]}(s)",

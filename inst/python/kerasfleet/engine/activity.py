@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kerasfleet.engine.divergences import BadStep
 from kerasfleet.protocol import Reading
 from kerasfleet.supervisor.supervisor import Effort, Incident
 
@@ -27,3 +28,5 @@ class Activity(NamedTuple):
     snapshots: int  # how many snapshots have been committed
     awaits_snapshot: bool
     latest: Reading  # the outputs of the last step in the snapshot
+    skipped: tuple[int, ...]  # the bad steps that were left out; the counts of steps include them
+    bad_step: BadStep | None  # the one before which the steps have stopped

@@ -13,6 +13,7 @@ from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.cluster.peers import ClusterPeers, Peers, Share, Steps
 from kerasfleet.cluster.team import Team
 from kerasfleet.engine.activity import Activity
+from kerasfleet.engine.divergences import Divergences
 from kerasfleet.engine.labels import with_advice_on_labels
 from kerasfleet.engine.restarts import Restarts
 from kerasfleet.engine.snapshots import Snapshots
@@ -21,7 +22,8 @@ from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Traced, UnsplittableError
 from kerasfleet.program.onlookers import has_plain_metrics
 from kerasfleet.program.program import Program
-from kerasfleet.protocol import Assign, Clear, Kind, Load, Read, Reading, RunStep
+from kerasfleet.program.watching import keys_to_watch
+from kerasfleet.protocol import Assign, Clear, Kind, Load, Read, Reading, RunStep, Step
 from kerasfleet.requests import OpenSources, Print, Wait
 from kerasfleet.routines import SLICE, Routine
 from kerasfleet.settings import Settings
@@ -52,7 +54,9 @@ class Engine:
         self.peers = (
             ClusterPeers(program, team, self._until, notices) if team.size > 1 else Peers(program)
         )
-        self._snapshots = Snapshots(supervisor, feed, team, program.state.roles)
+        self._on_nan = settings.control.on_nan
+        self._divergences = Divergences(supervisor, feed, skips=self._on_nan == "skip")
+        self._snapshots = Snapshots(supervisor, feed, team, program.state.roles, self._divergences)
         self._restarts = Restarts(supervisor, team, settings.env, notices)
         kinds = [data.kind for data in (settings.data, settings.validation) if data]
         self._slice = _DATASET_SLICE if "dataset" in kinds else SLICE
@@ -85,6 +89,8 @@ class Engine:
             snapshots=snapshots.count,
             awaits_snapshot=bool(snapshots.pending),
             latest=snapshots.latest,
+            skipped=self._divergences.skipped,
+            bad_step=self._divergences.stopped_at,
         )
 
     def snapshot(self) -> dict[str, Copies]:
@@ -112,7 +118,8 @@ class Engine:
     def room_for(self, kind: Kind) -> int:
         """How many batches may now come in one bundle. It is 0 while the trainer has enough."""
         supervisor, (step, size) = self._supervisor, self._last_runs.get(kind, (-1, 0))
-        must_wait = self._snapshots.pending and self.peers.must_read_snapshot_first
+        must_read_first = self.peers.must_read_snapshot_first or supervisor.is_spoilt
+        must_wait = self._snapshots.pending and must_read_first
         if must_wait or supervisor.transferring:
             return 0
         seconds = supervisor.step_seconds.get(step, 0)
@@ -126,6 +133,8 @@ class Engine:
         Of a bundle, only as many batches are submitted as each worker with rows has.
         """
         step, entries = traced.step, []
+        if step.kind is Kind.TRAIN and self._divergences.stopped_at:
+            return None
 
         def submit(steps: Steps) -> None:
             batch = share.batch.first(steps.count)
@@ -158,11 +167,14 @@ class Engine:
     def update_metrics(self, poll: Callable[[], Routine[object]]) -> Routine[None]:
         """Waits for all that was submitted, and writes only the metrics into the model."""
         entry = self._supervisor.submit(Read(snapshot=False, resume=True))
-        while not entry.done or self._snapshots.pending:
+        while not entry.done or self._snapshots.pending or entry.spoilt:
+            if entry.done and not self._snapshots.pending:
+                self.request_snapshot()  # That takes the trainer back to before the bad step.
             yield from poll()
         assert isinstance(entry.result, Reading)
         self._program.state.write(entry.result.values)
-        self._snapshots.latest = replace(entry.result, values={})
+        if entry.result.step is not None:
+            self._snapshots.latest = replace(entry.result, values={})
 
     def wait_for_snapshot(self, may_restart: bool = True) -> Routine[None]:
         while self._snapshots.pending:
@@ -225,7 +237,7 @@ class Engine:
         self._loaded |= new
         self._snapshots.expect(sum(state.known[key].nbytes for key in traced.step.writes))
         self._supervisor.stopwatch.skip()  # The time since the last answer went to tracing.
-        self._supervisor.submit(Load(traced.step))
+        self._supervisor.submit(Load(self._watching(traced.step)))
         self._assign({key: values[key] for key in new})
 
     def trace_again(
@@ -246,8 +258,12 @@ class Engine:
 
     def restore(self, values: Mapping[str, Copies], latest: Reading) -> None:
         """Puts a checkpoint's variables into the model and the trainer."""
-        self._write_and_assign(values)
+        self.assign(values)
         self._snapshots.latest = latest
+
+    def assign(self, values: Mapping[str, Copies]) -> None:
+        """Sets variables in the model and in the trainer."""
+        self._assign(self._write(values))
 
     def update_model(self) -> None:
         """Writes the snapshot into the session's model."""
@@ -264,7 +280,7 @@ class Engine:
     def push_changes(self, rebuilt: bool, only_scalars: bool) -> Routine[None]:
         """Sends on what callbacks have done to the model. They may have `rebuilt` its steps."""
         changes = self._program.state.changes(only_scalars)
-        if (yield from self.peers.share_changes(changes, rebuilt, self._write_and_assign)):
+        if (yield from self.peers.share_changes(changes, rebuilt, self.assign)):
             yield from self.trace_again()
 
     def reset_metrics(self) -> None:
@@ -291,6 +307,19 @@ class Engine:
         if was_running:
             self._restarts.start()
 
+    def _watching(self, step: Step) -> Step:
+        """A look at each step costs a small model some percent of its speed.
+
+        So it is spared where a replay is sure to repeat the fault, and can look then.
+        """
+        program, supervisor = self._program, self._supervisor
+        if self._on_nan == "continue":
+            return step
+        watched = keys_to_watch(step, program.model, program.dialect, program.state)
+        is_repeatable = supervisor.devices[0].startswith("CPU") and not step.raw_random
+        each = bool(watched) and (supervisor.log.watches_each_step or not is_repeatable)
+        return replace(step, watched=watched, watches_each_step=each)
+
     def _update_from(self, snapshot: dict[str, Copies]) -> None:
         state, began = self._program.state, time.monotonic()
         for key in list(snapshot):
@@ -312,9 +341,6 @@ class Engine:
             {k: its for k, its in values.items() if its[1:] or its[0] is not state.known.get(k)}
         )
         return {k: its if its[1:] else (state.known[k],) for k, its in values.items()}
-
-    def _write_and_assign(self, values: Mapping[str, Copies]) -> None:
-        self._assign(self._write(values))
 
     def _assign(self, values: Mapping[str, Copies]) -> None:
         if values := {key: copies for key, copies in values.items() if key in self._loaded}:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kerasfleet.cluster.team import Team
+from kerasfleet.engine.divergences import Divergences
 from kerasfleet.feed.store import Feed
-from kerasfleet.protocol import Read, Reading
+from kerasfleet.protocol import Read, Reading, Spoilt
 from kerasfleet.supervisor.pacing import guess_snapshot_seconds, is_affordable, snapshot_due
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
@@ -21,9 +22,18 @@ _SMALL_BYTES = 1 << 24  # A smaller snapshot is never too costly for the end of 
 
 
 class Snapshots:
+    """A snapshot of weights that are not finite is never taken. `divergences` gets to act instead."""
+
     def __init__(
-        self, supervisor: Supervisor, feed: Feed, team: Team, roles: Mapping[str, Role]
+        self,
+        supervisor: Supervisor,
+        feed: Feed,
+        team: Team,
+        roles: Mapping[str, Role],
+        divergences: Divergences,
     ) -> None:
+        self._divergences = divergences
+        self._rounds = 0
         self.pending: list[Entry] = []
         self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
         self.holds_large_copy = False  # whether a large snapshot is not in the model yet
@@ -55,7 +65,7 @@ class Snapshots:
         if self.pending:
             return False
         now, feed, entries = time.monotonic(), self._feed, len(self._supervisor.log.entries)
-        if now >= self.deadline or feed.is_full(self._expected_bytes):
+        if now >= self.deadline or self._supervisor.is_spoilt or feed.is_full(self._expected_bytes):
             return True
         return snapshot_due(feed.held_bytes, entries, now - self._committed_at, self.cost)
 
@@ -65,11 +75,14 @@ class Snapshots:
     def collect(self) -> None:
         """Offers the other workers this worker's part of the next snapshot, once it is in."""
         while self.pending and self.pending[0].done and not self._offered:
-            reading = self.pending[0].result
+            reading, spoilt = self.pending[0].result, self.pending[0].spoilt
             assert isinstance(reading, Reading)
+            if spoilt and not self._supervisor.is_idle:
+                return
             own = {k: v for k, v in reading.values.items() if self._roles[k] is not Role.SHARED}
             self._offered = True
-            self._team.offer((own, reading.outputs), self._commit, f"snapshot {self.count}")
+            offer = own, reading.outputs, [spoilt.step] if spoilt else []
+            self._team.offer(offer, self._decide, f"snapshot {self._rounds}")
 
     def retake(self) -> None:
         """Asks a new trainer again, since its results may differ from the old one's."""
@@ -82,10 +95,17 @@ class Snapshots:
         self._offered = False
         self.pending.clear()
 
-    def _commit(self, offers: list[Any]) -> None:
-        read, self._offered = self.pending.pop(0), False
+    def _decide(self, offers: list[Any]) -> None:
+        parts, outputs, bad_steps = zip(*offers, strict=True)
+        self._offered, self._rounds = False, self._rounds + 1
+        if not any(bad_steps):
+            self._commit(parts, outputs)
+        elif read := self._divergences.rewind(Spoilt(max(bad_steps, key=len)[0])):
+            self.pending.insert(0, read)
+
+    def _commit(self, parts: Sequence[Any], outputs: Sequence[Any]) -> None:
+        read = self.pending.pop(0)
         assert isinstance(read.result, Reading)
-        parts, outputs = zip(*offers, strict=True)
         of_all_workers = {k: tuple(c for part in parts for c in part[k]) for k in parts[0]}
         self._supervisor.log.commit(read, of_all_workers)
         if read.result.step is not None:

@@ -40,6 +40,7 @@ class Progress:
     stopped: bool = False
     logs: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
     awaits_hook: bool = False  # as in `Record`
+    earlier_steps: int = 0  # those of the runs before this one
 
 
 class Checkpointer:
@@ -98,6 +99,7 @@ class Checkpointer:
             record.stopped,
             record.logs,
             record.awaits_hook,
+            record.steps or self._guess_steps(record.position, streams[0]),
         )
 
     def prepare_callbacks(self) -> None:
@@ -162,6 +164,7 @@ class Checkpointer:
             passages=passages,
             randomness=randomness,
             awaits_hook=progress.awaits_hook,
+            steps=progress.earlier_steps + steps,
         )
         self._marked = steps, record
         self._complete_mark()
@@ -173,6 +176,11 @@ class Checkpointer:
     def write(self, last: bool = False) -> None:
         self._complete_mark()
         self.writer.write(last)
+
+    def write_for_good(self) -> None:
+        """Writes the latest mark, and makes no more."""
+        self.write()
+        self._states = None
 
     def close(self) -> None:
         self._marked = self._restorer = self._states = None
@@ -195,6 +203,10 @@ class Checkpointer:
             )
         else:
             self.writer.offer(record)
+
+    def _guess_steps(self, position: Position, training: Stream) -> int:
+        epochs = max(0, position.epoch - self._settings.initial_epoch)
+        return epochs * (training.steps or 0) + position.step
 
     def _warn(self, text: str) -> None:
         self._notices.warn("checkpoint", text)

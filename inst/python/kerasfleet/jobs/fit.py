@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +13,18 @@ import numpy as np
 from kerasfleet.checkpoint.record import Position, Record, Stage
 from kerasfleet.jobs.checkpointing import Checkpointer, Progress
 from kerasfleet.jobs.context import RunContext
+from kerasfleet.jobs.divergence_report import DivergenceReport
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass, Update
 from kerasfleet.jobs.passing_over import PassingOver
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program import first_weights
+from kerasfleet.program.inspection import inspect_step
 from kerasfleet.program.layout import keep_fitted_names
 from kerasfleet.program.onlookers import has_plain_metrics
 from kerasfleet.protocol import Kind
 from kerasfleet.randomness import SEEDS
-from kerasfleet.requests import ShowEpoch
+from kerasfleet.requests import Call, ShowEpoch
 from kerasfleet.routines import Routine, Status
 from kerasfleet.sources import choose
 from kerasfleet.values import Role
@@ -55,6 +59,7 @@ class Fit(Job):
         self._pass: Pass | None = None  # the latest pass over the training data
         self._noted = 0, False  # the count of snapshots and `awaits_hook`, when last acted on
         self._ran_out = False
+        self._divergence: DivergenceReport | None = None  # once its batch has been looked into
         self._steps_by_epoch: dict[int, int] = {}  # this call's steps up to each epoch's end
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
 
@@ -113,6 +118,7 @@ class Fit(Job):
         if this is None or self._noted == (activity.snapshots, this.awaits_hook):
             return
         self._noted = activity.snapshots, this.awaits_hook
+        self._tell_of_skipped_steps()
         if activity.steps_held:  # A fit that has trained nothing leaves no names behind.
             keep_fitted_names(self.model, self.names)
         if progress.position.stage is Stage.TRAINING:
@@ -137,8 +143,9 @@ class Fit(Job):
         super().close()
 
     def result(self) -> dict[str, Any]:
-        logs = self._progress.logs
+        logs, divergence = self._progress.logs, self._report_divergence()
         return {
+            "divergence": divergence and divergence.for_r(),
             "params": self.params(),
             "epochs": [e + 1 for e, _ in logs],
             "logs": [_with_matrices(x) for _, x in logs],
@@ -272,6 +279,9 @@ class Fit(Job):
             this.update = self._update_after(epoch)
             yield from self.passes.end(this)
             self.note_snapshot()
+            if self.engine.activity.bad_step is not None:
+                yield from self._stop_at_bad_step(this)
+                return this
             self.check_not_empty(this)
             stops = not this.step or not self._training.source.restarts
             short = self.warn_if_short(this, "The fit stops here." if stops else "")
@@ -280,6 +290,44 @@ class Fit(Job):
             progress.position = self._position(epoch, this.step, Stage.VALIDATING)
             self._checkpointer.mark(progress, self.engine.activity.steps_done)
         return this
+
+    def _report_divergence(self) -> DivergenceReport | None:
+        if (bad := self.engine.activity.bad_step) is None or self._pass is None:
+            return None
+        return self._divergence or DivergenceReport(
+            self._pass.epoch + 1,
+            self._progress.earlier_steps + bad.number,
+            self.program.steps[bad.traced].signature.structure,
+            bad.arrays if self.context.team.size == 1 else (),
+        )
+
+    def _stop_at_bad_step(self, this: Pass) -> Routine[None]:
+        """Raises, unless callback_terminate_on_nan() is to end the fit as it would under fit()."""
+        self._checkpointer.write_for_good()
+        report = self._report_divergence()
+        assert report is not None
+        if report.arrays:
+            look = partial(inspect_step, self.program, report.structure, report.arrays)
+            finding = yield Call(look, "the search for the first value that is not finite")
+            report = self._divergence = replace(report, finding=finding)
+        has_checkpoint = self.settings.checkpoint is not None and report.step > 1
+        error = report.error(self.settings.control.on_nan == "skip", has_checkpoint)
+        if not self.callbacks.watches_for_nan:
+            raise error
+        self.notices.inform("divergence", " ".join([error.message, *error.hints]))
+        logs = self.program.logs(self.engine.activity.latest, at_end=True) if this.step else {}
+        this.logs, this.step = logs | {"loss": math.nan}, this.step + 1
+        yield from self.passes.call("on_train_batch_end", this.step - 1, this.logs)
+        self.model.stop_training = True
+
+    def _tell_of_skipped_steps(self) -> None:
+        if skipped := self.engine.activity.skipped:
+            self.notices.inform_once(
+                "divergence",
+                f"Step {self._progress.earlier_steps + skipped[0]} was left out, since it made the "
+                "weights not finite. `fit_report()$incidents` has every such step.",
+                topic="skipped",
+            )
 
     def _position(self, epoch: int, step: int, stage: Stage) -> Position:
         return self._training.source.position(epoch, step, stage)

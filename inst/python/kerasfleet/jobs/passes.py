@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from kerasfleet.batches.labels import first_bad_label
 from kerasfleet.cluster.peers import Share
 from kerasfleet.errors import BatchError
 from kerasfleet.jobs.bundler import Bundler
@@ -21,6 +22,7 @@ from kerasfleet.program.onlookers import is_blind
 from kerasfleet.protocol import Kind
 from kerasfleet.requests import ShowProgress
 from kerasfleet.routines import Routine
+from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.stream import Stream
 from kerasfleet.supervisor.replay import Entry
 
@@ -71,6 +73,7 @@ class Passes:
         self._notices = context.notices
         self._callbacks = callbacks
         self._rebuilds = rebuilds
+        self._checked: set[object] = set()  # the arrays whose labels have all been looked at
         self._progress_at = 0.0 if context.settings.verbose == 1 else math.inf
 
     def call(self, hook: str, *args: Any) -> Routine[None]:
@@ -106,6 +109,8 @@ class Passes:
 
         After a snapshot has come, it returns before any more of the user's code runs.
         """
+        if self._has_diverged(this):
+            return False
         if this.awaits_hook:
             return (yield from self._end_batch(this))
         left = sys.maxsize if this.limit is None else this.limit - this.step
@@ -116,10 +121,12 @@ class Passes:
         if has_snapshot or not room:
             return True
         if self._engine.activity.guard_tripped:
-            return False
+            yield from self._take_snapshot(this)  # The step may be a bad one, and be left out.
+            return not self._engine.activity.guard_tripped
         return (yield from self._step(this, min(room, left)))
 
-    def end(self, this: Pass) -> Routine[None]:
+    def wait_for_steps(self, this: Pass) -> Routine[None]:
+        """Waits for all that was submitted, and makes the pass's `update`."""
         if this.update is Update.MODEL:
             yield from self.catch_up(this)
         elif this.update is Update.SNAPSHOT:
@@ -127,7 +134,15 @@ class Passes:
             self._engine.update_metrics_and_scalars()
         else:
             yield from self._engine.update_metrics(lambda: self._poll(this, wait=True))
+
+    def end(self, this: Pass) -> Routine[None]:
+        """A pass that has diverged ends with the model as it was before the bad step."""
+        yield from self.wait_for_steps(this)
         activity = self._engine.activity
+        if self._has_diverged(this):
+            self._engine.update_model()
+            this.step, this.awaits_hook = activity.steps_held + this.offset, False
+            return
         this.step_seconds = activity.step_seconds
         if activity.guard_tripped:  # The loss is NaN, and the trainer has skipped the later steps.
             this.step = activity.steps_done + this.offset
@@ -143,6 +158,9 @@ class Passes:
         """Waits for all that was submitted, and brings the session's model up to date."""
         yield from self._take_snapshot(this, last)
         self._engine.update_model()
+
+    def _has_diverged(self, this: Pass) -> bool:
+        return this.kind is Kind.TRAIN and self._engine.activity.bad_step is not None
 
     def _take_snapshot(self, this: Pass, last: bool = False) -> Routine[None]:
         self._engine.request_snapshot(last)
@@ -162,6 +180,7 @@ class Passes:
                 this.begun = this.step + 1
                 yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
             traced, share = yield from self._traced_for(this, share)
+            share = self._with_good_labels(this, traced, share)
             guard = self._program.loss_key() if guarded else None
             entry = yield from self._engine.submit(traced, share, this.counted, guard)
         if share is None or entry is None:
@@ -190,6 +209,29 @@ class Passes:
         except BatchError as error:
             count = share.batch.count + this.bundler.kept_batches
             raise stream.about_latest(error, count) from error.__cause__
+
+    def _with_good_labels(self, this: Pass, traced: Traced, share: Share) -> Share:
+        """The batches before the first label that is out of range. If there are none, it raises."""
+        stream, batch = this.stream, share.batch
+        if not traced.labels:
+            return share
+        if isinstance(source := stream.source, Arrays) and source.is_plain_data:
+            if (stream.name, traced.labels) not in self._checked:
+                self._checked.add((stream.name, traced.labels))
+                all_data = self._program.as_taken(this.kind, source.all_data)
+                if bad := first_bad_label(all_data, traced.labels):
+                    error = bad.error(all_data.rows)
+                    text = f"The {stream.name} data cannot be used. {error.message}"
+                    raise BatchError(text, *error.hints)
+            return share
+        if not share.rows or (bad := first_bad_label(batch, traced.labels)) is None:
+            return share
+        if not (good := bad.row // batch.rows):
+            raise stream.about_latest(
+                bad.error(batch.rows), batch.count + this.bundler.kept_batches
+            )
+        this.bundler.put_back(batch.after(good))
+        return replace(share, batch=batch.first(good))
 
     def _end_batch(self, this: Pass) -> Routine[bool]:
         """Tells the callbacks of the last step's end. Returns whether the pass goes on."""

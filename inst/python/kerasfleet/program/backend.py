@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kerasfleet.batches.batch import Batch, Signature
+from kerasfleet.batches.labels import Labels
 from kerasfleet.errors import ModelError
 from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
@@ -62,7 +63,8 @@ class Traced:
     pack_predictions: Callable[[list[Array]], Any]  # into what `predict_step` returned
     loss_tracker: Any  # the metric whose result is the log "loss", or None
     seed_generators: Sequence[Any]  # the generators that the step draws from
-    classes: frozenset[int]  # the number of classes of each output whose targets are labels
+    classes: frozenset[int]  # the number of classes of each output whose targets seem to be labels
+    labels: frozenset[Labels]  # the arrays that a sparse cross-entropy is sure to take as labels
 
     @property
     def keys(self) -> list[str]:
@@ -121,6 +123,9 @@ class Backend(Protocol):
 
     def as_tensor(self, array: Array) -> Any:
         """What the model's `preprocess_samples` is given for an array."""
+
+    def gradients(self, loss: Callable[[], Any], variables: Sequence[Any]) -> list[Any]:
+        """The gradient of `loss()` for each of Keras's `variables`, worked out in the session."""
 
     def on_host(self) -> AbstractContextManager[object]:
         """Keeps the session's own computing off the GPUs."""

@@ -41,6 +41,16 @@ def learning_rate(model: Any, dialect: Keras3) -> Any:
     return keras_private.learning_rate(dialect.optimizers_in(model.optimizer)[-1])
 
 
+def fresh_optimizer(model: Any, dialect: Keras3, rate: float) -> Any:
+    """One with the settings of the model's, but with no state yet and a fixed `rate`."""
+    outer, inner = model.optimizer, dialect.optimizers_in(model.optimizer)[-1]
+    with keras_private.without_schedule(inner):
+        config = outer.get_config()
+    fresh = type(outer).from_config(config, custom_objects={type(inner).__name__: type(inner)})
+    dialect.optimizers_in(fresh)[-1].learning_rate = rate
+    return fresh
+
+
 def compile_settings(model: Any) -> str:
     """The arguments of compile() as JSON, or "" if Keras cannot write them down."""
     try:

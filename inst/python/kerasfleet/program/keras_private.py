@@ -172,6 +172,11 @@ def learning_rate(optimizer: Any) -> Any:
     return getattr(optimizer, "learning_rate", None) if rate is None else rate
 
 
+def without_schedule(optimizer: Any) -> AbstractContextManager[None]:
+    """Meanwhile, the optimizer's get_config() has some fixed rate."""
+    return replaced(optimizer, "_learning_rate", 0.0)
+
+
 def build_legacy_optimizer(optimizer: Any, variables: list[Any]) -> None:
     require(optimizer, "_create_all_weights")(variables)
 

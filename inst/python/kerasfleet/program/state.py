@@ -40,6 +40,7 @@ class State:
         self._keys: dict[int, str] = {}
         self.roles: dict[str, Role] = {}
         self.known: dict[str, Array] = {}  # each variable's value when last read or written
+        self.first_values: dict[str, Copies] | None = None  # if set, it gets each one's first read
 
     def clear(self) -> None:
         for table in (self._variables, self._keys, self.roles, self.known):
@@ -74,6 +75,9 @@ class State:
     def read(self, keys: Iterable[str]) -> dict[str, Copies]:
         values = {key: self._access.read(self._variables[key]) for key in keys}
         self.known.update(values)
+        if self.first_values is not None:
+            for key, value in values.items():
+                self.first_values.setdefault(key, (value,))
         return {key: (value,) for key, value in values.items()}
 
     def write(self, values: Mapping[str, Copies]) -> None:

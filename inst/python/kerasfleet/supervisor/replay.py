@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from kerasfleet.protocol import (
     Assign,
@@ -15,6 +15,7 @@ from kerasfleet.protocol import (
     Read,
     Reading,
     RunStep,
+    Spoilt,
     Ticket,
 )
 from kerasfleet.values import Copies
@@ -27,6 +28,7 @@ class Entry:
     command: Command
     done: bool = False
     result: Reading | Predictions | None = None
+    spoilt: Spoilt | None = None
 
     @property
     def counted(self) -> bool:
@@ -45,6 +47,7 @@ class ReplayLog:
         self.snapshot: dict[str, Copies] = {}
         self.steps = 0  # the steps in the snapshot, as the trainer counted them
         self.counted_runs = 0  # how many entries are counted runs
+        self.watches_each_step = False  # whether the steps that are still to be loaded are to
 
     def add(self, command: Command) -> Entry:
         self.entries.append(Entry(command))
@@ -93,6 +96,43 @@ class ReplayLog:
         """Keeps an equal value in place of one in the snapshot, so that the old can be freed."""
         if self.snapshot.get(key) is old:
             self.snapshot[key] = new
+
+    def watch_each_step(self) -> None:
+        """Has a replay, and all later steps, tell which step leaves the weights not finite."""
+
+        def watching(load: Load) -> Load:
+            return Load(replace(load.step, watches_each_step=bool(load.step.watched)))
+
+        self.watches_each_step = True
+        self._loads = list(map(watching, self._loads))
+        for entry in self.entries:
+            if isinstance(entry.command, Load):
+                entry.command = watching(entry.command)
+
+    def find_step(self, number: int) -> tuple[Entry, int]:
+        """The run that has the counted step of this number, and how many batches precede it there."""
+        before = number - 1 - self.steps
+        for entry in filter(lambda entry: entry.counted, self.entries):
+            if before < entry.batches:
+                break
+            before -= entry.batches
+        return entry, before
+
+    def replace_run(
+        self, run: Entry, commands: Sequence[Command], keeps_later: bool
+    ) -> list[Entry]:
+        """Puts `commands` in a run's place. The runs after it are yet to be done, or are dropped."""
+        entries, new = list(self.entries), list(map(Entry, commands))
+        place = entries.index(run)
+        self.entries = deque([*entries[:place], *new])
+        for entry in entries[place:]:
+            if isinstance(entry.command, RunStep) and (entry is run or not keeps_later):
+                self._release(entry.command.ticket)
+            else:
+                entry.done = False
+                self.entries.append(entry)
+        self.counted_runs = sum(entry.counted for entry in self.entries)
+        return new
 
     def forget_values(self) -> None:
         """Frees the snapshot at the end of a run, without waiting for Python's collector."""

@@ -63,6 +63,7 @@ class Supervisor:
         self.snapshot_seconds = 0.0
         self.progress: Reading | None = None
         self.guard_tripped = False
+        self.is_spoilt = False  # whether the trainer's weights are not finite
         self._printed: list[tuple[str, str]] = []  # what steps have printed, until it is shown
         self._recovery = recovery
         self._failures = 0  # the restarts since a trainer last finished a new step
@@ -105,8 +106,16 @@ class Supervisor:
         start, env = self._settings()
         self._host = self._recovery.launch(start, env)
         self.watchdog.restarted()
-        for entry in [Entry(start), *self.log.replay()]:
-            self._send(entry)
+        self._replay(start)
+
+    def start_again(self, steps_done: int | None = None) -> None:
+        """Has an idle trainer replay the log. With `steps_done`, the log has other steps after those."""
+        for entry in self.log.entries:
+            if isinstance(entry.command, Read):
+                entry.done, entry.result = False, None
+        if steps_done is not None:
+            self.steps_done, self.guard_tripped, self.progress = steps_done, False, None
+        self._replay(protocol.Clear())
 
     def submit(self, command: Command) -> Entry:
         entry = self.log.add(command)
@@ -182,6 +191,11 @@ class Supervisor:
         self._unanswered.clear()
         return host
 
+    def _replay(self, first: Command) -> None:
+        self.is_spoilt = False
+        for entry in [Entry(first), *self.log.replay()]:
+            self._send(entry)
+
     def _settings(self) -> tuple[Start, dict[str, str]]:
         return remedies.apply(self._remedies, self._recovery.start, self._recovery.env)
 
@@ -228,7 +242,8 @@ class Supervisor:
         if isinstance(command, Read):  # The trainer does nothing else until its answer is out.
             done = replace(done, seconds=done.seconds + receiving)
         self.backlog -= entry.batches
-        if not done.skipped:
+        entry.spoilt, self.is_spoilt = done.spoilt, done.spoilt is not None
+        if not (done.skipped or (isinstance(command, RunStep) and command.left_out)):
             self._account(command, done, entry.batches)
         if done.pieces and self._host and self._host.side:
             self._arriving = entry, done, Arrival(self._host.side, done.pieces)
@@ -260,7 +275,7 @@ class Supervisor:
                 self.step_seconds[command.step] = done.seconds / batches
             else:
                 self.effort.snapshots += done.seconds
-        if isinstance(command, Read) and command.snapshot:
+        if isinstance(command, Read) and command.snapshot and not done.spoilt:
             self.snapshot_seconds = done.seconds
         if done.emptied:
             self.watchdog.restarted()  # The batches of every other shape must be compiled again.

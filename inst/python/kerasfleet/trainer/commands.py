@@ -11,11 +11,11 @@ import numpy as np
 from kerasfleet import protocol
 from kerasfleet.backends.running import LoadedStep, Replicas
 from kerasfleet.channel import Channel
-from kerasfleet.protocol import Command, Done, Read, Reading, RunStep, Step, Variable
+from kerasfleet.protocol import Command, Done, Read, Reading, RunStep, Spoilt, Step, Variable
 from kerasfleet.trainer.aside import send_aside
 from kerasfleet.trainer.inbox import Inbox
 from kerasfleet.trainer.runs import Runs
-from kerasfleet.values import Role
+from kerasfleet.values import Role, is_finite
 
 _SMALLEST_PIECE = 1 << 16  # bytes
 
@@ -32,14 +32,14 @@ class Commands:
         self._variables: dict[str, Variable] = {}
         self._metrics: list[str] = []  # the keys of the variables that are summed
         self._changed: set[str] = set()  # the variables that have changed since the last snapshot
+        self._unchecked: set[str] = set()  # the watched variables that the next `Read` looks at
         self._steps_held = 0
         self._guard_tripped = False
 
     def carry_out(self, command: Command) -> Iterator[Done]:
         """Yields answers in order. That to a run may be left for the next command to yield."""
-        if isinstance(command, RunStep) and not (
-            self._inbox.halted.is_set() or self._guard_tripped
-        ):
+        skips = self._inbox.halted.is_set() or self._guard_tripped
+        if isinstance(command, RunStep) and not (skips or command.left_out):
             yield from self._run(command)
             return
         yield from self._runs.finish()
@@ -47,7 +47,8 @@ class Commands:
         match command:
             case RunStep():
                 self._steps[command.step][1].skip()
-                done = Done(0, skipped=True)
+                self._steps_held += 0 if skips else command.batches
+                done = Done(0, skipped=skips)
             case protocol.Load(step):
                 loaded = self._replicas.load(step, self._inbox.claim_queue())
                 self._steps[step.number] = step, loaded
@@ -55,7 +56,8 @@ class Commands:
                 self._metrics = [k for k, v in self._variables.items() if v.role is Role.SUMMED]
             case protocol.Clear():
                 self._steps, self._variables, self._metrics, self._changed = {}, {}, [], set()
-                self._runs = Runs(self._replicas)
+                self._runs, self._unchecked = Runs(self._replicas), set()
+                self._guard_tripped = False
                 self._replicas.clear()
             case protocol.Assign(values, steps):
                 for key in list(values):  # Each is freed once the devices have it.
@@ -65,23 +67,30 @@ class Commands:
                 done = self._read(command)
                 self._guard_tripped &= not command.resume
         seconds, idle = self._runs.account(began)
-        yield replace(done, seconds=seconds, idle=idle)
+        yield replace(done, seconds=seconds, idle=idle, spoilt=self._runs.spoilt)
         self._runs.free_at = time.perf_counter()  # To send an answer is not to be idle.
 
     def _run(self, run: RunStep) -> Iterator[Done]:
         step, loaded = self._steps[run.step]
         self._changed |= step.writes
+        self._unchecked.update(() if step.watches_each_step else step.watched)
+        started = self._runs.start(run, step, loaded, self._metrics, self._steps_held)
         self._steps_held += run.batches * run.counted
         if run.guard is None:
-            yield from self._runs.start(run, step, loaded, self._metrics)
+            yield from started
             if self._inbox.is_empty:
                 yield from self._runs.finish()
             return
-        *earlier, done = *self._runs.start(run, step, loaded, self._metrics), *self._runs.finish()
+        *earlier, done = *started, *self._runs.finish()
         self._guard_tripped = not np.isfinite(self._replicas.read([run.guard])[run.guard]).all()
         yield from (*earlier, replace(done, guard_tripped=self._guard_tripped))
 
     def _read(self, read: Read) -> Done:
+        unchecked, self._unchecked = sorted(self._unchecked), set()
+        if not all(is_finite(self._replicas.read([key])[key][0]) for key in unchecked):
+            self._runs.spoilt = self._runs.spoilt or Spoilt(None)
+        if self._runs.spoilt:
+            return Done(0, Reading({}, None, ()))
         keys, pieces = set(self._metrics), 0
         if read.snapshot:
             keys = {key for key, its in self._variables.items() if its.role is not Role.SHARED}

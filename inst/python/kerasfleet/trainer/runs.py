@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kerasfleet.backends.running import Held, LoadedStep, Replicas, Started
-from kerasfleet.protocol import Done, Kind, Predictions, Reading, RunStep, Step
+from kerasfleet.protocol import Done, Kind, Predictions, Reading, RunStep, Spoilt, Step
 
 # A halt waits for two runs that overlap. After a longer run, the pause is too short to matter.
 _LONGEST_OVERLAPPED_SECONDS = 1.5
@@ -21,6 +21,7 @@ class _InFlight:
     began: float
     metrics: Held | None  # for a progress bar, if that is due
     emptied: bool
+    steps_before: int
 
 
 class Runs:
@@ -28,6 +29,7 @@ class Runs:
 
     def __init__(self, replicas: Replicas) -> None:
         self.latest: tuple[int, Started] | None = None  # the last run's step, unless it predicts
+        self.spoilt: Spoilt | None = None
         self.free_at = time.perf_counter()  # when the last command ended
         self._replicas = replicas
         self._in_flight: _InFlight | None = None
@@ -36,7 +38,12 @@ class Runs:
         self._progress_at = 0.0
 
     def start(
-        self, run: RunStep, step: Step, loaded: LoadedStep, metrics: Sequence[str]
+        self,
+        run: RunStep,
+        step: Step,
+        loaded: LoadedStep,
+        metrics: Sequence[str],
+        steps_before: int,
     ) -> Iterator[Done]:
         """Yields the answer to the run before, and to this run if it is over already."""
         # While a new form is compiled, the session would take the run before it for stalled.
@@ -52,7 +59,7 @@ class Runs:
             yield from self.finish()
         if emptied := self._replicas.times_emptied > times_emptied:
             self._compiled.clear()
-        self._in_flight = _InFlight(step, started, began, held, emptied)
+        self._in_flight = _InFlight(step, started, began, held, emptied, steps_before)
         if step.kind is not Kind.PREDICT:
             self.latest = step.number, started
         if form not in self._compiled or started.is_over():
@@ -65,6 +72,8 @@ class Runs:
         if run is None:
             return
         run.started.wait()
+        if self.spoilt is None and (good := run.started.good_batches()) is not None:
+            self.spoilt = Spoilt(run.steps_before + good + 1)
         result: Reading | Predictions | None = None
         if run.step.kind is Kind.PREDICT:
             result = run.started.predictions()
@@ -72,7 +81,7 @@ class Runs:
             values = {key: read() for key, read in run.metrics.items()}
             result = Reading(values, run.step.number, run.started.outputs())
         self._last_seconds, idle = self.account(run.began)
-        yield Done(self._last_seconds, result, idle=idle, emptied=run.emptied)
+        yield Done(self._last_seconds, result, idle=idle, emptied=run.emptied, spoilt=self.spoilt)
 
     def account(self, began: float) -> tuple[float, float]:
         """A command has just ended. Returns its own time, and the devices' idle time before it."""

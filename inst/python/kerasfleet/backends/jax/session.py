@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -115,6 +116,14 @@ class Session:
         # R would take a list of one string for a single string, which is no batch.
         stays_array = text.size == 1 and is_r_function(self._model.preprocess_samples)
         return text if stays_array else text.tolist()
+
+    def gradients(self, loss: Callable[[], Any], variables: Sequence[Any]) -> list[Any]:
+        def loss_at(values: list[Any]) -> Any:
+            pairs = list(zip(variables, values, strict=True))
+            with self._dialect.keras.StatelessScope(pairs, collect_losses=True):
+                return loss()
+
+        return list(jax.grad(loss_at)([variable.value for variable in variables]))
 
     def on_host(self) -> AbstractContextManager[object]:
         return on_host()

@@ -31,6 +31,7 @@ from kerasfleet.backends.jax.metrics_in_call import MetricsInCall
 from kerasfleet.backends.jax.platforms import on_host
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.batches.batch import Batch, Signature, pack
+from kerasfleet.batches.labels import Labels
 from kerasfleet.errors import BatchError, ModelError
 from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
@@ -39,6 +40,7 @@ from kerasfleet.program import keras_private
 from kerasfleet.program.backend import Draft, Target, Traced
 from kerasfleet.program.building import untouched_zeros
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.labels import noting_labels
 from kerasfleet.program.layout import overrides
 from kerasfleet.program.logs import LogSources, flattened
 from kerasfleet.program.state import State
@@ -56,6 +58,7 @@ class _Notes:
     """What is seen while a step is traced."""
 
     written: list[int] = field(default_factory=list)  # the places of the variables it changes
+    labels: set[Labels] = field(default_factory=set)
     logs: LogSources = field(default_factory=LogSources)
     prediction: Any = None  # the tree of what `predict_step` returns
     seed_generators: list[Any] = field(default_factory=list)
@@ -161,7 +164,9 @@ class Tracer:
         else:
             by_id = {key: values[place] for key, place in places.items()}
             metrics = MetricsInCall(self._model, self._dialect.keras, by_id)
-            with metrics.carrying():
+            by_array = {id(array): index for index, array in enumerate(batch)}
+            noting = noting_labels(self._dialect.keras, lambda y: by_array.get(id(y)), notes.labels)
+            with metrics.carrying(), noting:
                 result, new_state = step(state, data)
         new = {
             places[id(variable)]: value
@@ -269,6 +274,7 @@ class Tracer:
             loss_tracker=self._loss_tracker(kind),
             seed_generators=notes.seed_generators,
             classes=frozenset(),  # JAX raises no error for a label that is out of range.
+            labels=frozenset(notes.labels),
         )
 
     def _loss_tracker(self, kind: Kind) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -77,6 +78,12 @@ class Session:
 
     def as_tensor(self, array: Array) -> Any:
         return tf.constant(array, tf.string if array.dtype == object else None)
+
+    def gradients(self, loss: Callable[[], Any], variables: Sequence[Any]) -> list[Any]:
+        with tf.GradientTape() as tape:
+            value = loss()
+        found = tape.gradient(value, list(map(self._dialect.storage, variables)))
+        return [None if each is None else tf.convert_to_tensor(each) for each in found]
 
     def on_host(self) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = tf.device("CPU")

@@ -26,8 +26,17 @@ def _is_slow_in_a_loop(exported: Any) -> bool:
     return "cpu" in exported.platforms and "stablehlo.convolution" in exported.mlir_module()
 
 
+def _are_finite(arrays: list[Any]) -> Any:
+    return jnp.stack([jnp.isfinite(array).all() for array in arrays]).all()
+
+
 class ShardedProgram:
-    """One call runs up to `capacity` batches, each with arrays like those in `batch`."""
+    """One call runs up to `capacity` batches, each with arrays like those in `batch`.
+
+    Its first output is a count, which `count_good` completes. The variables are looked at as they
+    enter a step, and after the call: XLA might otherwise merge that into the step, and round it
+    differently.
+    """
 
     def __init__(self, step: Step, mesh: Mesh, shard: bool) -> None:
         self.deterministic = step.deterministic
@@ -38,6 +47,9 @@ class ShardedProgram:
         self.placements = {v.key: Placement.of(v, mesh, shard) for v in variables}
         self.written = [key for key in self.placements if key in step.writes]
         self.constant = [key for key in self.placements if key not in step.writes]
+        watched = step.watched if step.watches_each_step else ()
+        self.watched = [place for place, key in enumerate(self.written) if key in watched]
+        self.count_good = jax.jit(self._count_good, out_shardings=along(mesh, None))
         inputs = self._exported.in_avals
         self._output_specs = self._exported.out_avals[len(self.written) :]
         self.batch = inputs[len(variables) :]
@@ -48,27 +60,33 @@ class ShardedProgram:
     def jitted(self, form: Form) -> Any:
         def run(written: list[Any], constant: list[Any], batches: Any, arrays: list[Any]) -> Any:
             if self.capacity == 1:
-                return self._one_batch(form, written, constant, arrays)
+                return *self._one_batch(form, written, constant, arrays), batches - 1
 
             def body(i: Any, carried: Any) -> Any:
-                new, outputs = self._one_batch(form, carried[0], constant, [a[i] for a in arrays])
+                old, earlier, good = carried
+                new, outputs = self._one_batch(form, old, constant, [a[i] for a in arrays])
                 if self._predicts:
-                    pairs = zip(carried[1], outputs, strict=True)
-                    outputs = [earlier.at[i].set(output) for earlier, output in pairs]
-                return new, outputs
+                    pairs = zip(earlier, outputs, strict=True)
+                    outputs = [before.at[i].set(output) for before, output in pairs]
+                return new, outputs, self._count_good(old, good, i) if self.watched else good
 
             room = (self.capacity,) if self._predicts else ()
             outputs = [jnp.zeros(room + spec.shape, spec.dtype) for spec in self._output_specs]
-            return jax.lax.fori_loop(np.int32(0), batches, body, (written, outputs))
+            return jax.lax.fori_loop(np.int32(0), batches, body, (written, outputs, np.int32(0)))
 
         def with_end(*arguments: Any) -> Any:
             """The next call takes the variables over, so another result shows this call's end."""
-            written, outputs = run(*arguments)
-            return written, [arguments[2] + 1, *outputs]
+            written, outputs, good = run(*arguments)
+            return written, [good if self.watched else arguments[2] + 1, *outputs]
 
         shardings = [self.placements[key].sharding for key in self.written]
         placed = shardings, along(self._mesh, None)
         return jax.jit(with_end, donate_argnums=0, out_shardings=placed)
+
+    def _count_good(self, written: list[Any], good: Any, batches: Any) -> Any:
+        """How many of so many `batches` were good, if `good` of all but the last were."""
+        is_good = (good == batches - 1) & _are_finite([written[place] for place in self.watched])
+        return jnp.where(is_good, batches, good)
 
     def _one_batch(
         self, form: Form, written: list[Any], constant: list[Any], arrays: list[Any]

@@ -20,22 +20,36 @@ from kerasfleet.values import Array
 
 @dataclass(frozen=True)
 class _Dispatched:
-    """For each call of a run: its number of batches, and its outputs. `end` is the last's sign."""
+    """For each call of a run: its number of batches, and its outputs.
+
+    `ends` has a sign of each call's end. If it `counts_good` batches, that is their number.
+    """
 
     calls: list[tuple[int, list[Any]]]
-    end: Any
+    ends: list[Any]
     is_stacked: bool
+    counts_good: bool
 
     def is_over(self) -> bool:
-        return bool(self.end.is_ready())
+        return bool(self.ends[-1].is_ready())
 
     def wait(self) -> None:
-        self.end.block_until_ready()
+        self.ends[-1].block_until_ready()
 
     def outputs(self) -> tuple[Array, ...]:
         """Every worker has the whole logs, so the first one gives them, and the others zeros."""
         values = map(np.array, self.calls[-1][1])
         return tuple(np.zeros_like(v) if jax.process_index() else v for v in values)
+
+    def good_batches(self) -> int | None:
+        before = 0
+        for (batches, _), end in zip(
+            self.calls, self.ends if self.counts_good else (), strict=False
+        ):
+            if (good := int(np.asarray(end))) < batches:
+                return before + good
+            before += batches
+        return None
 
     def predictions(self) -> Predictions:
         def rows(output: Any, batches: int) -> Array:
@@ -60,11 +74,12 @@ class ShardedStep:
         state.declare(program.placements)
 
     def start(self, run: RunStep) -> _Dispatched:
-        calls = []
+        calls, ends = [], []
         for staged in self._staging.stage_next():
             end, *outputs = self._dispatch(staged)
             calls.append((staged.batches, outputs))
-        return _Dispatched(calls, end, self._program.capacity > 1)
+            ends.append(end)
+        return _Dispatched(calls, ends, self._program.capacity > 1, bool(self._program.watched))
 
     def skip(self) -> None:
         self._queue.get()
@@ -79,4 +94,7 @@ class ShardedStep:
             program.deterministic,
         )(*arguments)
         self._state.replace(program.written, written)
-        return list(outputs)
+        end, *outputs = outputs
+        if program.watched:
+            end = program.count_good(written, end, np.int32(staged.batches))
+        return [end, *outputs]

@@ -18,7 +18,7 @@ from kerasfleet.backends.tensorflow.running.predictions import PackedRows
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.backends.tensorflow.running.xla import XlaStep
-from kerasfleet.protocol import Kind, Step, Xla
+from kerasfleet.protocol import Kind, Step, Variable, Xla
 
 # Batches are cut up here, so that each replica's rows go straight to its own device.
 # TensorFlow would put an operation without a device on the first GPU.
@@ -28,7 +28,10 @@ Captures = list[list[Any]]
 """For each captured input of a step, what each replica passes."""
 
 Call = Callable[[], tuple[Any, list[list[Any]]]]
-"""Runs the next bundle. Returns the number of its batches, and their outputs."""
+"""Runs the next bundle. Returns the number of its first batches that were good, and their outputs.
+
+Unless the step watches each of them, all count as good.
+"""
 
 
 class ReplicatedProgram:
@@ -43,6 +46,13 @@ class ReplicatedProgram:
             for seed in seeds
         ]
         self._predicts = step.kind is Kind.PREDICT
+        watched = step.watched if step.watches_each_step else ()
+        self._watched = {
+            place: captured.type.dtype
+            for place, captured in enumerate(step.captures)
+            if isinstance(captured, Variable) and captured.key in watched
+        }
+        self._count_good_once: Any = None  # `_count_good` as a graph, for the steps that XLA runs
         self._graph: Any = None  # traced for the first model, unless XLA runs the step
         self._xla: XlaStep | None = None
         if xla := step.xla.under(deterministic_on_gpu=strict):
@@ -62,7 +72,7 @@ class ReplicatedProgram:
         return partial(private.call_with_tensors, self._graph, inputs)
 
     def close(self) -> None:
-        self._graph = self._xla = None
+        self._graph = self._xla = self._count_good_once = None
         for library in self._libraries:
             library.close()
 
@@ -72,14 +82,36 @@ class ReplicatedProgram:
 
     def _through_xla(
         self, xla: XlaStep, runs: Any, captures: Captures
-    ) -> tuple[int, list[list[Any]]]:
+    ) -> tuple[Any, list[list[Any]]]:
         """Returns the outputs of each batch if they are predictions, else of the last."""
         schedule, *arrays = next(runs)
         count, own = len(schedule), [copies[0] for copies in captures]
         parts = [tf.split(array, count) if count > 1 else [array] for array in arrays]
+        outputs = []
         with tf.device(self._replicas.devices[0]):
-            outputs = [xla(batch, own) for batch in zip(*parts, strict=True)]
-        return count, outputs if self._predicts else outputs[-1:]
+            good = tf.constant([0.0, 1.0]) if self._watched else None
+            for batch in zip(*parts, strict=True):
+                outputs.append(xla(batch, own))
+                if self._watched:
+                    self._count_good_once = self._count_good_once or tf.function(
+                        self._count_good, autograph=False
+                    ).get_concrete_function(good, own)
+                    good = private.call_with_tensors(self._count_good_once, [good, *own])
+        return count if good is None else good[0], outputs if self._predicts else outputs[-1:]
+
+    def _count_good(self, good: Any, own: list[Any]) -> Any:
+        """Adds a step to `good`: the number of good steps so far, and 1 for as long as all were.
+
+        These are floats, since TensorFlow keeps whole numbers on the host, which would then wait.
+        """
+        with tf.device(self._replicas.devices[0]):
+            values = [
+                tf.raw_ops.ReadVariableOp(resource=own[place], dtype=dtype)
+                for place, dtype in self._watched.items()
+            ]
+            are_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(v)) for v in values])
+            still_good = good[1] * tf.cast(are_finite, tf.float32)
+            return tf.stack([good[0] + still_good, still_good])
 
     def _one_batch(self, arrays: list[Any], own: list[Any]) -> list[Any]:
         rows, captures = tf.shape(arrays[0])[0], [[tensor] for tensor in own]
@@ -122,14 +154,21 @@ class ReplicatedProgram:
             [tf.zeros(()) for _ in self._libraries[0].output_types] for _ in self._replicas.devices
         ]
         any_shape = tf.nest.map_structure(lambda _: tf.TensorShape(None), outputs)
-        count, outputs = tf.while_loop(
-            lambda i, _: i < tf.shape(schedule)[0],
-            lambda i, _: (i + 1, self._on_replicas(schedule[i], arrays, captures)),
-            (tf.constant(0), outputs),
-            shape_invariants=(tf.TensorShape(()), any_shape),
+        own = [copies[0] for copies in captures]
+
+        def body(i: Any, _: Any, good: list[Any]) -> tuple[Any, Any, list[Any]]:
+            outputs = self._on_replicas(schedule[i], arrays, captures)
+            return i + 1, outputs, [self._count_good(each, own) for each in good]
+
+        good = [tf.constant([0.0, 1.0])] if self._watched else []
+        count, outputs, good = tf.while_loop(
+            lambda i, *_: i < tf.shape(schedule)[0],
+            body,
+            (tf.constant(0), outputs, good),
+            shape_invariants=(tf.TensorShape(()), any_shape, [each.shape for each in good]),
             parallel_iterations=1,
         )
-        return count, outputs
+        return good[0][0] if good else count, outputs
 
     def _on_replicas(self, schedule: Any, arrays: list[Any], captures: Captures) -> list[list[Any]]:
         inputs = []

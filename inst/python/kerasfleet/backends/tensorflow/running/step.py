@@ -23,6 +23,7 @@ class _Ran:
 
     results: list[list[Any]]
     is_packed: bool
+    good: int | None
 
     def is_over(self) -> bool:
         return True
@@ -33,6 +34,9 @@ class _Ran:
     def outputs(self) -> tuple[Array, ...]:
         parts = zip(*self.results, strict=True)
         return tuple(np.asarray(np.sum([t.numpy() for t in part], axis=0)) for part in parts)
+
+    def good_batches(self) -> int | None:
+        return self.good
 
     def predictions(self) -> Predictions:
         if self.is_packed:
@@ -63,11 +67,11 @@ class ReplicatedStep:
         before = self._replicas.read(keys)
         with tf.device(HOST):
             count, outputs = self._call()
-        int(count)  # Waits for the devices.
+        good = int(count)  # Waits for the devices.
         for key, after in self._replicas.read(keys).items():
             role = self._replicas.variables[key].role
             self._replicas.write(key, _without_spare_rows(before[key], after, run.rows, role))
-        return _Ran(outputs, self._is_packed)
+        return _Ran(outputs, self._is_packed, good if good < run.batches else None)
 
     def skip(self) -> None:
         next(self._runs)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -18,10 +19,12 @@ from kerasfleet.backends.tensorflow.tracing.logs import log_outputs
 from kerasfleet.backends.tensorflow.tracing.scopes import ModelScope
 from kerasfleet.backends.tensorflow.tracing.static_shapes import ShapeWatch
 from kerasfleet.batches.batch import Signature, pack
+from kerasfleet.batches.labels import Labels
 from kerasfleet.errors import ModelError
 from kerasfleet.patching import replaced
 from kerasfleet.program.backend import Target
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.labels import noting_labels
 from kerasfleet.program.layout import overrides
 from kerasfleet.program.logs import LogSources
 from kerasfleet.protocol import Kind
@@ -36,6 +39,13 @@ def _call_inline(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any
     return function.python_function(*args, **kwargs)
 
 
+def _index_in(batch: Sequence[Any], tensor: Any) -> int | None:
+    """Which of the batch's arrays has this tensor's values. Keras 2 casts them for a loss."""
+    while tf.is_symbolic_tensor(tensor) and tensor.op.type in ("Cast", "ExpandDims", "Identity"):
+        tensor = tensor.op.inputs[0]
+    return next((index for index, array in enumerate(batch) if array is tensor), None)
+
+
 @dataclass
 class Trace:
     function: Any = None
@@ -43,6 +53,7 @@ class Trace:
     notes: Notes = field(default_factory=Notes)
     logs: LogSources = field(default_factory=LogSources)
     prediction: Any = None  # the structure of what predict_step returns
+    labels: set[Labels] = field(default_factory=set)
     custom: bool = False
 
     def refuse_if_unproven(self) -> None:
@@ -102,7 +113,9 @@ class Tracing:
             try:
                 with self._scope.tracing(), hooks.installed(), self._settings(inline), watching:
                     step = getattr(self._model, f"{kind.value}_step")
-                    result = step(pack(signature.structure, batch))
+                    index_of = partial(_index_in, batch)
+                    with noting_labels(self._dialect.keras, index_of, trace.labels):
+                        result = step(pack(signature.structure, batch))
                 return self._outputs(kind, trace, result)
             finally:
                 private.forget_custom_gradients(tf.compat.v1.get_default_graph())

@@ -117,6 +117,7 @@ class Tracer:
             loss_tracker=loss.metric if isinstance(loss, MetricLog) else None,
             seed_generators=trace.notes.seed_generators,
             classes=frozenset(trace.notes.classes),
+            labels=frozenset(trace.labels),
         )
 
     def _moving(self) -> set[str]:

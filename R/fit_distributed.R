@@ -47,6 +47,8 @@
 #' * `kerasfleet_error_batch`: a batch cannot be used.
 #' * `kerasfleet_error_model`: the model cannot be used, or its code failed. An
 #'   error in a callback also has the class `kerasfleet_error_callback`.
+#' * `kerasfleet_error_divergence`: a step made the weights not finite. See
+#'   `on_nan` in [fleet_control()].
 #' * `kerasfleet_error_trainer`: the trainer failed, and was not recovered, or
 #'   there are too few file descriptors.
 #' * `kerasfleet_error_fork`: this is a fork of a session that has started JAX.
@@ -55,6 +57,9 @@
 #' * `kerasfleet_error_loader`: a loader, which is a process of a
 #'   [batch_source()], could not be started or set up, or three died or froze on
 #'   the same batch.
+#' * `kerasfleet_error_variable`: the code of a loader or of [fleet_map()] read a
+#'   variable that was not sent to it.
+#' * `kerasfleet_error_setup`: the `.setup` of [fleet_map()] failed.
 #' * `kerasfleet_error_temporary_folder`: the temporary folder is gone, full or
 #'   read-only.
 #' * `kerasfleet_error_process`, `kerasfleet_error_unfinished`: the result of an

@@ -131,6 +131,32 @@ cases$scan <- case(
   }
 )
 
+cases$watching <- case(
+  "16x100 batches, arrays, with on_nan = \"stop\"",
+  "\"continue\"",
+  "ms/step",
+  within = 1.02,
+  \() {
+    data <- random_batch(16 * 10000, 100)
+    timed <- function(on_nan) {
+      control <- fleet_control(on_nan = on_nan)
+      model <- compiled(two_layers)
+      \() {
+        steady(
+          fit_distributed,
+          model,
+          data[[1]],
+          data[[2]],
+          batch_size = 16,
+          steps = 10000,
+          control = control
+        )
+      }
+    }
+    with_fleet(alternating(theirs = timed("continue"), ours = timed("stop"), runs = 7))
+  }
+)
+
 cases$resnet <- tensorflow_case("ResNet50, to the first step", "fit()", "s", within = 1.2, \() {
   build <- \() application_resnet50(weights = NULL, input_shape = c(64L, 64L, 3L), classes = 3L)
   batch <- random_batch(8, 64, 64, 3)

@@ -110,6 +110,8 @@ Every error has the class \code{kerasfleet_error}, and one that gives its cause:
 \item \code{kerasfleet_error_batch}: a batch cannot be used.
 \item \code{kerasfleet_error_model}: the model cannot be used, or its code failed. An
 error in a callback also has the class \code{kerasfleet_error_callback}.
+\item \code{kerasfleet_error_divergence}: a step made the weights not finite. See
+\code{on_nan} in \code{\link[=fleet_control]{fleet_control()}}.
 \item \code{kerasfleet_error_trainer}: the trainer failed, and was not recovered, or
 there are too few file descriptors.
 \item \code{kerasfleet_error_fork}: this is a fork of a session that has started JAX.
@@ -118,6 +120,9 @@ there are too few file descriptors.
 \item \code{kerasfleet_error_loader}: a loader, which is a process of a
 \code{\link[=batch_source]{batch_source()}}, could not be started or set up, or three died or froze on
 the same batch.
+\item \code{kerasfleet_error_variable}: the code of a loader or of \code{\link[=fleet_map]{fleet_map()}} read a
+variable that was not sent to it.
+\item \code{kerasfleet_error_setup}: the \code{.setup} of \code{\link[=fleet_map]{fleet_map()}} failed.
 \item \code{kerasfleet_error_temporary_folder}: the temporary folder is gone, full or
 read-only.
 \item \code{kerasfleet_error_process}, \code{kerasfleet_error_unfinished}: the result of an

@@ -31,6 +31,10 @@ model after each call, and a loader its variables. A trainer is replaced if
 it has failed, or if a call has other devices, remedies or environment
 variables.
 
+Models whose steps are the same program, as in a search over folds or learning
+rates, are compiled once. That is decided from each model's own trace. Up to 32
+steps are kept so.
+
 A kept trainer holds on to the GPU memory that it has used. The trainers of a
 cluster are not kept. An inner scope uses the outer one's processes.
 }

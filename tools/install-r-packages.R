@@ -34,7 +34,13 @@ wanted <- c(
   "globals",
   "remotes",
   "IRkernel",
-  "rsample"
+  "rsample",
+  "DBI",
+  "duckdb",
+  "parsnip",
+  "recipes",
+  "tune",
+  "workflows"
 )
 absent <- function() setdiff(wanted, rownames(utils::installed.packages()))
 

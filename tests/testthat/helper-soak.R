@@ -82,7 +82,12 @@ soak_fit <- function() {
     soak_reach("checkpoint")
     sync(descriptor)
   }
-  control <- fleet_control(on_interrupt = "return", step_timeout = 8, startup_timeout = 45, on_nan = "skip")
+  control <- fleet_control(
+    on_interrupt = "return",
+    step_timeout = 8,
+    startup_timeout = 45,
+    on_nan = "skip"
+  )
   repeat {
     model <- fragile_model()
     before <- traces_of_fits()

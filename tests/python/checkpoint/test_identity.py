@@ -167,7 +167,10 @@ def test_a_script_that_trains_in_stages_can_be_run_again(tmp_path):
 def test_weights_that_are_not_finite_leave_the_last_finite_checkpoint(tmp_path):
     model = dense()
     spoiling = at_epoch_end(1, lambda: model.layers[1].bias.assign(np.full(6, np.inf)))
-    (warning,) = trained(model, tmp_path, epochs=5, callbacks=[spoiling])["warnings"]
+    control = {"on_nan": "continue"}
+    (warning,) = trained(model, tmp_path, epochs=5, callbacks=[spoiling], control=control)[
+        "warnings"
+    ]
     assert "no longer finite" in warning
     again = dense(optimizer=SGD(0.01, 0.9))
     assert trained(again, tmp_path, epochs=5)["steps"] == 9

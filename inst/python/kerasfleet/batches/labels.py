@@ -1,4 +1,4 @@
-"""Refuses a class's number that the model has no output for. Most kernels pass over it in silence."""
+"""Refuses a label that the model has no output for. Most kernels pass over one in silence."""
 
 from __future__ import annotations
 

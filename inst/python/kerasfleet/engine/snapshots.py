@@ -22,7 +22,7 @@ _SMALL_BYTES = 1 << 24  # A smaller snapshot is never too costly for the end of 
 
 
 class Snapshots:
-    """A snapshot of weights that are not finite is never taken. `divergences` gets to act instead."""
+    """Weights that are not finite never become a snapshot. `divergences` acts on them instead."""
 
     def __init__(
         self,

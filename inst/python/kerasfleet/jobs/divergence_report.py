@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class DivergenceReport:
     step: int
     structure: Structure
     arrays: tuple[Array, ...]
-    finding: Finding = Finding()
+    finding: Finding = field(default_factory=Finding)
 
     @property
     def rows(self) -> list[int] | None:

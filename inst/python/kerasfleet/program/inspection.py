@@ -1,4 +1,4 @@
-"""Runs one batch through the session's model, layer by layer, to see where a value stops being finite.
+"""Runs one batch through the session's model, to see where a value stops being finite.
 
 The model must hold the weights from before the bad step. It is left as it was.
 """

@@ -110,7 +110,7 @@ class ReplayLog:
                 entry.command = watching(entry.command)
 
     def find_step(self, number: int) -> tuple[Entry, int]:
-        """The run that has the counted step of this number, and how many batches precede it there."""
+        """The run that has the counted step of this number, and how many batches precede it."""
         before = number - 1 - self.steps
         for entry in filter(lambda entry: entry.counted, self.entries):
             if before < entry.batches:
@@ -121,7 +121,7 @@ class ReplayLog:
     def replace_run(
         self, run: Entry, commands: Sequence[Command], keeps_later: bool
     ) -> list[Entry]:
-        """Puts `commands` in a run's place. The runs after it are yet to be done, or are dropped."""
+        """Puts `commands` in a run's place. Later runs are to be done again, or are dropped."""
         entries, new = list(self.entries), list(map(Entry, commands))
         place = entries.index(run)
         self.entries = deque([*entries[:place], *new])

@@ -109,7 +109,7 @@ class Supervisor:
         self._replay(start)
 
     def start_again(self, steps_done: int | None = None) -> None:
-        """Has an idle trainer replay the log. With `steps_done`, the log has other steps after those."""
+        """Has an idle trainer replay the log, which may have changed after `steps_done`."""
         for entry in self.log.entries:
             if isinstance(entry.command, Read):
                 entry.done, entry.result = False, None

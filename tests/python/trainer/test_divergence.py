@@ -82,7 +82,7 @@ def test_a_step_with_noise_that_no_replay_repeats_is_watched_from_the_start():
     class Noisy(keras.layers.Layer):
         def call(self, x):
             is_marked = keras.ops.max(x) > 100
-            draw = tf.raw_ops.RandomUniform(shape=[], dtype="float32", seed=1, seed2=2)
+            draw = tf.random.uniform(())
             return x * tf.where(is_marked & (draw < 2), np.inf, 1.0)
 
     def build():

@@ -35,13 +35,13 @@ class Devices:
             self.now += self.seconds
             self.notes.append(f"wait {number}")
 
-        return SimpleNamespace(is_over=lambda: False, wait=wait, outputs=tuple)
+        return SimpleNamespace(is_over=lambda: False, wait=wait, outputs=tuple, good_batches=lambda: None)
 
     def answers(self, *all_rows):
         runs, step = Runs(self), SimpleNamespace(kind=Kind.TRAIN, number=0)
         for rows in all_rows:
             run = RunStep(0, Ticket(Block(0, 0, 1), (), 1), rows, (rows,))
-            yield from runs.start(run, step, self, [])
+            yield from runs.start(run, step, self, [], 0)
         yield from runs.finish()
 
 

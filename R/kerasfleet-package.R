@@ -10,6 +10,7 @@
 # * `report`: the latest run's report, for fit_report() with no argument.
 # * `fleet`: the processes that are kept between runs, inside with_fleet().
 # * `station`, `daemon_id`: on a mirai daemon, what runs the items of a fleet_map(), and its name.
+# * `mlp`: the Keras model of the fit of kerasfleet_mlp() that was used last.
 # * `cold_starts`: the time that runs outside it have spent on starting trainers.
 # * `shown_notices`: the kinds of message that are shown once in a session, and have been.
 # * `generators`: the generator of each generator_dataset(), by id. The dataset cannot hold it,
@@ -29,6 +30,7 @@ the$generators <- list()
   if (length(unset)) {
     do.call(Sys.setenv, as.list(unset))
   }
+  register_with_parsnip()
 }
 
 python_dir <- function() {

@@ -35,7 +35,9 @@ class Devices:
             self.now += self.seconds
             self.notes.append(f"wait {number}")
 
-        return SimpleNamespace(is_over=lambda: False, wait=wait, outputs=tuple, good_batches=lambda: None)
+        return SimpleNamespace(
+            is_over=lambda: False, wait=wait, outputs=tuple, good_batches=lambda: None
+        )
 
     def answers(self, *all_rows):
         runs, step = Runs(self), SimpleNamespace(kind=Kind.TRAIN, number=0)

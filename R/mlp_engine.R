@@ -1,0 +1,95 @@
+# Makes kerasfleet_mlp() the engine "kerasfleet" of parsnip's mlp().
+
+# parsnip is only suggested, and may be loaded before or after this package.
+register_with_parsnip <- function() {
+  setHook(packageEvent("parsnip", "onLoad"), function(...) register_mlp())
+  if (isNamespaceLoaded("parsnip")) register_mlp()
+}
+
+# What tune tries for each argument, unless it is given a grid. Each is a function of dials.
+mlp_ranges <- list(
+  hidden_units = list(range = c(4L, 64L)),
+  penalty = list(range = c(-6, -1)),
+  dropout = list(range = c(0, 0.5)),
+  epochs = list(range = c(10L, 200L)),
+  activation = list(values = c("relu", "elu", "gelu", "silu", "tanh")),
+  learn_rate = list(range = c(-3.5, -1.5)),
+  batch_size = list(range = c(4L, 8L)),
+  stop_iter = list()
+)
+
+register_mlp <- function() {
+  if ("kerasfleet" %in% parsnip::get_from_env("mlp")$engine) {
+    return(invisible())
+  }
+  register_mlp_mode("regression", types = c("numeric", "raw"))
+  register_mlp_mode("classification", types = c("class", "prob", "raw"))
+  # tune attaches these on its workers, where the function in `model` needs keras3.
+  for (package in c("kerasfleet", "keras3")) {
+    parsnip::set_dependency("mlp", "kerasfleet", package)
+  }
+  for (name in names(mlp_ranges)) {
+    func <- c(list(pkg = "dials", fun = name), mlp_ranges[[name]])
+    parsnip::set_model_arg("mlp", "kerasfleet", name, name, func, has_submodel = name == "epochs")
+  }
+}
+
+register_mlp_mode <- function(mode, types) {
+  parsnip::set_model_engine("mlp", mode, "kerasfleet")
+  fit <- list(
+    interface = "data.frame",
+    protect = c("x", "y", "weights"),
+    func = c(pkg = "kerasfleet", fun = "kerasfleet_mlp"),
+    defaults = list()
+  )
+  parsnip::set_fit("mlp", mode, "kerasfleet", fit)
+  encoding <- list(
+    predictor_indicators = "traditional",
+    compute_intercept = TRUE,
+    remove_intercept = TRUE,
+    allow_sparse_x = FALSE
+  )
+  parsnip::set_encoding("mlp", mode, "kerasfleet", encoding)
+  for (type in types) {
+    args <- list(object = quote(object$fit), new_data = quote(new_data), type = type)
+    prediction <- list(pre = NULL, post = NULL, func = c(fun = "predict"), args = args)
+    parsnip::set_pred("mlp", mode, "kerasfleet", type, prediction)
+  }
+}
+
+# tune asks this which rows of a grid need a fit. It asks for every engine of mlp(). The largest
+# `epochs` carries the other values with it, so that its fit keeps the weights of those alone.
+#' @exportS3Method generics::min_grid
+min_grid.mlp <- function(x, grid, ...) {
+  if (!identical(x$engine, "kerasfleet")) {
+    return(NextMethod())
+  }
+  fits <- tune::fit_max_value(x, grid, ...)
+  tuned <- tune::tune_args(x)
+  for (id in intersect(tuned$id[tuned$name == "epochs"], names(grid))) {
+    attr(fits[[id]], "submodels") <- unique(grid[[id]])
+  }
+  fits
+}
+
+#' @rawNamespace S3method(parsnip::multi_predict, "_kerasfleet_mlp")
+multi_predict._kerasfleet_mlp <- function(object, new_data, type = NULL, epochs = NULL, ...) {
+  check_no_dots(rlang::enexprs(...))
+  fit <- as_mlp_fit(object$fit)
+  type <- as_prediction_type(type, fit, raw_ok = FALSE)
+  epochs <- sort(unique(as_counts(epochs %||% fit$epochs, arg = "epochs")))
+  x <- mlp_inputs(fit, parsnip::prepare_data(object, new_data))
+  call <- rlang::current_env()
+  each <- lapply(epochs, function(epoch) {
+    found <- as_predictions(mlp_outputs(fit, x, epoch, call), fit, type)
+    if (is.data.frame(found)) {
+      names(found) <- paste0(".pred_", names(found))
+    } else {
+      found <- rlang::set_names(list(found), if (type == "class") ".pred_class" else ".pred")
+    }
+    vctrs::new_data_frame(c(list(epochs = rep(epoch, nrow(x))), found))
+  })
+  all <- tibble::as_tibble(vctrs::vec_rbind(!!!each))
+  of_row <- lapply(seq_len(nrow(x)), seq, by = nrow(x), length.out = length(epochs))
+  tibble::tibble(.pred = vctrs::vec_chop(all, indices = of_row))
+}

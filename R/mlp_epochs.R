@@ -1,0 +1,76 @@
+# Keeps the weights with which shorter fits would have ended, for multi_predict().
+
+most_kept_bytes <- 32 * 2^20
+
+# Returns a `callback`, which must come last, and a function to call once the fit has ended. That
+# returns the `source` of each trained epoch: the epoch whose weights a fit of that length ends with.
+# It also returns the `weights` of those sources that were kept, except the fit's own.
+epoch_keeper <- function(model, callbacks, epochs, wanted) {
+  sizes <- vapply(model$weights, function(weight) prod(unlist(weight$shape)), 0)
+  room <- most_kept_bytes %/% (8 * max(sum(sizes), 1))
+  stride <- ceiling(epochs / (room + 1))
+  wanted <- c(wanted %||% seq(stride, epochs, by = stride), epochs)
+  restoring <- Filter(function(its) isTRUE(its$restore_best_weights), callbacks)
+  source <- integer()
+  weights <- list()
+
+  on_epoch_end <- function(epoch, logs) {
+    epoch <- length(source) + 1L
+    best <- Filter(function(its) !is_none(its, "best_weights"), restoring)
+    best <- if (length(best)) best[[length(best)]]
+    source[[epoch]] <<- if (is.null(best)) epoch else best$best_epoch + 1L
+    name <- as.character(source[[epoch]])
+    if (epoch %in% wanted && is.null(weights[[name]]) && length(wanted) > 1) {
+      weights[[name]] <<- if (is.null(best)) model$get_weights() else best$best_weights
+    }
+  }
+  finish <- function() {
+    last <- as.character(utils::tail(source, 1))
+    # Whatever has changed the weights as the fit ended would have changed a shorter fit's too.
+    is_as_foreseen <- is.null(weights[[last]]) || identical(weights[[last]], model$get_weights())
+    if (is_as_foreseen) list(source = source, weights = weights[names(weights) != last])
+  }
+  list(callback = keras3::callback_lambda(on_epoch_end = on_epoch_end), finish = finish)
+}
+
+is_none <- function(object, name) {
+  value <- reticulate::py_get_attr(object, name, silent = TRUE)
+  is.null(value) || inherits(value, "python.builtin.NoneType")
+}
+
+# The weights of a fit of so many `epochs`. NULL stands for the fit's own.
+weights_after <- function(fit, epochs, call) {
+  if (epochs == fit$epochs) {
+    return(NULL)
+  }
+  if (epochs > fit$epochs) {
+    abort_argument(
+      "{.arg epochs} can be at most the fit's own {fit$epochs}, not {epochs}.",
+      call = call
+    )
+  }
+  source <- fit$shorter$source
+  if (is.null(source)) {
+    abort_argument(
+      c(
+        "This fit cannot stand in for one with fewer {.arg epochs}.",
+        i = "Either {.arg model} takes {.arg epochs}, or a callback or the optimizer changed the
+             weights as the fit ended. Fit once for each value."
+      ),
+      call = call
+    )
+  }
+  is_own <- source == source[[length(source)]]
+  if (is_own[[min(epochs, length(source))]]) {
+    return(NULL)
+  }
+  kept <- which(is_own | source %in% names(fit$shorter$weights))
+  fit$shorter$weights[[as.character(source[[epochs]])]] %||%
+    abort_argument(
+      c(
+        "The fit has not kept its weights for {.code epochs = {epochs}}, but for {kept}.",
+        i = "Name the epochs that you need in {.code set_engine(keep_epochs =)}."
+      ),
+      call = call
+    )
+}

@@ -1,0 +1,227 @@
+#' Neural networks for tables, as an engine of parsnip
+#'
+#' `parsnip::mlp() |> parsnip::set_engine("kerasfleet")` fits a network for
+#' regression or classification with [fit_distributed()], on either backend.
+#' `kerasfleet_mlp()` is the function that parsnip calls. Give its arguments from
+#' `hidden_units` to `learn_rate` to `mlp()`, and the later ones to `set_engine()`.
+#' See `vignette("tidymodels")`.
+#'
+#' The network has dense layers, each followed by dropout, and is trained by Adam.
+#' Its loss is the mean squared error or the cross-entropy. [set.seed()] makes the
+#' result repeatable. A fit that diverges is an error.
+#'
+#' @section Your own network:
+#' `model` is called with the number of inputs and the number of outputs, which for
+#' classification is that of the classes. It also gets each argument that it names,
+#' among those of `mlp()`, `batch_size` and `...`. To give one that would have no
+#' effect is an error. For classes, it may return probabilities or logits.
+#'
+#' A model that comes back compiled keeps its loss, its metrics and its optimizer.
+#' That gets `learn_rate` only if you have given one. The loss gets classes as one
+#' column for each, unless it is Keras's sparse cross-entropy.
+#'
+#' @section Shorter fits:
+#' `parsnip::multi_predict(epochs =)` gives the predictions that a fit with fewer
+#' `epochs` would. So tune fits once for all values of `epochs`, and that fit keeps
+#' the weights of those alone. Any other fit keeps those of every epoch if they take
+#' at most 32 MB, and otherwise of as many evenly spaced epochs as do. With
+#' `stop_iter`, only an epoch that improved needs any.
+#'
+#' @section Saving:
+#' A fit is a plain R object, which [saveRDS()] keeps whole, and which later releases
+#' will read. It holds the model's `.keras` file, and loads that in Keras's safe mode,
+#' on either backend. If that is not possible, as for a layer written in R, it calls
+#' `model` again and sets the weights. The global variables that `model` uses must
+#' then exist. Predictions are made in the session, and start no trainer.
+#'
+#' @inheritParams fit_distributed
+#' @param x A data frame or a matrix of predictors with named columns: numbers,
+#'   logicals, dates or times.
+#' @param y A factor, or else a vector, a matrix or a data frame of numbers.
+#' @param weights Case weights, of which only the ratios matter.
+#' @param hidden_units The units of each hidden layer.
+#' @param penalty What the sum of the layers' squared weights is multiplied by, before
+#'   it is added to the loss.
+#' @param dropout The share of each hidden layer's units that a step leaves out.
+#' @param epochs The most passes over the data.
+#' @param activation The name of a Keras activation, or one for each hidden layer.
+#' @param learn_rate The learning rate.
+#' @param batch_size The rows in a batch.
+#' @param validation The share of the rows, drawn at random, that are held out to
+#'   validate on. `NULL` is 0.1 with `stop_iter`, and otherwise 0.
+#' @param stop_iter The epochs without improvement after which the fit stops. It then
+#'   has the weights of its best epoch. That goes by the loss of the validation rows,
+#'   or else of the training rows. `NULL` trains all `epochs`.
+#' @param model A function that returns a Keras model; see below.
+#' @param normalize Whether each predictor and each numeric outcome is centred and
+#'   scaled for the network. Predictions are in the outcome's units, and the history
+#'   is in the network's.
+#' @param keep_epochs The epochs that `multi_predict()` is to serve, whatever their
+#'   size. `integer()` makes the smallest fit. For `NULL`, see below.
+#' @param ... Further arguments for `model`, by name.
+#' @returns An object of class `kerasfleet_mlp`, which `parsnip::extract_fit_engine()`
+#'   gives. Its `history` is that of [fit_distributed()], and `plot()` draws it.
+#'   `extract_keras_model()` returns a copy of the Keras model, whose inputs and outputs
+#'   are the scaled ones.
+#' @seealso [fleet_daemons()], to tune in parallel.
+#' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true") && rlang::is_installed("parsnip")
+#' library(parsnip)
+#' set.seed(1)
+#' network <- mlp("classification", hidden_units = c(16, 8), epochs = 30) |>
+#'   set_engine("kerasfleet") |>
+#'   fit(Species ~ ., iris)
+#' network
+#' predict(network, iris[c(1, 51, 101), ], type = "prob")
+#' @export
+kerasfleet_mlp <- function(
+  x,
+  y,
+  ...,
+  weights = NULL,
+  hidden_units = 32,
+  penalty = 0.003,
+  dropout = 0,
+  epochs = 100,
+  activation = "relu",
+  learn_rate = 0.002,
+  batch_size = 32,
+  validation = NULL,
+  stop_iter = NULL,
+  devices = NULL,
+  control = fleet_control(),
+  callbacks = NULL,
+  model = NULL,
+  normalize = TRUE,
+  keep_epochs = NULL,
+  verbose = 0
+) {
+  keep_epochs <- keep_epochs %||% attr(epochs, "submodels")
+  keep_epochs <- if (!is.null(keep_epochs)) as_counts(keep_epochs, empty_ok = TRUE)
+  settings <- list(
+    hidden_units = as_counts(hidden_units),
+    penalty = as_rate(penalty, zero_ok = TRUE),
+    dropout = as_fraction(dropout),
+    epochs = as_counts(epochs, single = TRUE),
+    activation = as_names(activation),
+    learn_rate = as_rate(learn_rate),
+    batch_size = as_counts(batch_size, single = TRUE)
+  )
+  stop_iter <- if (!is.null(stop_iter)) as_counts(stop_iter, single = TRUE)
+  validation <- as_fraction(validation %||% if (!is.null(stop_iter)) 0.1, arg = "validation")
+  as_control(control)
+  as_devices(devices)
+  design <- network_design(model, settings, names(match.call()), list(...))
+  data <- mlp_data(x, y, weights, validation, as_flag(normalize))
+  check_not_forked()
+
+  seed <- sample.int(.Machine$integer.max, 1)
+  network <- new_network(design, data, settings, "learn_rate" %in% names(match.call()), seed)
+  callbacks <- as_callbacks(callbacks)
+  if (!is.null(stop_iter)) {
+    monitor <- if (validation > 0) "val_loss" else "loss"
+    stopping <- keras3::callback_early_stopping(
+      monitor,
+      patience = stop_iter,
+      restore_best_weights = TRUE
+    )
+    callbacks <- c(callbacks, list(stopping))
+  }
+  keeper <- epoch_keeper(network$model, callbacks, settings$epochs, keep_epochs)
+  control$on_interrupt <- "signal" # Otherwise half a fit would pass for a whole one.
+  history <- train_network(
+    network,
+    data,
+    batch_size = settings$batch_size,
+    epochs = settings$epochs,
+    callbacks = c(callbacks, list(keeper$callback)),
+    verbose = verbose,
+    devices = devices,
+    seed = seed,
+    control = control
+  )
+  new_mlp_fit(network, design, data, settings, history, keeper$finish())
+}
+
+train_network <- function(network, data, batch_size, ..., call = caller_env()) {
+  training <- keras_arrays(network, data, data$training, batch_size)
+  validation <- if (length(data$validation)) {
+    keras_arrays(network, data, data$validation, batch_size)
+  }
+  history <- rlang::try_fetch(
+    fit_distributed(
+      network$model,
+      training$x,
+      training$y,
+      sample_weight = training$weights,
+      batch_size = batch_size,
+      validation_data = unname(validation),
+      view_metrics = FALSE,
+      ...
+    ),
+    kerasfleet_error_divergence = function(error) fit_report()$history
+  )
+  found <- fit_report(history)$divergence
+  if (!is.null(found) || !all(is.finite(utils::tail(history$metrics$loss, 1)))) {
+    epoch <- found$epoch %||% which.min(is.finite(history$metrics$loss))
+    cli::cli_abort(
+      c(
+        "The fit diverged in epoch {epoch}: its loss or its weights stopped being finite.",
+        i = if (!is.null(found$layer)) "The layer {.val {found$layer}} gave the first such value.",
+        i = "Lower {.arg learn_rate}, or choose another {.arg activation}."
+      ),
+      class = error_class("divergence"),
+      call = call
+    )
+  }
+  history
+}
+
+# The `x`, the `y` and any `weights` of some `rows`. A network that treats each row alone gets spare
+# rows of no weight, to fill its last batch. One compiled step then serves any number of rows, and
+# no epoch ends with a step on a few.
+keras_arrays <- function(network, data, rows, batch_size) {
+  weights <- data$weights[rows]
+  if (network$takes_spare_rows && length(rows) > batch_size) {
+    spare <- -length(rows) %% batch_size
+    weights <- c(weights %||% rep(1, length(rows)), rep(0, spare)) * (1 + spare / length(rows))
+    rows <- c(rows, rows[seq_len(spare)])
+  }
+  y <- data$y[rows, , drop = FALSE]
+  y <- if (network$takes_labels) max.col(y, "first") - 1L else y
+  Filter(Negate(is.null), list(x = data$x[rows, , drop = FALSE], y = y, weights = weights))
+}
+
+# tune gives a vector in a list, as a cell of its grid.
+as_counts <- function(
+  x,
+  ...,
+  single = FALSE,
+  empty_ok = FALSE,
+  arg = caller_arg(x),
+  call = caller_env()
+) {
+  counts <- if (is.list(x)) unlist(x) else x
+  has_length <- if (single) length(counts) == 1 else empty_ok || length(counts) > 0
+  is_whole <- is.numeric(counts) && rlang::is_integerish(as.vector(counts), finite = TRUE)
+  if (!has_length || !is_whole || any(counts < 1 | counts > .Machine$integer.max)) {
+    what <- paste(if (single) "a whole number" else "whole numbers", "of at least 1")
+    abort_must_be(x, what, arg = arg, call = call)
+  }
+  as.integer(counts)
+}
+
+as_rate <- function(x, ..., zero_ok = FALSE, arg = caller_arg(x), call = caller_env()) {
+  if (!is_number(x) || x < 0 || x == Inf || (x == 0 && !zero_ok)) {
+    what <- if (zero_ok) "a number of at least 0" else "a number above 0"
+    abort_must_be(x, what, arg = arg, call = call)
+  }
+  as.double(x)
+}
+
+as_names <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  names <- if (is.list(x)) unlist(x) else x
+  if (!(is.character(names) || is.factor(names)) || !length(names) || anyNA(names)) {
+    abort_must_be(x, "one or more names", arg = arg, call = call)
+  }
+  as.character(names)
+}

@@ -6,6 +6,8 @@ reference:
     contents: [fit_distributed, evaluate_distributed, load_checkpoint, fleet_control]
   - title: Many fits
     contents: [with_fleet, fleet_map, find_learning_rate]
+  - title: tidymodels
+    contents: [kerasfleet_mlp, fleet_daemons]
   - title: Sources of batches
     contents: [batch_source, generator_dataset]
   - title: See what happened
@@ -16,4 +18,4 @@ reference:
 articles:
   - title: Guides
     navbar: ~
-    contents: [moving-from-fit, examples, tuning, backends, recovery, checkpoints, performance, clusters]
+    contents: [moving-from-fit, examples, tuning, tidymodels, backends, recovery, checkpoints, performance, clusters]

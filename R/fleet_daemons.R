@@ -78,13 +78,9 @@ on_each_daemon <- function(name, arguments, compute, call = caller_env()) {
   mirai::stop_mirai(tasks)
   results <- tasks[]
   for (failure in Filter(mirai::is_error_value, results)) {
-    reason <- if (mirai::is_mirai_error(failure)) {
-      conditionMessage(failure)
-    } else {
-      "It did not answer."
-    }
-    cli::cli_abort(
-      c("A daemon could not be set up.", x = "{reason}"),
+    reason <- if (mirai::is_mirai_error(failure)) conditionMessage(failure)
+    rlang::abort(
+      c("A daemon could not be set up.", x = reason %||% "It did not answer."),
       class = error_class("process"),
       call = call
     )

@@ -45,7 +45,8 @@ mlp_data <- function(x, y, weights, validation, normalize, call = caller_env()) 
 
 # The scaled predictors of a `fit` in `new_data`.
 mlp_inputs <- function(fit, new_data, call = caller_env()) {
-  if (length(absent <- setdiff(fit$predictors$name, colnames(new_data)))) {
+  absent <- setdiff(fit$predictors$name, colnames(new_data))
+  if (length(absent)) {
     abort_argument("{.arg new_data} lacks the predictor{?s} {.field {absent}}.", call = call)
   }
   scaled(
@@ -65,7 +66,8 @@ as_numbers <- function(x, role, call) {
     is.null(dim(column)) &&
       (is.numeric(column) || is.logical(column) || inherits(column, c("Date", "POSIXt")))
   }
-  if (length(others <- names[!vapply(x, is_numbers, TRUE)])) {
+  others <- names[!vapply(x, is_numbers, TRUE)]
+  if (length(others)) {
     abort_argument(
       c(
         "{cli::qty(others)}The {role}{cli::qty(others)}{?s} {.field {others}} must be numeric.",
@@ -101,7 +103,7 @@ check_case_weights <- function(weights, rows, call) {
     abort_argument(
       c(
         "There are {length(weights)} {.arg case_weights} for {rows} row{?s}.",
-        i = "A formula drops the rows with missing values, but not their weights. Remove them first."
+        i = "A formula drops rows with missing values, but not their weights. Remove them first."
       ),
       call = call
     )

@@ -3,20 +3,20 @@
 most_kept_bytes <- 32 * 2^20
 
 # Returns a `callback`, which must come last, and a function to call once the fit has ended. That
-# returns the `source` of each trained epoch: the epoch whose weights a fit of that length ends with.
-# It also returns the `weights` of those sources that were kept, except the fit's own.
+# returns the `source` of each trained epoch: the epoch whose weights a fit of that length ends
+# with. It also returns the `weights` of those sources that were kept, except the fit's own.
 epoch_keeper <- function(model, callbacks, epochs, wanted) {
-  sizes <- vapply(model$weights, function(weight) prod(unlist(weight$shape)), 0)
-  room <- most_kept_bytes %/% (8 * max(sum(sizes), 1))
+  room <- most_kept_bytes %/% (8 * max(model$count_params(), 1))
   stride <- ceiling(epochs / (room + 1))
   wanted <- c(wanted %||% seq(stride, epochs, by = stride), epochs)
-  restoring <- Filter(function(its) isTRUE(its$restore_best_weights), callbacks)
+  is_stopping <- function(its) any(endsWith(class(its), ".EarlyStopping"))
+  restoring <- Filter(function(its) is_stopping(its) && its$restore_best_weights, callbacks)
   source <- integer()
   weights <- list()
 
   on_epoch_end <- function(epoch, logs) {
     epoch <- length(source) + 1L
-    best <- Filter(function(its) !is_none(its, "best_weights"), restoring)
+    best <- Filter(has_best_weights, restoring)
     best <- if (length(best)) best[[length(best)]]
     source[[epoch]] <<- if (is.null(best)) epoch else best$best_epoch + 1L
     name <- as.character(source[[epoch]])
@@ -33,9 +33,9 @@ epoch_keeper <- function(model, callbacks, epochs, wanted) {
   list(callback = keras3::callback_lambda(on_epoch_end = on_epoch_end), finish = finish)
 }
 
-is_none <- function(object, name) {
-  value <- reticulate::py_get_attr(object, name, silent = TRUE)
-  is.null(value) || inherits(value, "python.builtin.NoneType")
+# This leaves the weights in Python, where to convert them would copy them.
+has_best_weights <- function(callback) {
+  reticulate::py_bool(reticulate::py_get_attr(callback, "best_weights"))
 }
 
 # The weights of a fit of so many `epochs`. NULL stands for the fit's own.
@@ -64,13 +64,15 @@ weights_after <- function(fit, epochs, call) {
   if (is_own[[min(epochs, length(source))]]) {
     return(NULL)
   }
-  kept <- which(is_own | source %in% names(fit$shorter$weights))
-  fit$shorter$weights[[as.character(source[[epochs]])]] %||%
+  is_kept <- is_own | source %in% names(fit$shorter$weights)
+  if (!is_kept[[epochs]]) {
     abort_argument(
       c(
-        "The fit has not kept its weights for {.code epochs = {epochs}}, but for {kept}.",
+        "The fit has not kept its weights for {.code epochs = {epochs}}, but for {which(is_kept)}.",
         i = "Name the epochs that you need in {.code set_engine(keep_epochs =)}."
       ),
       call = call
     )
+  }
+  fit$shorter$weights[[as.character(source[[epochs]])]]
 }

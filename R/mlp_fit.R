@@ -158,14 +158,17 @@ train_network <- function(network, data, batch_size, ..., call = caller_env()) {
       view_metrics = FALSE,
       ...
     ),
-    kerasfleet_error_divergence = function(error) fit_report()$history
+    kerasfleet_error_divergence = function(error) fit_report()$history,
+    # It says that the model keeps its training, but there will be no fit to hold that model.
+    kerasfleet_message_interrupted = function(message) invokeRestart("muffleMessage")
   )
   found <- fit_report(history)$divergence
-  if (!is.null(found) || !all(is.finite(utils::tail(history$metrics$loss, 1)))) {
-    epoch <- found$epoch %||% which.min(is.finite(history$metrics$loss))
+  is_finite <- is.finite(history$metrics$loss)
+  if (!is.null(found) || !all(utils::tail(is_finite, 1))) {
     cli::cli_abort(
       c(
-        "The fit diverged in epoch {epoch}: its loss or its weights stopped being finite.",
+        "The fit diverged in epoch {found$epoch %||% which.min(is_finite)}: its loss or its weights
+         stopped being finite.",
         i = if (!is.null(found$layer)) "The layer {.val {found$layer}} gave the first such value.",
         i = "Lower {.arg learn_rate}, or choose another {.arg activation}."
       ),

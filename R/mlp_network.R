@@ -7,7 +7,7 @@ network_design <- function(model, settings, given, dots, call = caller_env()) {
     check_no_dots(dots, call = call)
     if (!length(settings$activation) %in% c(1, length(settings$hidden_units))) {
       abort_argument(
-        "{.arg activation} must have one name, or one for each of the layers in {.arg hidden_units}.",
+        "{.arg activation} must have one name, or one for each layer in {.arg hidden_units}.",
         call = call
       )
     }
@@ -19,11 +19,8 @@ network_design <- function(model, settings, given, dots, call = caller_env()) {
   }
   named <- formals(model)[-(1:2)]
   named <- named[names(named) != "..."]
-  if (
-    length(
-      unused <- setdiff(c(intersect(given, shaping_settings), rlang::names2(dots)), names(named))
-    )
-  ) {
+  unused <- setdiff(c(intersect(given, shaping_settings), rlang::names2(dots)), names(named))
+  if (length(unused)) {
     abort_argument(
       c(
         "{.arg {unused}} would have no effect, since {.arg model} has no such argument{?s}.",
@@ -33,7 +30,8 @@ network_design <- function(model, settings, given, dots, call = caller_env()) {
     )
   }
   needed <- names(Filter(rlang::is_missing, named))
-  if (length(absent <- setdiff(needed, c(names(settings), names(dots))))) {
+  absent <- setdiff(needed, c(names(settings), names(dots)))
+  if (length(absent)) {
     abort_argument(
       c("{.arg model} needs {.arg {absent}}.", i = "Give a value in {.fn set_engine}."),
       call = call
@@ -69,8 +67,8 @@ as_activations <- function(x, call) {
   found
 }
 
-# Returns the compiled `model`, and whether it `gives_logits`, `takes_labels` rather than a column for
-# each class, and `takes_spare_rows`; see keras_arrays().
+# Returns the compiled `model`, and whether it `gives_logits`, `takes_labels` rather than a column
+# for each class, and `takes_spare_rows`; see keras_arrays().
 new_network <- function(design, data, settings, has_rate, seed, call = caller_env()) {
   suspendInterrupts(keras3::keras$utils$set_random_seed(seed))
   model <- built_model(design, ncol(data$x), ncol(data$y), call)
@@ -127,7 +125,7 @@ built_model <- function(design, inputs, outputs, call) {
 first_outputs <- function(model, data, call) {
   x <- data$x[utils::head(data$training, 8), , drop = FALSE]
   found <- rlang::try_fetch(run_model(model, x), error = function(error) {
-    text <- "The result of {.arg model} does not turn {ncol(x)} input{?s} into one matrix of outputs."
+    text <- "The result of {.arg model} does not turn {ncol(x)} input{?s} into a matrix of outputs."
     abort_network(text, parent = error, call = call)
   })
   if (!identical(dim(found), c(nrow(x), ncol(data$y)))) {

@@ -55,8 +55,7 @@ as_predictions <- function(outputs, fit, type) {
 #' @export
 print.kerasfleet_mlp <- function(x, ...) {
   x <- as_mlp_fit(x)
-  outcomes <- length(x$outcomes$name)
-  task <- if (is.null(x$levels)) "{outcomes} outcome{?s}" else "{outcomes} classes"
+  task <- paste(" {length(x$outcomes$name)}", if (is.null(x$levels)) "outcome{?s}" else "classes")
   trained <- length(x$history$metrics$loss)
   best <- utils::tail(x$shorter$source, 1) %||% trained
   losses <- lapply(
@@ -67,7 +66,7 @@ print.kerasfleet_mlp <- function(x, ...) {
   shown <- Filter(is.atomic, x$settings)
   writeLines(c(
     cli::format_inline(
-      "<kerasfleet_mlp> {length(x$predictors$name)} predictor{?s}, ",
+      "<kerasfleet_mlp> {length(x$predictors$name)} predictor{?s},",
       task,
       ", {x$parameters} weights"
     ),

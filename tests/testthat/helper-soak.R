@@ -57,8 +57,8 @@ soak_validation <- function() {
   })
 }
 
-# Each epoch has the same 20 good steps in every run, and one more that is to be left out. That comes
-# last, unless the file "bad steps" gives it another place.
+# Each epoch has the same 20 good steps in every run, and one more that is to be left out. That
+# comes last, unless the file "bad steps" gives it another place.
 soak_training <- function() {
   places <- readRDS("bad steps")
   size <- fleet_size()

@@ -1,6 +1,6 @@
 sample_on("jax")
 
-# Twenty batches of five rows. The one at each of the `bad` places has an infinity in its fourth row.
+# Twenty batches of five rows. Those at the `bad` places have an infinity in their fourth row.
 batches_with <- function(bad) {
   batches <- some_batches(rep(5, 20))
   for (place in bad) {
@@ -34,7 +34,7 @@ test_guarantee("a fit stops just before its first bad step, and says where that 
     }
     expect_divergence(
       rlang::exec(fit_here, model, !!!data, control = fleet_control()),
-      "step 33, in epoch 2.*NaN or Inf in row 4.*its gradient is not" # The first layer's tanh is finite.
+      "step 33, in epoch 2.*NaN or Inf in row 4.*its gradient is not"
     )
     expect_identical(result_of(model)[1:2], result_of(good)[1:2])
     report <- fit_report()
@@ -45,7 +45,7 @@ test_guarantee("a fit stops just before its first bad step, and says where that 
     expect_length(report$history$metrics$loss, 1)
     found <- report$divergence
     expect_identical(found[c("epoch", "step", "rows")], list(epoch = 2L, step = 33L, rows = 4L))
-    expect_null(found$layer)
+    expect_null(found$layer) # The first layer's tanh keeps its output finite.
     expect_equal(found$batch, batches[[33]], tolerance = 1e-6)
   }
 })

@@ -97,6 +97,7 @@ class DivergenceReport:
         scale = scale * (largest > _LARGE_VALUE)
         if self.finding.has_exploded or place in (None, Place.UPDATE):
             return [_RATE, *scale]
+        assert place is not None
         code = {Place.LAYER: "that layer", Place.LOSS: "the loss"}.get(place, "the model or loss")
         look = (
             f"Look in {code} for a log, a root or a division that can meet 0 or less, or for an "

@@ -1,5 +1,5 @@
 error_class <- function(kind) {
-  kinds <- if (kind == "callback") c("callback", "model") else kind
+  kinds <- c(kind, switch(kind, callback = "model", launcher = "trainer"))
   c(paste0("kerasfleet_error_", kinds), "kerasfleet_error")
 }
 

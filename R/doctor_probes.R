@@ -1,6 +1,6 @@
 # A probe is a check of fleet_doctor() that needs Python, and so runs in a disposable process.
 # If a `vital` one fails, the later ones are skipped.
-doctor_probes <- function(backend = chosen_backend()) {
+doctor_probes <- function(backend = chosen_backend(), has_launcher = !is.null(the$launcher)) {
   probe <- function(run, fix, vital = FALSE) list(run = run, fix = fix, vital = vital)
   probes <- list(
     Python = probe(
@@ -18,6 +18,12 @@ doctor_probes <- function(backend = chosen_backend()) {
       'Install Keras 3.10 or later, and set KERAS_BACKEND to "tensorflow" or "jax".',
       vital = TRUE
     ),
+    Launcher = probe(
+      probe_launcher,
+      "If the command waits in a queue, raise `timeout`, or try again later.",
+      vital = TRUE
+    ),
+    Link = probe(probe_link, "Check the network.", vital = TRUE),
     Devices = probe(probe_devices, "Ask an administrator to check the driver.", vital = TRUE),
     `All-reduce with NCCL` = probe(
       function(devices) probe_all_reduce(devices, character()),
@@ -40,6 +46,9 @@ doctor_probes <- function(backend = chosen_backend()) {
       'Leave out the remedy "deterministic", and please report this.'
     )
   )
+  if (!has_launcher) {
+    probes[c("Launcher", "Link")] <- NULL
+  }
   names(probes)[names(probes) == "Backend"] <- backend_title(backend)
   if (backend == "jax") {
     # JAX has only NCCL for GPUs. On CPUs, the last all-reduce is the one that runs.
@@ -70,6 +79,10 @@ serve_probes <- function(folder) {
   plan <- readRDS(file.path(folder, "plan.rds"))
   follow_python_wishes(plan$python)
   loadNamespace("keras3")
+  the$launcher <- plan$launcher
+  if (!is.null(the$launcher)) {
+    local_fleet() # So all trials share one run of the launcher.
+  }
   for (i in seq_along(plan$names)) {
     found <- tryCatch(
       doctor_probes()[[plan$names[[i]]]]$run(plan$devices),
@@ -107,7 +120,39 @@ probe_keras <- function(devices) {
   finding(if (usable) "ok" else "failed", paste(keras$`__version__`, "on", keras$backend$backend()))
 }
 
+# The far machine and the link's speeds, or the `error`.
+far_end <- function() {
+  control <- as_control(fleet_control(launcher = the$launcher))
+  control$on_interrupt <- NULL
+  the$far_end <- the$far_end %||%
+    core()$check_link(
+      with_fleet_arguments(list())$fleet,
+      chosen_backend(),
+      control,
+      environment_for_core()
+    )
+  the$far_end
+}
+
+probe_launcher <- function(devices) {
+  far <- far_end()
+  if (!is.null(far$error)) {
+    return(finding("failed", far$error$message, paste(far$error$hints, collapse = " ")))
+  }
+  finding("ok", sprintf("%s %s, in %s on %s", backend_title(), far$version, far$python, far$name))
+}
+
+probe_link <- function(devices) {
+  far <- far_end()
+  megabits <- 8e-6 * c(far$up, far$down)
+  text <- "a round trip of %.1f ms; %.0f Mbit/s there, and %.0f Mbit/s back"
+  finding("ok", sprintf(text, 1000 * far$delay, megabits[[1]], megabits[[2]]))
+}
+
 gpu_count <- function() {
+  if (!is.null(the$launcher)) {
+    return(far_end()$gpus)
+  }
   if (chosen_backend() == "jax") {
     jax <- reticulate::import("jax")
     return(if (jax$default_backend() == "gpu") jax$local_device_count() else 0L)
@@ -143,7 +188,8 @@ trial_fit <- function(loss, rate, ..., devices, remedies = character(), classes 
       if (is_windows()) "auto" else "process",
       max_restarts = 0,
       remedies = remedies,
-      cluster = FALSE
+      cluster = FALSE,
+      launcher = the$launcher
     )
   )
   list(weight = keras3::get_weights(model)[[1]][[1]], devices = fit_report(history)$devices)

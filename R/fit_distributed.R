@@ -51,6 +51,8 @@
 #'   `on_nan` in [fleet_control()].
 #' * `kerasfleet_error_trainer`: the trainer failed, and was not recovered, or
 #'   there are too few file descriptors.
+#' * `kerasfleet_error_launcher`: the `launcher` of [fleet_control()] did not lead to a
+#'   Python that can train. This is also a `kerasfleet_error_trainer`.
 #' * `kerasfleet_error_fork`: this is a fork of a session that has started JAX.
 #' * `kerasfleet_error_checkpoint`: a checkpoint cannot be resumed or written.
 #' * `kerasfleet_error_python`: Python is older than 3.10.

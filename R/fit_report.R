@@ -19,7 +19,7 @@
 #'   `"divergence"`, with the remedy `"skip"`.
 #' * `timing`: the seconds that went to `startup` (tracing and restarts too),
 #'   waiting for `input`, `computing`, `snapshots` (checkpoints too) and
-#'   `callbacks`.
+#'   `callbacks`; and with a launcher, waiting for the `link`.
 #' * `devices`: the devices in use at the end.
 #' * `divergence`: `NULL`, unless the fit has stopped before a step that made the
 #'   weights not finite. It is then a list: the `epoch`; the `step`, counted from 1

@@ -14,7 +14,8 @@
 #' @param allow_na Whether missing numbers reach the model, as NaN. Otherwise
 #'   they are an error that gives their position.
 #' @param prefetch How many batches R may draw ahead of the trainer. `NULL`
-#'   takes a tenth of a second's worth, from 4 to 1,024.
+#'   takes a tenth of a second's worth, from 4 to 1,024, and more to cover the delay
+#'   of a `launcher`.
 #' @param step_timeout How long a step may take before the trainer counts as
 #'   stalled. `NULL` is ten times the slowest step so far, and at least 30.
 #' @param startup_timeout How long the trainer may take to start, and to run
@@ -35,8 +36,9 @@
 #' @param cluster Whether the tasks of a Slurm step, or the workers in
 #'   `TF_CONFIG`, train one model together. `FALSE` leaves them independent, as
 #'   for a grid search. See `vignette("clusters")`.
-#' @param worker_timeout How long a worker of a cluster may be unreachable before
-#'   it counts as lost. To arrive, it has `startup_timeout`.
+#' @param worker_timeout How long a worker of a cluster, or either end of a
+#'   `launcher`, may be unreachable before it counts as lost. To arrive, it has
+#'   `startup_timeout`.
 #' @param resume What a fit does with a checkpoint that is in its folder.
 #'   `"auto"` resumes the same fit and refuses another; `"always"` resumes
 #'   whatever has the model's shapes; `"never"` starts afresh.
@@ -63,6 +65,10 @@
 #'   returns instead. `"skip"` leaves the batch out and goes on, but stops at the
 #'   tenth such batch in a row. `"continue"` trains on, as `fit()` does. See
 #'   `vignette("recovery")`.
+#' @param launcher A command that starts Python on the machine that is to train, as a
+#'   character vector: `c("ssh", "gpu-box", "venv/bin/python")`, for example. That
+#'   Python needs only the backend, in this session's version. `devices` are then that
+#'   machine's. See `vignette("launcher")`.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
@@ -85,7 +91,8 @@ fleet_control <- function(
   time_limit = NULL,
   sync_batch_norm = TRUE,
   trusted_network = NULL,
-  on_nan = "stop"
+  on_nan = "stop",
+  launcher = NULL
 ) {
   control <- list(
     isolation = as_choice(isolation, c("auto", "process", "session")),
@@ -109,9 +116,25 @@ fleet_control <- function(
     time_limit = as_seconds(time_limit, null_ok = TRUE),
     sync_batch_norm = as_flag(sync_batch_norm),
     trusted_network = if (!is.null(trusted_network)) as_flag(trusted_network),
-    on_nan = as_choice(on_nan, c("stop", "skip", "continue"))
+    on_nan = as_choice(on_nan, c("stop", "skip", "continue")),
+    launcher = as_launcher(launcher)
   )
+  if (!is.null(launcher) && isolation == "session") {
+    abort_argument('A {.arg launcher} cannot be used with {.code isolation = "session"}.')
+  }
   structure(control, class = "kerasfleet_control")
+}
+
+as_launcher <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
+  if (is.null(x)) {
+    return(NULL)
+  }
+  if (!is.character(x) || !length(x) || anyNA(x) || !nzchar(x[[1]])) {
+    what <- 'the words of a command that starts Python, such as c("ssh", "host", "python3")'
+    abort_must_be(x, what, arg = arg, call = call)
+  }
+  # No shell is there to expand the program's own path.
+  as.list(c(path.expand(x[[1]]), unname(x[-1])))
 }
 
 as_remedies <- function(x, ..., arg = caller_arg(x), call = caller_env()) {

@@ -18,6 +18,9 @@
 #' @param devices The devices to try. `NULL` is every GPU, or two CPU replicas.
 #' @param timeout The seconds that each check may take. The first may have to
 #'   download Python and the backend.
+#' @param launcher As in [fleet_control()]. The doctor then checks the command and the far
+#'   Python, reports that machine's devices and the link's delay and bandwidth, and makes
+#'   its trials there. A wait in a scheduler's queue counts towards the `timeout`.
 #' @returns Invisibly, a data frame with a row for each `check`: its `verdict`
 #'   (`"ok"`, `"warning"`, `"failed"` or `"skipped"`), the `detail`, and a `fix`
 #'   where one is needed.
@@ -25,8 +28,9 @@
 #' findings <- fleet_doctor()
 #' any(findings$verdict == "failed")
 #' @export
-fleet_doctor <- function(devices = NULL, timeout = 300) {
+fleet_doctor <- function(devices = NULL, timeout = 300, launcher = NULL) {
   as_devices(devices)
+  as_launcher(launcher)
   timeout <- as_seconds(timeout)
   findings <- NULL
   note <- function(check, found) {
@@ -36,11 +40,13 @@ fleet_doctor <- function(devices = NULL, timeout = 300) {
   }
 
   note("R", finding("ok", r_versions()))
-  note("Shared memory", check_shared_memory())
-  note("Session's GPU memory", check_session_memory())
-  probes <- doctor_probes()
+  if (is.null(launcher)) {
+    note("Shared memory", check_shared_memory())
+    note("Session's GPU memory", check_session_memory())
+  }
+  probes <- doctor_probes(has_launcher = !is.null(launcher))
   while (length(probes)) {
-    probes <- run_probes(probes, devices, timeout, note)
+    probes <- run_probes(probes, devices, timeout, note, launcher)
   }
   invisible(findings)
 }
@@ -103,10 +109,15 @@ check_session_memory <- function() {
 }
 
 # Runs probes in one process until one fails. Returns those that are still worth running.
-run_probes <- function(probes, devices, timeout, note) {
+run_probes <- function(probes, devices, timeout, note, launcher = NULL) {
   folder <- tempfile("doctor", tempdir(check = TRUE))
   dir.create(folder)
-  plan <- list(names = names(probes), devices = devices, python = python_wishes("keras3"))
+  plan <- list(
+    names = names(probes),
+    devices = devices,
+    launcher = launcher,
+    python = python_wishes("keras3")
+  )
   saveRDS(plan, file.path(folder, "plan.rds"))
   child <- start_r(
     "kerasfleet:::serve_probes(commandArgs(TRUE))",
@@ -121,7 +132,7 @@ run_probes <- function(probes, devices, timeout, note) {
   for (i in seq_along(probes)) {
     found <- await_finding(child, file.path(folder, i), timeout)
     failed <- found$verdict == "failed"
-    if (failed) {
+    if (failed && !nzchar(found$fix)) {
       found$fix <- probes[[i]]$fix
     }
     note(names(probes)[[i]], found)

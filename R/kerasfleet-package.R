@@ -11,6 +11,7 @@
 # * `fleet`: the processes that are kept between runs, inside with_fleet().
 # * `station`, `daemon_id`: on a mirai daemon, what runs the items of a fleet_map(), and its name.
 # * `mlp`: the Keras model of the fit of kerasfleet_mlp() that was used last.
+# * `launcher`, `far_end`: in the process of fleet_doctor(), what it checks, and has found.
 # * `cold_starts`: the time that runs outside it have spent on starting trainers.
 # * `shown_notices`: the kinds of message that are shown once in a session, and have been.
 # * `generators`: the generator of each generator_dataset(), by id. The dataset cannot hold it,

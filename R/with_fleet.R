@@ -83,7 +83,9 @@ with_fleet_arguments <- function(arguments) {
   fleet <- current_fleet()
   if (!is.null(fleet)) {
     arguments$fleet <- fleet$trainers <- fleet$trainers %||% core()$Fleet()
-    arguments["devices"] <- list(arguments$devices %||% fleet$devices)
+    if (is.null(arguments$control$launcher)) {
+      arguments["devices"] <- list(arguments$devices %||% fleet$devices)
+    }
     arguments$in_seeded_map <- isTRUE(fleet$is_seeded)
   }
   arguments

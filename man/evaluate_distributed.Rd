@@ -114,6 +114,8 @@ error in a callback also has the class \code{kerasfleet_error_callback}.
 \code{on_nan} in \code{\link[=fleet_control]{fleet_control()}}.
 \item \code{kerasfleet_error_trainer}: the trainer failed, and was not recovered, or
 there are too few file descriptors.
+\item \code{kerasfleet_error_launcher}: the \code{launcher} of \code{\link[=fleet_control]{fleet_control()}} did not lead to a
+Python that can train. This is also a \code{kerasfleet_error_trainer}.
 \item \code{kerasfleet_error_fork}: this is a fork of a session that has started JAX.
 \item \code{kerasfleet_error_checkpoint}: a checkpoint cannot be resumed or written.
 \item \code{kerasfleet_error_python}: Python is older than 3.10.

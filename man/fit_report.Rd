@@ -25,7 +25,7 @@ others.
 \code{"divergence"}, with the remedy \code{"skip"}.
 \item \code{timing}: the seconds that went to \code{startup} (tracing and restarts too),
 waiting for \code{input}, \code{computing}, \code{snapshots} (checkpoints too) and
-\code{callbacks}.
+\code{callbacks}; and with a launcher, waiting for the \code{link}.
 \item \code{devices}: the devices in use at the end.
 \item \code{divergence}: \code{NULL}, unless the fit has stopped before a step that made the
 weights not finite. It is then a list: the \code{epoch}; the \code{step}, counted from 1

@@ -22,7 +22,8 @@ fleet_control(
   time_limit = NULL,
   sync_batch_norm = TRUE,
   trusted_network = NULL,
-  on_nan = "stop"
+  on_nan = "stop",
+  launcher = NULL
 )
 }
 \arguments{
@@ -41,7 +42,8 @@ returns the history so far, and your code goes on.}
 they are an error that gives their position.}
 
 \item{prefetch}{How many batches R may draw ahead of the trainer. \code{NULL}
-takes a tenth of a second's worth, from 4 to 1,024.}
+takes a tenth of a second's worth, from 4 to 1,024, and more to cover the delay
+of a \code{launcher}.}
 
 \item{step_timeout}{How long a step may take before the trainer counts as
 stalled. \code{NULL} is ten times the slowest step so far, and at least 30.}
@@ -70,8 +72,9 @@ incidents name them: any of \code{"no_p2p"}, \code{"no_nccl"}, \code{"determinis
 \code{TF_CONFIG}, train one model together. \code{FALSE} leaves them independent, as
 for a grid search. See \code{vignette("clusters")}.}
 
-\item{worker_timeout}{How long a worker of a cluster may be unreachable before
-it counts as lost. To arrive, it has \code{startup_timeout}.}
+\item{worker_timeout}{How long a worker of a cluster, or either end of a
+\code{launcher}, may be unreachable before it counts as lost. To arrive, it has
+\code{startup_timeout}.}
 
 \item{resume}{What a fit does with a checkpoint that is in its folder.
 \code{"auto"} resumes the same fit and refuses another; \code{"always"} resumes
@@ -104,6 +107,11 @@ first such value arose. With \code{\link[keras3:callback_terminate_on_nan]{keras
 returns instead. \code{"skip"} leaves the batch out and goes on, but stops at the
 tenth such batch in a row. \code{"continue"} trains on, as \code{fit()} does. See
 \code{vignette("recovery")}.}
+
+\item{launcher}{A command that starts Python on the machine that is to train, as a
+character vector: \code{c("ssh", "gpu-box", "venv/bin/python")}, for example. That
+Python needs only the backend, in this session's version. \code{devices} are then that
+machine's. See \code{vignette("launcher")}.}
 }
 \value{
 A list of class \code{kerasfleet_control}.

@@ -4,13 +4,17 @@
 \alias{fleet_doctor}
 \title{Check that this machine can run a distributed fit}
 \usage{
-fleet_doctor(devices = NULL, timeout = 300)
+fleet_doctor(devices = NULL, timeout = 300, launcher = NULL)
 }
 \arguments{
 \item{devices}{The devices to try. \code{NULL} is every GPU, or two CPU replicas.}
 
 \item{timeout}{The seconds that each check may take. The first may have to
 download Python and the backend.}
+
+\item{launcher}{As in \code{\link[=fleet_control]{fleet_control()}}. The doctor then checks the command and the far
+Python, reports that machine's devices and the link's delay and bandwidth, and makes
+its trials there. A wait in a scheduler's queue counts towards the \code{timeout}.}
 }
 \value{
 Invisibly, a data frame with a row for each \code{check}: its \code{verdict}

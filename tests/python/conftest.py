@@ -14,6 +14,7 @@ ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
 ANY_BACKEND = {
     "test_bit_for_bit.py",
     "test_divergence.py",
+    "test_far_trainer.py",
     "test_identity.py",
     "test_large_models.py",
     "test_never_waits.py",

@@ -20,5 +20,6 @@ CONTROL = {
     "sync_batch_norm": True,
     "trusted_network": None,
     "on_nan": "stop",
+    "launcher": None,
 }
 SETTINGS = Settings(Data("generator"), {}, Control(**CONTROL))

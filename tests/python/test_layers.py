@@ -21,6 +21,8 @@ LAYERS = [
     {"engine"},
     {"cluster"},
     {"supervisor"},
+    {"launcher"},
+    {"far"},
     {"trainer"},
     {"backends"},
     {"program"},

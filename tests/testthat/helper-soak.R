@@ -28,7 +28,15 @@ soak_faults <- function(seed) {
   })
   # For each epoch, the step that has a bad batch, or 0 for none.
   bad_steps <- withr::with_seed(seed, sample(0:21, 7, replace = TRUE) * stats::rbinom(7, 1, 0.5))
-  list(size = size, faults = faults, bad_steps = bad_steps)
+  # Some single workers have a launcher. Their crashes are then mostly those of its link.
+  is_far <- size == 1 && seed %% 5 == 2
+  for (i in seq_len(length(faults) * is_far)) {
+    faults[[i]]$moment <- sub("replay", "restart", faults[[i]]$moment)
+    if (i == 1 || faults[[i]]$kind == "crash") {
+      faults[[i]]$kind <- c("cut", "freeze", "crash")[[(seed + i) %% (2 + (i > 1)) + 1]]
+    }
+  }
+  list(size = size, faults = faults, bad_steps = bad_steps, is_far = is_far)
 }
 
 # The fit's side ------------------------------------------------------------------------------
@@ -86,7 +94,9 @@ soak_fit <- function() {
     on_interrupt = "return",
     step_timeout = 8,
     startup_timeout = 45,
-    on_nan = "skip"
+    on_nan = "skip",
+    worker_timeout = if (file.exists("launcher")) 6 else 60,
+    launcher = if (file.exists("launcher")) readLines("launcher")
   )
   repeat {
     model <- fragile_model()
@@ -126,11 +136,14 @@ soak_fit <- function() {
 # The striking side ---------------------------------------------------------------------------
 
 # Returns each worker's result, and the faults that struck before the fit was complete.
-soak_run <- function(size, faults = list(), bad_steps = NULL) {
+soak_run <- function(size, faults = list(), bad_steps = NULL, is_far = FALSE) {
   run <- new.env()
   run$frame <- environment()
   run$folder <- withr::local_tempdir()
   saveRDS(bad_steps, file.path(run$folder, "bad steps"))
+  if (is_far) {
+    writeLines(slow_link(), file.path(run$folder, "launcher"))
+  }
   run$size <- size
   run$starts_left <- 1 + length(faults)
   soak_await(run, faults[1])
@@ -222,8 +235,11 @@ soak_strike <- function(run, fault, then) {
   run$trainers <- vapply(run$children, ps::ps_pid, 0L)
   session <- run$workers[[fault$rank]]$process
   trainer <- soak_trainer(run, fault)
+  launcher <- tryCatch(launcher_of(session$get_pid()), error = function(error) NULL)
   switch(
     fault$kind,
+    cut = if (!is.null(launcher)) ps::ps_kill(launcher),
+    freeze = if (!is.null(launcher)) ps::ps_suspend(launcher),
     crash = if (!is.null(trainer)) ps::ps_kill(trainer),
     stall = if (!is.null(trainer)) ps::ps_suspend(trainer),
     interrupt = session$interrupt(),

@@ -1,5 +1,5 @@
-# `make soak` sets KERASFLEET_SOAK to many more seeds than these: one worker, and two.
-seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SOAK", "sampled(c(1, 4), 1)")))
+# `make soak` sets KERASFLEET_SOAK to many more seeds than these: one worker, two, and a launcher.
+seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SOAK", "sampled(c(1, 4, 22), 1 + 2 * on_jax())")))
 unbroken <- list()
 struck <- NULL
 
@@ -11,7 +11,7 @@ for (seed in seeds) {
     size <- as.character(plan$size)
     unbroken[[size]] <<- unbroken[[size]] %||% soak_run(plan$size)$results
 
-    run <- soak_run(plan$size, plan$faults, plan$bad_steps)
+    run <- soak_run(plan$size, plan$faults, plan$bad_steps, plan$is_far)
     struck <<- rbind(struck, do.call(rbind, lapply(run$faults, as.data.frame)))
     expect_gt(length(run$faults), 0)
     expect_identical(run$results, unbroken[[size]], info = deparse1(plan))

@@ -10,7 +10,7 @@ import socket
 import struct
 import time
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ from kerasfleet.values import aligned_empty, aligned_zeros, is_all_zero
 
 _COUNT = struct.Struct("<QQ")  # bytes in the first frame, number of further frames
 _LARGE = 1 << 16
+_FRAME_COST = 256  # the bytes that a frame takes in memory, beside its own
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
@@ -39,7 +40,7 @@ class _Pickler(pickle.Pickler):
 
 
 class Pickled:
-    """Only for the private socket between a session and its own trainer."""
+    """To read a pickle can run code. So only a trainer reads one, or the session of a local one."""
 
     def encode(self, message: Any) -> Sequence[memoryview]:
         large: list[memoryview] = []
@@ -55,6 +56,85 @@ class Pickled:
 
     def decode(self, frames: Sequence[memoryview]) -> Any:
         return pickle.loads(frames[0], buffers=frames[1:])
+
+
+def as_bytes(codec: Codec, message: Any) -> list[memoryview]:
+    """What is to be written for a message, in order."""
+    first, *rest = codec.encode(message)
+    sizes = struct.pack(f"<{len(rest)}Q", *(frame.nbytes for frame in rest))
+    return [memoryview(_COUNT.pack(first.nbytes, len(rest)) + sizes + first), *rest]
+
+
+class Assembler:
+    """Makes `messages` of bytes. Write those into `space`, and then call `advance`.
+
+    `check_size` is told a message's size before any memory is taken for it, and may raise.
+    """
+
+    def __init__(self, codec: Codec, check_size: Callable[[int], None] = lambda _: None) -> None:
+        self.messages: list[Any] = []
+        self.in_message = False
+        self.seconds = 0.0  # from the first to the last byte of each message, summed
+        self._codec = codec
+        self._check_size = check_size
+        self._parser = self._parse()
+        self.space = next(self._parser)
+
+    def advance(self, size: int) -> None:
+        self.space = self.space[size:]
+        while not self.space.nbytes:
+            self.space = next(self._parser)
+
+    def take(self) -> list[Any]:
+        messages, self.messages = self.messages, []
+        return messages
+
+    def _parse(self) -> Generator[memoryview, None, None]:
+        """Yields each buffer that must be filled next."""
+        header = memoryview(bytearray(_COUNT.size))
+        while True:
+            yield header
+            self.in_message, began = True, time.perf_counter()
+            size, more = _COUNT.unpack(header)
+            self._check_size(size + _FRAME_COST * more)
+            body = memoryview(bytearray(8 * more + size))
+            yield body
+            frames, lengths = [body[8 * more :]], struct.unpack_from(f"<{more}Q", body)
+            self._check_size(size + _FRAME_COST * more + sum(lengths))
+            for length in lengths:
+                frames.append(aligned_empty((length,), "uint8").data)
+                yield frames[-1]
+            self.seconds += time.perf_counter() - began
+            self.messages.append(self._codec.decode(frames))
+            self.in_message = False
+            del body, frames
+
+
+class Messages(Protocol):
+    """The session's end of a channel to a trainer, near or far. `Channel` describes each member."""
+
+    @property
+    def closed(self) -> bool: ...
+
+    @property
+    def bytes_read(self) -> int: ...
+
+    @property
+    def bytes_sent(self) -> int: ...
+
+    @property
+    def receiving_seconds(self) -> float: ...
+
+    @property
+    def busy(self) -> bool: ...
+
+    def send(self, message: Any) -> None: ...
+
+    def flush(self, timeout: float) -> bool: ...
+
+    def receive(self, timeout: float) -> list[Any]: ...
+
+    def exchange(self, timeout: float, wakeup: socket.socket | None = None) -> list[Any]: ...
 
 
 def wait_for(events: Mapping[socket.socket, int], timeout: float) -> None:
@@ -80,18 +160,19 @@ class Channel:
         self.closed = False
         self.bytes_read = 0
         self.bytes_sent = 0
-        self.receiving_seconds = 0.0  # from the first to the last byte of each message, summed
         self._codec = codec
         self._outbox: deque[memoryview] = deque()
-        self._inbox: list[Any] = []
-        self._in_message = False
-        self._parser = self._parse()
-        self._space = next(self._parser)
+        self._inbox = Assembler(codec)
+
+    @property
+    def receiving_seconds(self) -> float:
+        """The time from the first to the last byte of each message, summed."""
+        return self._inbox.seconds
 
     @property
     def busy(self) -> bool:
         """Whether a message is part sent or part received."""
-        return not self.closed and (bool(self._outbox) or self._in_message)
+        return not self.closed and (bool(self._outbox) or self._inbox.in_message)
 
     @property
     def events(self) -> int:
@@ -100,10 +181,7 @@ class Channel:
 
     def send(self, message: Any) -> None:
         """Queues a message, and sends what the socket takes at once."""
-        first, *rest = self._codec.encode(message)
-        sizes = struct.pack(f"<{len(rest)}Q", *(frame.nbytes for frame in rest))
-        self._outbox.append(memoryview(_COUNT.pack(first.nbytes, len(rest)) + sizes + first))
-        self._outbox.extend(rest)
+        self._outbox.extend(as_bytes(self._codec, message))
         self._write()
 
     def send_whole(self, message: Any) -> None:
@@ -123,11 +201,10 @@ class Channel:
     def receive(self, timeout: float) -> list[Any]:
         """The messages that have arrived, waiting up to `timeout` for any bytes."""
         self._read()
-        if timeout and not self._inbox and not self.closed:
+        if timeout and not self._inbox.messages and not self.closed:
             wait_for({self.socket: selectors.EVENT_READ}, timeout)
             self._read()
-        messages, self._inbox = self._inbox, []
-        return messages
+        return self._inbox.take()
 
     def exchange(self, timeout: float, wakeup: socket.socket | None = None) -> list[Any]:
         """Like `receive`, but goes on sending too. A readable `wakeup` ends the wait."""
@@ -160,31 +237,11 @@ class Channel:
     def _read(self) -> None:
         while not self.closed:
             try:
-                size = self.socket.recv_into(self._space)
+                size = self.socket.recv_into(self._inbox.space)
             except BlockingIOError:
                 return
             except OSError:
                 size = 0
             self.closed = size == 0
             self.bytes_read += size
-            self._space = self._space[size:]
-            while not self._space.nbytes:
-                self._space = next(self._parser)
-
-    def _parse(self) -> Generator[memoryview, None, None]:
-        """Yields each buffer that must be filled next."""
-        header = memoryview(bytearray(_COUNT.size))
-        while True:
-            yield header
-            self._in_message, began = True, time.perf_counter()
-            size, more = _COUNT.unpack(header)
-            body = memoryview(bytearray(8 * more + size))
-            yield body
-            frames = [body[8 * more :]]
-            for length in struct.unpack_from(f"<{more}Q", body):
-                frames.append(aligned_empty((length,), "uint8").data)
-                yield frames[-1]
-            self.receiving_seconds += time.perf_counter() - began
-            self._inbox.append(self._codec.decode(frames))
-            self._in_message = False
-            del body, frames
+            self._inbox.advance(size)

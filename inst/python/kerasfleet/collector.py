@@ -41,6 +41,8 @@ class _Guard:
 
     def __init__(self) -> None:
         self._r_thread: int | None = None
+        self._in_run = False
+        self._users = 0  # how many are inside `hiding`
         self._is_hiding = False  # whether all objects are frozen, for a collection that is running
         self._has_thawed = False  # whether objects that the user had frozen have been unfrozen
         self._is_behind = False  # whether a collection has been emptied, and not made up for
@@ -51,29 +53,44 @@ class _Guard:
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
         """Enter this on R's thread, around the life of any other thread. It may be nested."""
-        if self._r_thread is not None:
+        if self._in_run:
             yield
             return
-        self._r_thread = threading.get_ident()
-        gc.callbacks.append(self._around_collection)
-        try:
-            with self._copying_results():
+        with self.hiding(), self._copying_results():
+            self._in_run = True
+            try:
                 yield
+            finally:
+                self._in_run = False
+                self._originals.clear()
+                self.restore_threshold()
+
+    @contextlib.contextmanager
+    def hiding(self) -> Iterator[None]:
+        """As `guarding`, for threads that never call R. It may outlast a run that it began in."""
+        self._r_thread, self._users = threading.get_ident(), self._users + 1
+        if self._around_collection not in gc.callbacks:
+            gc.callbacks.append(self._around_collection)
+        try:
+            yield
         finally:
-            self._originals.clear()
-            self.restore_threshold()
-            with contextlib.suppress(ValueError):  # The user's code has emptied the list.
-                gc.callbacks.remove(self._around_collection)
-            self._r_thread = None
-            self._stop_hiding()
-            if self._has_thawed:  # Python can only freeze everything, so the garbage goes first.
-                self._has_thawed = False
-                gc.collect()
-                gc.freeze()
+            self._users -= 1
+            if not self._users:
+                self._leave()
+
+    def _leave(self) -> None:
+        with contextlib.suppress(ValueError):  # The user's code has emptied the list.
+            gc.callbacks.remove(self._around_collection)
+        self._r_thread = None
+        self._stop_hiding()
+        if self._has_thawed:  # Python can only freeze everything, so the garbage goes first.
+            self._has_thawed = False
+            gc.collect()
+            gc.freeze()
 
     def catch_up(self) -> None:
         """Call this often on R's thread. It raises the threshold until `restore_threshold`."""
-        if self._r_thread is None:
+        if not self._in_run:
             return
         self._originals.clear()
         self.restore_threshold()
@@ -133,5 +150,6 @@ def _with_copied_arrays(value: Any) -> Any:
 
 _GUARD = _Guard()
 guarding = _GUARD.guarding
+hiding = _GUARD.hiding
 catch_up = _GUARD.catch_up
 restore_threshold = _GUARD.restore_threshold

@@ -64,6 +64,16 @@ class TrainerError(FleetError):
     kind = "trainer"
 
 
+class LauncherError(TrainerError):
+    """With `may_pass`, the cause may be gone a little later, as a network's outage is."""
+
+    kind = "launcher"
+
+    def __init__(self, message: str, *hints: str, may_pass: bool = False) -> None:
+        super().__init__(message, *hints)
+        self.may_pass = may_pass
+
+
 class DivergenceError(FleetError):
     kind = "divergence"
 

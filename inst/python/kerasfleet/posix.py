@@ -23,11 +23,12 @@ ENDING_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP) if AVAILABLE el
 JOB_CONTROL_SIGNALS = (signal.SIGTSTP, signal.SIGCONT) if AVAILABLE else ()
 _SESSION_SIGNALS = (signal.SIGINT, *ENDING_SIGNALS)
 _PR_SET_PDEATHSIG = 1
+_F_SETNOSIGPIPE = 73
 _children: weakref.WeakSet[subprocess.Popen[bytes]] = weakref.WeakSet()
 
 
 def spawn(
-    command: Sequence[str], env: Mapping[str, str], log: IO[bytes], fds: Sequence[int] = ()
+    command: Sequence[str], env: Mapping[str, str], log: IO[bytes] | int, fds: Sequence[int] = ()
 ) -> subprocess.Popen[bytes]:
     """Starts a child in which the signals meant for the session are blocked from the start.
 
@@ -83,6 +84,34 @@ def reap(child: subprocess.Popen[bytes], timeout: float = 30) -> None:
         child.wait(timeout)
 
 
+def describe_ending(status: int | None) -> str:
+    """Completes "The process ...", for one that no longer speaks."""
+    if status is None:
+        return "closed its connection"
+    if status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+def end_group(child: subprocess.Popen[bytes], grace: float) -> None:
+    """Ends a child that leads a process group, and the rest of that. It has `grace` to tidy up."""
+    for name in ("SIGTERM", "SIGCONT", "SIGKILL"):
+        with contextlib.suppress(OSError):
+            os.killpg(child.pid, getattr(signal, name)) if AVAILABLE else child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(0 if name == "SIGTERM" else grace)
+
+
+def spare_from_sigpipe(pipe: IO[bytes]) -> None:
+    """Call this on the thread that writes. R's handler would raise an R error on that thread."""
+    if sys.platform == "darwin":  # There the signal goes to the whole process.
+        import fcntl
+
+        fcntl.fcntl(pipe, _F_SETNOSIGPIPE, 1)
+    elif AVAILABLE:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+
+
 def become_child(parent: int) -> None:
     """Run first in a child: leaves signals to the session, and dies with it."""
     for number in _SESSION_SIGNALS:
@@ -120,11 +149,11 @@ def shared_memory_file() -> IO[bytes] | None:
         return None
 
 
-def temporary_file() -> IO[bytes]:
+def temporary_file(mode: str = "w+b") -> IO[bytes]:
     """A file on disk that has no name. If Python's temporary folder is gone, it picks another."""
     if not os.path.isdir(tempfile.gettempdir()):
         tempfile.tempdir = None
-    return tempfile.TemporaryFile(buffering=0)
+    return tempfile.TemporaryFile(mode=mode, buffering=0)
 
 
 def reserve(file: IO[bytes], offset: int, size: int) -> None:

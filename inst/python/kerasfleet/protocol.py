@@ -23,6 +23,9 @@ those of a cluster stay in step.
 `Reset` makes a trainer as it was after `Start`, for another call, and is sent back as its
 own answer. That call begins with the same `Start`, which then does nothing.
 
+A trainer behind a launcher has no feed. Each of its `RunStep`s has a `Parcel` in place of a block.
+Before one that picks rows of an array, it gets the `Rows` that it lacks, which have no answer.
+
 The trainer counts the steps of the user's call that have gone into its variables, and each
 `Reading` has that number. The session takes its position from there alone.
 """
@@ -115,6 +118,7 @@ class Step:
     watched: tuple[str, ...] = ()  # the keys of the variables that must stay finite
     # Whether the devices look at those after each step. Otherwise each `Read` does.
     watches_each_step: bool = False
+    outputs: tuple[TensorType, ...] = ()  # for one batch; they limit what a far trainer may send
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,13 @@ class Block:
     file: int
     offset: int
     size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """A batch's arrays themselves, by their cells."""
+
+    arrays: dict[Cell, Array]
 
 
 @dataclass(frozen=True)
@@ -149,7 +160,7 @@ class Cell:
 class Ticket:
     """Where one batch lies in the feed."""
 
-    block: Block
+    block: Block | Parcel
     cells: tuple[Cell, ...]
     size: int
 
@@ -231,6 +242,15 @@ class Read:
     resume: bool = False
     aside: bool = False
     last: bool = False
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The `values` of the rows with these `numbers`, of the one array in the ticket `of`."""
+
+    of: Ticket
+    numbers: Array
+    values: Array
 
 
 @dataclass(frozen=True)

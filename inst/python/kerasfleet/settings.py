@@ -33,6 +33,7 @@ class Control:
     sync_batch_norm: bool
     trusted_network: bool | None
     on_nan: str
+    launcher: Sequence[str] | None
 
 
 @dataclass

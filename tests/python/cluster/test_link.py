@@ -10,10 +10,10 @@ import time
 import numpy as np
 import pytest
 
-from kerasfleet.cluster.codec import Plain
 from kerasfleet.cluster.gate import job_key
 from kerasfleet.cluster.link import Link
 from kerasfleet.cluster.membership import Cluster
+from kerasfleet.codec import Plain
 
 
 @pytest.fixture

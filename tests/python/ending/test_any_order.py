@@ -72,6 +72,11 @@ class FakeTrainer:
         self.bytes_read += len(answers)
         return answers
 
+    is_cut_off = False
+
+    def confirms_silence(self):
+        return True
+
     def ending(self):
         return "crashed"
 

@@ -31,7 +31,7 @@ def result_of(routine):
         return end.value
 
 
-def no_room(shape, dtype):
+def no_room(*_):
     yield from ()
 
 

@@ -1,6 +1,7 @@
 """All that R calls."""
 # ruff: noqa: F401
 
+from kerasfleet.bridge.link_check import check_link
 from kerasfleet.bridge.loading import load_checkpoint
 from kerasfleet.bridge.model_files import load_with_r_code, save_with_r_code
 from kerasfleet.bridge.questions import limits, properties, tensorboard

@@ -49,6 +49,8 @@ def _timing(job: Job, began: float) -> dict[str, float]:
         "snapshots": effort.snapshots + job.snapshot_seconds(),
         "callbacks": job.callbacks.seconds,
     }
+    if job.settings.control.launcher:
+        parts["link"] = effort.link
     left = max(0.0, total - sum(parts.values()))
     waiting = min(left, job.input_seconds())
     return {"startup": left - waiting, "input": waiting, **parts}

@@ -21,7 +21,7 @@ from kerasfleet.ending.states import Event, Phase
 from kerasfleet.ending.watcher import Watcher
 from kerasfleet.ending.winding_down import WindingDown
 from kerasfleet.engine.assembly import assemble
-from kerasfleet.errors import DrawError
+from kerasfleet.errors import ArgumentError, DrawError
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.fit import Fit
 from kerasfleet.jobs.job import Job
@@ -171,9 +171,10 @@ class Run:
                 yield Wait()
                 cluster, backend = find_cluster(self._settings.env), backend_of(model)
                 if cluster and self._settings.control.cluster and job_class.joins_cluster:
+                    _refuse_launcher(self._settings)
                     insist_on_trust(cluster, backend, self._settings)
                     yield from self._join(cluster, stack)
-                self._job = self._open(job_class, model, backend, cluster, stack)
+                self._job = yield from self._open(job_class, model, backend, cluster, stack)
                 yield from self._job.agree_with_workers()
                 completed = (yield from self._job.run()) is Status.COMPLETED
                 self._ending.take(Event.DONE if completed else Event.STOPPED)
@@ -204,9 +205,20 @@ class Run:
         backend: Backend,
         cluster: Cluster | None,
         stack: contextlib.ExitStack,
-    ) -> Job:
+    ) -> Routine[Job]:
         settings, notices = self._settings, self._notices
         check_model(model, [job_class.kind, Kind.TEST] if settings.validation else [job_class.kind])
-        program, engine = assemble(model, backend, settings, cluster, self._team, notices, stack)
+        program, engine = yield from assemble(
+            model, backend, settings, cluster, self._team, notices, stack
+        )
         context = RunContext(program, engine, self._team, settings, notices, self._watcher.writing)
         return stack.enter_context(contextlib.closing(job_class(context)))
+
+
+def _refuse_launcher(settings: Settings) -> None:
+    if settings.control.launcher:
+        raise ArgumentError(
+            "This session is a worker of a cluster, and such a worker cannot use a `launcher`.",
+            "Run the script once, outside srun, with a launcher that asks for all the GPUs. Or "
+            "give `cluster = FALSE`, so that each worker makes a fit of its own.",
+        )

@@ -18,8 +18,8 @@ from typing import Any
 
 from kerasfleet.channel import Channel, hang_up, wait_for
 from kerasfleet.cluster import gate
-from kerasfleet.cluster.codec import Plain
 from kerasfleet.cluster.membership import Cluster
+from kerasfleet.codec import Plain
 from kerasfleet.errors import TrainerError
 
 Message = dict[str, Any]

@@ -9,11 +9,12 @@ from typing import Any
 from kerasfleet.cluster.membership import Cluster
 from kerasfleet.cluster.team import Team
 from kerasfleet.engine.engine import Engine
-from kerasfleet.engine.placement import place
+from kerasfleet.engine.placement import place, place_far
 from kerasfleet.errors import ArgumentError
 from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Backend, Target
 from kerasfleet.program.program import Program
+from kerasfleet.routines import Routine
 from kerasfleet.settings import Settings
 from kerasfleet.supervisor.fleet import Berth, Fleet
 from kerasfleet.supervisor.remedies import Remedy
@@ -30,7 +31,7 @@ def assemble(
     team: Team,
     notices: Notices,
     stack: contextlib.ExitStack,
-) -> tuple[Program, Engine]:
+) -> Routine[tuple[Program, Engine]]:
     """`stack` will end the trainer and free the feed."""
     control = settings.control
     session = backend.devices()
@@ -42,12 +43,17 @@ def assemble(
     start = replace(session.start, shard=control.shard)
     fleet = settings.fleet or stack.enter_context(contextlib.closing(Fleet()))
     berth = stack.enter_context(fleet.berth(settings.temporary_folder))
-    if backend.exact_shapes:  # Each shape is compiled, which a restart should not repeat.
+    # Each shape is compiled, which a restart should not repeat.
+    if backend.exact_shapes and not control.launcher:
         start = replace(start, cache_folder=berth.cache_folder())
     if cluster is not None and team.size > 1:
         start = backend.secured(start, team.key, cluster.address[0], start.cache_folder)
     session, feed = replace(session, start=start), berth.feed
-    recovery = place(session, settings, berth, notices, cluster, team.size > 1)
+    if control.launcher:
+        recovery = yield from place_far(start, settings, berth, notices)
+    else:
+        recovery = place(session, settings, berth, notices, cluster, team.size > 1)
+    machine = recovery.launcher and recovery.launcher.machine
     watchdog = Watchdog(control.step_timeout, control.startup_timeout)
     supervisor = Supervisor(recovery, watchdog, ReplayLog(feed.release))
     stack.callback(_hand_back, supervisor, berth if settings.fleet else None)
@@ -60,6 +66,7 @@ def assemble(
         sync_batch_norm=control.sync_batch_norm,
         in_cluster=team.size > 1,
         flash_attention=Remedy.FLASH_ATTENTION.value in control.remedies,
+        other_release=machine.fix if machine and machine.version != machine.own_version else "",
     )
     program = Program(model, backend, target, settings.seed, notices, fleet.exports)
     stack.callback(program.state.clear)

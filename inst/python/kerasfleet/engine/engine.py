@@ -25,7 +25,7 @@ from kerasfleet.program.program import Program
 from kerasfleet.program.watching import keys_to_watch
 from kerasfleet.protocol import Assign, Clear, Kind, Load, Read, Reading, RunStep, Step
 from kerasfleet.requests import OpenSources, Print, Wait
-from kerasfleet.routines import SLICE, Routine
+from kerasfleet.routines import SLICE, Routine, at_once
 from kerasfleet.settings import Settings
 from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.supervisor.replay import Entry
@@ -50,6 +50,7 @@ class Engine:
         self._feed = feed
         self._notices = notices
         self._prefetch = settings.control.prefetch
+        self._has_later_epochs = settings.epochs - settings.initial_epoch > 1
         self._in_cluster = team.size > 1
         self.peers = (
             ClusterPeers(program, team, self._until, notices) if team.size > 1 else Peers(program)
@@ -109,8 +110,14 @@ class Engine:
         self._restarts.start()
         self._notices.post(OpenSources())
 
-    def lasting_array(self, shape: tuple[int, ...], dtype: str) -> Routine[Array | None]:
-        return self._feed.lasting_array(shape, dtype)
+    def lasting_array(
+        self, shape: tuple[int, ...], dtype: str, helps_nearby: bool
+    ) -> Routine[Array | None]:
+        """An `Allocate`. A far trainer keeps any array that a later epoch would send again."""
+        helps_far = self._has_later_epochs and self._supervisor.launcher is not None
+        if not (helps_nearby or helps_far):
+            return at_once(None)
+        return self._feed.lasting_array(shape, dtype, may_spill=helps_far)
 
     def begin_pass(self) -> None:
         self._supervisor.begin_pass()
@@ -123,7 +130,8 @@ class Engine:
         if must_wait or supervisor.transferring:
             return 0
         seconds = supervisor.step_seconds.get(step, 0)
-        return bundles.room(seconds, size, self._prefetch, supervisor.backlog)
+        delay = supervisor.launcher.delay if supervisor.launcher else 0
+        return bundles.room(seconds, size, self._prefetch, supervisor.backlog, delay)
 
     def submit(
         self, traced: Traced, share: Share, counted: bool, guard: str | None

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from kerasfleet import posix
 from kerasfleet.cluster.membership import Cluster
 from kerasfleet.errors import ArgumentError
+from kerasfleet.launcher.launcher import Route
 from kerasfleet.notices import Notices
 from kerasfleet.nvidia import Gpu, gpu_numbers, query_gpus
 from kerasfleet.program.backend import SessionDevices
 from kerasfleet.protocol import Start
-from kerasfleet.settings import Settings
+from kerasfleet.routines import Routine
+from kerasfleet.settings import Control, Settings
 from kerasfleet.supervisor.devices import choose_devices, reason_for_thread
 from kerasfleet.supervisor.fleet import Berth
 from kerasfleet.supervisor.hosts import ThreadHost
@@ -96,6 +99,34 @@ def place(
     if not (joined and cluster and not cluster.is_on_one_machine):
         env = {"NCCL_SOCKET_IFNAME": "lo", **env}  # NCCL listens even for the GPUs of one process.
     return Recovery(berth.launch, start, env, control.max_restarts, remedies)
+
+
+def route_of(control: Control, backend: str, env: Mapping[str, str]) -> Route:
+    command = tuple(control.launcher or ())
+    return Route(command, backend, control.worker_timeout, control.startup_timeout, env)
+
+
+def place_far(
+    start: Start, settings: Settings, berth: Berth, notices: Notices
+) -> Routine[Recovery]:
+    """Reaches the launcher's machine, whose devices are then the run's."""
+    control = settings.control
+    launcher = berth.launcher_for(route_of(control, start.backend, settings.env))
+    yield from launcher.connect(notices)
+    machine = launcher.machine
+    devices = choose_devices(
+        settings.devices, (), machine.gpus, f"the launcher, on {machine.name},"
+    )
+    if settings.devices is None and not machine.gpus:
+        text = (
+            f"{machine.title} sees no GPU on {machine.name}, so that machine's CPU does the work."
+        )
+        notices.inform_in_session("far_devices", text)
+    start = replace(start, devices=devices, op_libraries=(), part_mb=None)
+    launch, remedies = partial(berth.launch, launcher=launcher), map(Remedy, control.remedies)
+    return Recovery(
+        launch, start, settings.env, control.max_restarts, frozenset(remedies), launcher
+    )
 
 
 def _refuse_shared_card(cluster: Cluster, gpus: int) -> None:

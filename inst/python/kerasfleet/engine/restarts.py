@@ -33,7 +33,7 @@ class Restarts:
         self._unreported: tuple[Diagnosis, float] | None = None
 
     def start(self) -> None:
-        if self._supervisor.devices[0].startswith("GPU"):
+        if self._supervisor.devices[0].startswith("GPU") and not self._supervisor.launcher:
             self._gpus_before = query_gpus(self._env)
         self._launch()
 
@@ -69,6 +69,8 @@ class Restarts:
                 break
             time.sleep(0.5)
             yield Wait()
+        if self._supervisor.launcher:
+            yield from self._supervisor.launcher.reconnect(self._notices)
         self._launch()
 
     def _launch(self) -> None:

@@ -18,7 +18,7 @@ from kerasfleet.supervisor.supervisor import Supervisor
 from kerasfleet.values import Role
 
 _LARGE_BYTES = 1 << 28  # A larger snapshot is not held beside the model until the pass ends.
-_SMALL_BYTES = 1 << 24  # A smaller snapshot is never too costly for the end of a pass.
+_SMALL_BYTES = 1 << 24  # A smaller snapshot is never too costly, unless it crosses a link.
 
 
 class Snapshots:
@@ -59,7 +59,8 @@ class Snapshots:
     def is_costly(self) -> bool:
         """Whether a snapshot now would take more than its share of the time since the last."""
         seconds = time.monotonic() - self._committed_at
-        return self._expected_bytes >= _SMALL_BYTES and not is_affordable(seconds, self.cost)
+        can_be = self._expected_bytes >= _SMALL_BYTES or self._supervisor.launcher is not None
+        return can_be and not is_affordable(seconds, self.cost)
 
     def due(self) -> bool:
         if self.pending:

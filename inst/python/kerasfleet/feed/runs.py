@@ -30,5 +30,8 @@ class RunQueue(queue.SimpleQueue[RunStep | None]):
         """A view into the feed, which must not be written to: a restart may need it again."""
         return self._blocks.view(ticket.block, cell)
 
+    def is_whole(self, ticket: Ticket) -> bool:
+        return self._blocks.is_whole(ticket)
+
     def close(self) -> None:
         self.put(None)

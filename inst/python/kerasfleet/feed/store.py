@@ -16,10 +16,10 @@ import numpy as np
 from kerasfleet import bundles, posix
 from kerasfleet.errors import TrainerError
 from kerasfleet.feed.reorder import in_column_order
-from kerasfleet.protocol import Block, Cell, Ticket
+from kerasfleet.protocol import Block, Cell, Parcel, Rows, Ticket
 from kerasfleet.requests import Wait
 from kerasfleet.routines import Routine
-from kerasfleet.values import ALIGNMENT, Array, PickedRows
+from kerasfleet.values import ALIGNMENT, Array, PickedRows, aligned_zeros
 
 _SMALLEST_BLOCK = 1 << 22
 _BLOCK_UNIT = 1 << 16  # a multiple of every platform's mapping granularity
@@ -32,24 +32,42 @@ def _round_up(size: int, unit: int) -> int:
 
 
 class Blocks:
-    """The feed as either end sees it."""
+    """The feed as either end sees it. A far trainer has no `fds`, and is sent what it needs."""
 
     def __init__(self, fds: Sequence[int]) -> None:
         self._fds = fds
         self._maps: dict[Block, mmap.mmap] = {}
+        self._copies: dict[Block | Parcel, Array] = {}  # of the arrays that come as `Rows`
+        self._lacking: Counter[Ticket] = Counter()  # how many rows of each have not come
+
+    def add_rows(self, rows: Rows) -> None:
+        (cell,) = rows.of.cells
+        if rows.of.block not in self._copies:
+            self._lacking[rows.of] = cell.shape[0]
+            self._copies[rows.of.block] = aligned_zeros(cell.shape, cell.dtype)
+        self._copies[rows.of.block][rows.numbers] = rows.values
+        self._lacking[rows.of] -= len(rows.numbers)
+
+    def is_whole(self, ticket: Ticket) -> bool:
+        """Whether all rows are here of an array from which some have been picked."""
+        return not self._lacking[ticket]
 
     def memory(self, block: Block) -> mmap.mmap:
         if block not in self._maps:
             self._maps[block] = mmap.mmap(self._fds[block.file], block.size, offset=block.offset)
         return self._maps[block]
 
-    def view(self, block: Block, cell: Cell) -> Array:
+    def view(self, block: Block | Parcel, cell: Cell) -> Array:
         """A cell's array, in place unless it is text or has to be picked from another."""
-        memory = self.memory(block)
         if (all_data := cell.rows_of) is not None:
             rows = self.view(block, cell.row_numbers())
             picked = PickedRows(self.view(all_data.block, all_data.cells[0]), rows)
             return np.asarray(picked, cell.dtype)
+        if isinstance(block, Parcel):
+            return block.arrays[cell]
+        if block in self._copies:
+            return self._copies[block]
+        memory = self.memory(block)
         if cell.dtype == "string":
             text: Array = pickle.loads(memory[cell.offset : cell.offset + cell.size])
             return text
@@ -59,6 +77,8 @@ class Blocks:
     def close(self) -> None:
         # Dropped, not closed: a tensor may still look into one, and unmaps it when freed.
         self._maps.clear()
+        self._copies.clear()
+        self._lacking.clear()
 
 
 class Feed:
@@ -77,18 +97,23 @@ class Feed:
         self._used = 0
         self.held_bytes = 0
 
-    def lasting_array(self, shape: tuple[int, ...], dtype: str) -> Routine[Array | None]:
+    def lasting_array(
+        self, shape: tuple[int, ...], dtype: str, may_spill: bool = False
+    ) -> Routine[Array | None]:
         """An empty array that stays until the run ends, for `PickedRows` to be taken from.
 
-        None if shared memory has no room for it.
+        None if shared memory has no room for it, unless it `may_spill` to a disk that has.
         """
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        block = Block(0, self._sizes[0], _round_up(size, _BLOCK_UNIT))
-        if not self._is_memory(0) or not self._has_room(0, block.size):
+        whole = _round_up(size, _BLOCK_UNIT)
+        fits = self._is_memory(0) and self._has_room(0, whole)
+        if not (fits or may_spill):
             return None
+        number = 0 if fits else len(self._files) - 1
+        block = Block(number, self._sizes[number], whole)
         for done in range(0, block.size, _RESERVED_AT_ONCE):
-            if not self._extend(0, min(_RESERVED_AT_ONCE, block.size - done)):
-                self._sizes[0] = self._files[0].truncate(block.offset)
+            if not self._extend(number, min(_RESERVED_AT_ONCE, block.size - done)):
+                self._sizes[number] = self._files[number].truncate(block.offset)
                 return None
             yield Wait()
         ticket = Ticket(block, (Cell(0, size, dtype, shape, transposed=False),), size)
@@ -117,6 +142,10 @@ class Feed:
     def view(self, ticket: Ticket, index: int) -> Array:
         return self._blocks.view(ticket.block, ticket.cells[index])
 
+    def rows_picked(self, ticket: Ticket, index: int) -> Array:
+        """The numbers of the rows that a cell picks."""
+        return self._blocks.view(ticket.block, ticket.cells[index].row_numbers())
+
     def is_full(self, snapshot_bytes: int) -> bool:
         """Whether a snapshot is to be taken at any cost, so that the batches can be released.
 
@@ -128,6 +157,7 @@ class Feed:
         return spilled >= allowance or posix.free_bytes(self._files[-1]) < 2 * allowance
 
     def release(self, ticket: Ticket) -> None:
+        assert isinstance(ticket.block, Block)
         self._tickets[ticket.block] -= 1
         self.held_bytes -= ticket.size
 

@@ -14,6 +14,7 @@ from kerasfleet.errors import FleetError
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.routines import Routine
 from kerasfleet.sources.stream import Stream
+from kerasfleet.values import PickedRows
 
 
 class Bundler:
@@ -40,6 +41,8 @@ class Bundler:
         first = yield from self._next(step, most)
         if first is None or first.count > 1:  # Arrays are cut into bundles without a copy.
             return first
+        if any(isinstance(array, PickedRows) for array in first.arrays):
+            return first  # To join it with others would be to send its rows themselves.
         if (most := min(most, bundles.capacity(first.size))) == 1:
             return first
         rows, form, count = first.rows, first.form(), 0

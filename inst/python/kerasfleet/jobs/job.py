@@ -139,12 +139,20 @@ class Job:
         return self.engine.activity.update_seconds
 
     def input_seconds(self) -> float:
-        """The trainer's idle time, less the session's time for callbacks, tracing and snapshots."""
-        idle = self.engine.activity.effort.idle - self.snapshot_seconds()
+        """The trainer's idle time, less that for the link, callbacks, tracing and snapshots."""
+        effort = self.engine.activity.effort
+        idle = effort.idle - effort.link - self.snapshot_seconds()
         return max(0.0, idle - self.callbacks.seconds - self.passes.tracing_seconds)
 
     def advise_on_input(self) -> None:
         waiting, computing = self.input_seconds(), self.engine.activity.effort.computing
+        if (link := self.engine.activity.effort.link) > max(_NOTICEABLE_SECONDS, computing / 4):
+            self.notices.inform_once(
+                "link",
+                f"The link has held the devices back for {link:.1f} s, and they have computed for "
+                f'{computing:.1f} s. `vignette("launcher")` says what helps.',
+                topic="link",
+            )
         if waiting > max(_NOTICEABLE_SECONDS, computing) and self.notices.shows_progress:
             advice = _ADVICE.get(self.settings.data.kind, _ADVICE["generator"])
             self.notices.inform_once(

@@ -24,10 +24,14 @@ from kerasfleet.values import Array, PickedRows
 
 _BATCH_SIZE = 32
 _REORDERED_FROM = 1 << 20  # values; a smaller array stays in the processor's cache
+_PICKED_FROM = 1 << 13  # values; a smaller array costs little to send to a far trainer again
 _PIECE_VALUES, _PIECE_ROWS = 1 << 20, 32
 
-Allocate = Callable[[tuple[int, ...], str], Routine[Array | None]]
-"""Makes an empty array of a shape and type that the trainer can read too, if there is room."""
+Allocate = Callable[[tuple[int, ...], str, bool], Routine[Array | None]]
+"""Makes an empty array of a shape and type, whose rows the trainer can pick. Or it declines.
+
+The last argument says whether a trainer on this machine would gain by that.
+"""
 
 
 class AllRows:
@@ -66,7 +70,7 @@ class Arrays(Indexed):
         super().__init__(data.shuffle, stride)
         self.all_rows = all_rows
         self.all_data = all_rows.batch()
-        self._for_shuffling: Batch | None = None
+        self._copies: dict[bool, Batch] = {}  # what passes read, by whether they shuffle
         self._size_given = data.batch_size
         self._steps = data.steps
         self._sharer, self._sharers = 0, 1
@@ -94,7 +98,7 @@ class Arrays(Indexed):
 
     def begin(self, epoch: int) -> Routine[None]:
         if (all_data := self.all_rows.batch()) is not self.all_data:
-            self.all_data, self._for_shuffling = all_data, None
+            self.all_data, self._copies = all_data, {}
         yield from ()
 
     @property
@@ -122,7 +126,7 @@ class Arrays(Indexed):
         return processed.take(slice(share.start, share.stop)) if share else None
 
     def close(self) -> None:
-        del self.all_rows, self.all_data, self._for_shuffling  # R's memory is freed on R's thread.
+        del self.all_rows, self.all_data, self._copies  # R's memory is freed on R's thread.
 
     def _share(self, rows: int) -> range:
         start, _, own = split_rows(rows, self._sharers)[self._sharer]
@@ -130,7 +134,7 @@ class Arrays(Indexed):
 
     def _capacity(self, place: Cursor) -> int | None:
         """None if the trainer picks the rows, since only their numbers are then copied."""
-        arrays = self._for_shuffling.arrays if place.shuffled and self._for_shuffling else ()
+        arrays = self._copies.get(place.shuffled, self.all_data).arrays
         if any(isinstance(array, PickedRows) for array in arrays):
             return None
         row = sum(math.prod(array.shape[1:]) for array in self.all_data.arrays)
@@ -138,41 +142,44 @@ class Arrays(Indexed):
 
     def _take(self, place: Cursor, places: slice | Array, count: int = 1) -> Routine[Batch]:
         """The rows at these `places` of the pass that `place` is in."""
-        first = self._rows.start
-        if not place.shuffled:
-            if isinstance(places, slice):
-                return self.all_data.take(slice(first + places.start, first + places.stop), count)
-            return self.all_data.take(first + places, count)
-        if self._for_shuffling is None:
-            self._for_shuffling = yield from _for_shuffling(self.all_data, self.allocate)
-        return self._for_shuffling.take(first + self.order(self.size, place.epoch)[places], count)
+        if place.shuffled not in self._copies:
+            self._copies[place.shuffled] = yield from self._copy(place.shuffled)
+        first, data = self._rows.start, self._copies[place.shuffled]
+        if place.shuffled:
+            return data.take(first + self.order(self.size, place.epoch)[places], count)
+        if isinstance(places, slice):
+            return data.take(slice(first + places.start, first + places.stop), count)
+        return data.take(first + places, count)
 
+    def _copy(self, shuffled: bool) -> Routine[Batch]:
+        """The data, with those arrays in the feed whose rows the trainer is to pick.
 
-def _for_shuffling(all_data: Batch, allocate: Allocate) -> Routine[Batch]:
-    """Copies large arrays into row order, as fit() does with all, and if possible into the feed.
-
-    In R's column order, each value of a row that is picked at random misses the cache.
-    """
-    arrays: list[Any] = list(all_data.arrays)
-    for i, array in enumerate(arrays):
-        is_large = isinstance(array, np.ndarray) and array.size >= _REORDERED_FROM
-        if is_large and array.dtype != object and in_column_order(array):
-            is_cast = array.dtype == np.float64 and all_data.types[i].dtype == "float32"
+        In R's column order, each value of a row that is picked at random misses the cache. So a
+        large array that is `shuffled` is copied into row order in any case, as fit() does with all.
+        """
+        arrays: list[Any] = list(self.all_data.arrays)
+        for i, array in enumerate(arrays):
+            if not isinstance(array, np.ndarray) or array.dtype == object:
+                continue
+            is_slow = shuffled and array.size >= _REORDERED_FROM and in_column_order(array)
+            if not (is_slow or (self.is_plain_data and array.size >= _PICKED_FROM)):
+                continue
+            is_cast = array.dtype == np.float64 and self.all_data.types[i].dtype == "float32"
             dtype = "float32" if is_cast else array.dtype.name
-            if (shared := (yield from allocate(array.shape, dtype))) is not None:
+            if (shared := (yield from self.allocate(array.shape, dtype, is_slow))) is not None:
                 yield from _copy_by_rows(array, shared)
                 arrays[i] = PickedRows(shared, np.arange(len(array)))
-                continue
-            with contextlib.suppress(MemoryError):  # The array itself serves too, more slowly.
-                arrays[i] = yield from _copy_by_rows(array, np.empty(array.shape, dtype))
-    return replace(all_data, arrays=tuple(arrays))
+            elif is_slow:
+                with contextlib.suppress(MemoryError):  # The array itself serves too, more slowly.
+                    arrays[i] = yield from _copy_by_rows(array, np.empty(array.shape, dtype))
+        return replace(self.all_data, arrays=tuple(arrays))
 
 
 def _copy_by_rows(array: Array, copy: Array) -> Routine[Array]:
     rows = max(_PIECE_ROWS, _PIECE_VALUES * len(array) // array.size)
     for start in range(0, len(array), rows):
         with np.errstate(invalid="ignore"):  # R's NA is a signalling NaN.
-            piece = np.array(array[start : start + rows], copy.dtype, order="F")
-        copy[start : start + rows] = in_row_order(piece)
+            piece = np.array(array[start : start + rows], copy.dtype, order="K")
+        copy[start : start + rows] = in_row_order(piece) if in_column_order(piece) else piece
         yield Wait()
     return copy

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
-from kerasfleet.channel import Channel
+from kerasfleet.channel import Messages
 from kerasfleet.protocol import Failed
 from kerasfleet.values import Copies
 
@@ -13,7 +13,7 @@ from kerasfleet.values import Copies
 class Arrival:
     """The thread ends with the last of the `pieces`, with a failure, or with the channel."""
 
-    def __init__(self, channel: Channel, pieces: int) -> None:
+    def __init__(self, channel: Messages, pieces: int) -> None:
         self.values: dict[str, Copies] = {}
         self.failure: str | None = None
         self.seconds = 0.0  # the time that the pieces so far have taken

@@ -12,7 +12,7 @@ from kerasfleet.nvidia import Gpu, gpu_numbers
 
 
 def choose_devices(
-    wanted: int | Sequence[str] | None, scope: Sequence[str], gpus: int
+    wanted: int | Sequence[str] | None, scope: Sequence[str], gpus: int, where: str = "this session"
 ) -> tuple[str, ...]:
     """`scope` has the devices of the strategy that the model was built under, if any."""
     if wanted is None:
@@ -22,7 +22,7 @@ def choose_devices(
     for number in gpu_numbers(wanted):
         if number >= gpus:
             raise ArgumentError(
-                f"`devices` asks for GPU:{number}, but this session sees {gpus} GPU(s).",
+                f"`devices` asks for GPU:{number}, but {where} sees {gpus} GPU(s).",
                 "fleet_doctor() lists the devices.",
             )
     return tuple(wanted)

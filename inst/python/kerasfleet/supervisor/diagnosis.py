@@ -18,6 +18,7 @@ class Fault(enum.Enum):
     MEMORY = "out of memory"
     CUDNN = "cudnn"
     CONNECTION = "connection"
+    LINK = "link"
     NO_GPU = "missing gpu"
     UNAVAILABLE = "gpu unavailable"
     MAPPINGS = "out of memory mappings"
@@ -33,6 +34,7 @@ class Failure:
     log: str = ""
     stalled: bool = False
     error: str = ""
+    cut_off: bool = False  # whether the link to a far trainer is lost
 
 
 @dataclass(frozen=True)
@@ -138,6 +140,8 @@ _ADVICE = {
     Fault.UNAVAILABLE: "Another process may hold the GPU, or the workers may not reach each other "
     "in time. nvidia-smi shows what is on each card.",
     Fault.CONNECTION: "Check that the workers can reach each other on any port.",
+    Fault.LINK: "Check the network, and the time limit of a scheduler's job. "
+    "fleet_doctor(launcher =) checks the link.",
     Fault.MAPPINGS: "The compiler could not map memory for the step. Free some memory, or have "
     "the system's limit vm.max_map_count raised.",
     Fault.DESCRIPTORS: DESCRIPTORS_HINT,
@@ -172,6 +176,8 @@ def _find_sign(signs: Sequence[tuple[Fault, str]], text: str) -> tuple[Fault, st
 
 
 def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
+    if failure.cut_off:
+        return Diagnosis(Fault.LINK, failure.summary, last_lines(failure.log), _ADVICE[Fault.LINK])
     log, error = (_SOURCE_LOCATIONS.sub("", text) for text in (failure.log, failure.error))
     if missing := _MISSING_GPU.search(error):
         evidence = last_lines(f"{log}\n{missing[1]}")

@@ -11,6 +11,8 @@ from typing import Any
 
 from kerasfleet.feed.store import Feed
 from kerasfleet.kept import Kept
+from kerasfleet.launcher.host import FarHost
+from kerasfleet.launcher.launcher import Launcher, Route
 from kerasfleet.protocol import Failed, Reset, Start
 from kerasfleet.supervisor.hosts import Host, ProcessHost
 
@@ -18,7 +20,7 @@ _ANSWER_SECONDS = 5.0  # for a kept trainer to show that it is neither dead nor 
 
 
 class Berth:
-    """What one call at a time trains with: a feed, and perhaps a trainer that has it open."""
+    """What one call at a time trains with: a feed, and perhaps a trainer and a launcher."""
 
     def __init__(self, temporary_folder: str | None) -> None:
         self._resources = contextlib.ExitStack()
@@ -26,7 +28,8 @@ class Berth:
         self._temporary_folder = temporary_folder
         self._cache_folder = ""
         self._kept: Host | None = None
-        self._launched: tuple[Start, Mapping[str, str]] | None = None  # the latest process
+        self._launched: tuple[Start, Mapping[str, str], Launcher | None] | None = None  # the latest
+        self._launcher: Launcher | None = None
         self._resets = itertools.count()
 
     def cache_folder(self) -> str:
@@ -37,20 +40,33 @@ class Berth:
                 self._cache_folder = self._resources.enter_context(folder)
         return self._cache_folder
 
-    def launch(self, start: Start, env: Mapping[str, str]) -> Host:
+    def launcher_for(self, route: Route) -> Launcher:
+        """It outlasts its trainers, so that a job keeps its place on the far machine."""
+        if self._launcher is None or self._launcher.route != route:
+            self._end_launcher()
+            self._launcher = Launcher(route)
+        self._launcher.route = route
+        return self._launcher
+
+    def launch(
+        self, start: Start, env: Mapping[str, str], launcher: Launcher | None = None
+    ) -> Host:
         """The kept trainer if it was started just so, and answers. Otherwise a new process."""
         kept = self._kept
-        if kept is not None and self._launched == (start, env) and self._answers(kept):
+        if kept is not None and self._launched == (start, env, launcher) and self._answers(kept):
             self._kept = None
             return kept
         self._end_kept()
-        self._launched = start, env
+        self._launched = start, env, launcher
+        if launcher is not None:
+            return FarHost(launcher.connection, self.feed, env)
         return ProcessHost(self.feed.fds, env)
 
     def keep(self, host: Host) -> None:
         """Takes a trainer that has no batch to run, and has it drop the model at once."""
         # A cluster's trainers are tied to each other, and a thread starts at no cost.
-        if not isinstance(host, ProcessHost) or self._launched is None or self._launched[0].peers:
+        is_process = isinstance(host, ProcessHost | FarHost)
+        if not is_process or self._launched is None or self._launched[0].peers:
             host.close()
             return
         self._kept = host
@@ -59,9 +75,16 @@ class Berth:
             self._end_kept()
 
     def close(self) -> None:
+        self._end_launcher()
         self._end_kept()
         self.feed.close()  # First, since it takes file descriptors to remove a folder.
         self._resources.close()
+
+    def _end_launcher(self) -> None:
+        launcher, self._launcher = self._launcher, None
+        if launcher is not None:
+            self._end_kept()
+            launcher.close()
 
     def _end_kept(self) -> None:
         kept, self._kept = self._kept, None

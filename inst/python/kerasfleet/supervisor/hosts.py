@@ -1,10 +1,9 @@
-"""Where a trainer lives: in a child process, or on a thread of the session."""
+"""Where a trainer lives: in a child process, or on a thread. `launcher/host.py` has a third."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,19 +16,14 @@ from pathlib import Path
 from typing import Protocol
 
 from kerasfleet import posix
-from kerasfleet.channel import Channel, Pickled
+from kerasfleet.channel import Channel, Messages, Pickled
 from kerasfleet.errors import TrainerError
 from kerasfleet.shortages import shortage_behind
+from kerasfleet.trainer import environment
 from kerasfleet.trainer.loop import serve
 
 _SCRIPTS = Path(__file__).parents[2]
 _LOG_TAIL = 1 << 16
-# Otherwise glibc hands each step's memory back, and the next one faults it in again.
-_KEEP_FREED_MEMORY = {
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 25),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 26),
-    "MALLOC_TOP_PAD_": str(1 << 26),  # The same for other threads, whose heaps are of this size.
-}
 
 
 def script_command(name: str) -> list[str]:
@@ -38,8 +32,18 @@ def script_command(name: str) -> list[str]:
 
 
 class Host(Protocol):
-    channel: Channel
-    side: Channel | None
+    @property
+    def channel(self) -> Messages: ...
+
+    @property
+    def side(self) -> Messages | None: ...
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the channel has closed because the link is lost."""
+
+    def confirms_silence(self) -> bool:
+        """Whether a trainer from which nothing has come has had all commands, and said nothing."""
 
     def ending(self) -> str:
         """How the trainer ended, once its channel has closed."""
@@ -68,12 +72,7 @@ class Child:
     def ending(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(2)
-        status = self.process.returncode
-        if status is None:
-            return "closed its connection"
-        if status < 0:
-            return f"was killed by {signal.Signals(-status).name}"
-        return f"exited with status {status}"
+        return posix.describe_ending(self.process.returncode)
 
     def log(self, with_stacks: bool = False) -> str:
         if with_stacks:
@@ -88,21 +87,20 @@ class Child:
         self._log.close()
 
 
-class ProcessHost(Child):
+class _Near:
+    is_cut_off = False
+
+    def confirms_silence(self) -> bool:
+        return True
+
+
+class ProcessHost(Child, _Near):
     def __init__(self, fds: Sequence[int], env: Mapping[str, str]) -> None:
         (ours, theirs), (our_side, their_side) = socket.socketpair(), socket.socketpair()
         self.channel = Channel(ours, Pickled())
         self.side: Channel | None = Channel(our_side, Pickled())
         self._channels = self.channel, self.side
-        # The log is private, so it can have the warnings that explain a failure.
-        env = {
-            **_KEEP_FREED_MEMORY,
-            "NCCL_DEBUG": "WARN",
-            **env,
-            "TF_CPP_MIN_LOG_LEVEL": "1",
-            "TF_USE_LEGACY_KERAS": "0",
-            "TF_CONFIG": "{}",
-        }
+        env = {**environment.DEFAULTS, **env, **environment.FIXED}
         with theirs, their_side:
             fds = [theirs.fileno(), their_side.fileno(), *fds]
             super().__init__([*script_command("run_trainer.py"), *map(str, fds)], env, fds)
@@ -113,7 +111,7 @@ class ProcessHost(Child):
             channel.close()
 
 
-class ThreadHost:
+class ThreadHost(_Near):
     """The session stays inside `meanwhile` until this is closed."""
 
     side: Channel | None = None

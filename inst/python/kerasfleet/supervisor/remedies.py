@@ -28,6 +28,7 @@ _LADDERS = {
     Fault.CRASH: (),
     Fault.CUDNN: (),
     Fault.CONNECTION: (),
+    Fault.LINK: (),
     Fault.UNAVAILABLE: (),
 }
 

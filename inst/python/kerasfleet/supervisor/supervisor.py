@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from kerasfleet import protocol
 from kerasfleet.errors import TrainerError
+from kerasfleet.launcher.launcher import Launcher
 from kerasfleet.protocol import Command, Done, Read, Reading, RunStep, Start
 from kerasfleet.supervisor import remedies
 from kerasfleet.supervisor.arrival import Arrival
@@ -37,6 +38,7 @@ class Recovery:
     env: Mapping[str, str]
     max_restarts: int
     remedies: frozenset[Remedy] = frozenset()
+    launcher: Launcher | None = None  # for a far trainer; it must be connected before a `launch`
 
 
 @dataclass
@@ -47,11 +49,13 @@ class Effort:
     idle: float = 0.0  # waiting for commands, after its first step
     computing: float = 0.0
     snapshots: float = 0.0  # reading and sending them
+    link: float = 0.0  # waiting for what is on its way to or from a far trainer; mostly in `idle`
 
 
 class Supervisor:
     def __init__(self, recovery: Recovery, watchdog: Watchdog, log: ReplayLog) -> None:
         self.log = log
+        self.launcher = recovery.launcher
         self.watchdog = watchdog
         self.incidents: list[Incident] = []
         self._remedies = set(recovery.remedies)
@@ -69,6 +73,7 @@ class Supervisor:
         self._failures = 0  # the restarts since a trainer last finished a new step
         self._unanswered: deque[Entry] = deque()
         self._host: Host | None = None
+        self._waited = 0.0  # how long the session has waited for the answers that come next
         self._moved = 0  # the bytes that had gone to or come from the trainer at the last poll
         self._arriving: tuple[Entry, Done, Arrival] | None = None  # a snapshot that lacks pieces
 
@@ -151,19 +156,24 @@ class Supervisor:
         channel, began, waits = self._host.channel, time.monotonic(), bool(timeout)
         if self._arriving and not self._unanswered:  # Only the snapshot's pieces are to come.
             self._arriving[2].wait(timeout)
-            self.effort.snapshots, timeout = self.effort.snapshots + time.monotonic() - began, 0
-        received = channel.receiving_seconds
+            self._count_transfer(time.monotonic() - began)
+            timeout = 0
+        received, waits_from = channel.receiving_seconds, time.monotonic()
         events = channel.exchange(timeout, wakeup)
+        self._waited += (time.monotonic() - waits_from) * bool(timeout)
         receiving = channel.receiving_seconds - received
         for event in events:
             if isinstance(event, protocol.Failed):
                 self._printed += event.printed
                 return Failure("raised an error", self._host.log(False), error=event.text)
             self._answered(event, receiving)
+        self._waited *= not events
         if error := self._take_arrival():
             return Failure("raised an error", self._host.log(False), error=error)
         if channel.closed:
-            return Failure(self._host.ending(), self._host.log(False))
+            return Failure(
+                self._host.ending(), self._host.log(False), cut_off=self._host.is_cut_off
+            )
         return self._check_silence(self._host, time.monotonic() - began if waits else None)
 
     def give_up_on(self, diagnosis: Diagnosis, may_restart: bool = True) -> Incident:
@@ -213,10 +223,17 @@ class Supervisor:
             self.watchdog.heard()
         elif waited is not None:
             self.watchdog.waited(waited)
-            if self.watchdog.silence > (limit := self.watchdog.limit(awaited[0].command)):
+            limit = self.watchdog.limit(awaited[0].command)
+            if self.watchdog.silence > limit and host.confirms_silence():
                 summary = f"made no progress for {limit:.3g} seconds"
                 return Failure(summary, host.log(True), stalled=True)
         return None
+
+    def _count_transfer(self, seconds: float) -> None:
+        if self.launcher:
+            self.effort.link += seconds
+        else:
+            self.effort.snapshots += seconds
 
     def _take_arrival(self) -> str | None:
         """Completes the snapshot whose pieces have all come. Returns the error if they cannot."""
@@ -239,8 +256,12 @@ class Supervisor:
     def _answered(self, done: Done, receiving: float) -> None:
         entry = self._unanswered.popleft()
         command = entry.command
-        if isinstance(command, Read):  # The trainer does nothing else until its answer is out.
-            done = replace(done, seconds=done.seconds + receiving)
+        if not isinstance(command, Read):
+            receiving = 0
+        elif self.launcher and self.watchdog.warm:
+            self.effort.link += receiving
+            self.effort.snapshots -= receiving
+        done = replace(done, seconds=done.seconds + receiving)  # Steps wait for such an answer.
         self.backlog -= entry.batches
         entry.spoilt, self.is_spoilt = done.spoilt, done.spoilt is not None
         if not (done.skipped or (isinstance(command, RunStep) and command.left_out)):
@@ -266,6 +287,9 @@ class Supervisor:
             self.effort.starting += done.seconds
         if self.watchdog.warm:
             self.effort.idle += done.idle
+        if self.watchdog.warm and self.launcher:  # If both ends waited, they did so for the link.
+            both = min(done.idle, self._waited)
+            self.effort.link, self._waited = self.effort.link + both, self._waited - both
         if self.watchdog.is_startup(command):
             self.stopwatch.skip()
         else:

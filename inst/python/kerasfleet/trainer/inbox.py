@@ -11,7 +11,7 @@ from collections.abc import Callable
 from kerasfleet.channel import Channel
 from kerasfleet.feed.runs import RunQueue
 from kerasfleet.feed.store import Blocks
-from kerasfleet.protocol import Command, Halt, Load, Reset, RunStep
+from kerasfleet.protocol import Command, Halt, Load, Reset, Rows, RunStep
 
 
 class Inbox:
@@ -53,6 +53,9 @@ class Inbox:
                 match message:
                     case Halt():
                         self.halted.set()
+                        continue
+                    case Rows():
+                        self._blocks.add_rows(message)
                         continue
                     case Reset():
                         self.halted.clear()

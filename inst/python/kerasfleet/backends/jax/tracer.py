@@ -32,7 +32,7 @@ from kerasfleet.backends.jax.platforms import on_host
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.batches.batch import Batch, Signature, pack
 from kerasfleet.batches.labels import Labels
-from kerasfleet.errors import BatchError, ModelError
+from kerasfleet.errors import BatchError, LauncherError, ModelError
 from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.patching import replaced
@@ -71,6 +71,7 @@ class _Export:
 
     code: bytes
     deterministic: bool
+    results: tuple[TensorType, ...]  # the variables that the step writes, and then its outputs
 
 
 class Tracer:
@@ -210,7 +211,8 @@ class Tracer:
             return found
         exported = self._exported(step, specs, trace)
         deterministic = target.seeded and target.gpu and not is_slow_if_deterministic(exported)
-        made = _Export(bytes(exported.serialize()), deterministic)
+        results = tuple(TensorType(its.dtype.name, its.shape) for its in exported.out_avals)
+        made = _Export(bytes(exported.serialize()), deterministic, results)
         if program is not None:
             self._exports.add((program, target), made, len(made.code))
             self._exports.trim()
@@ -227,7 +229,10 @@ class Tracer:
                     "the trainer cannot call back into the session.",
                     "Write that part with op_*() functions, or move it into the generator.",
                 ) from None
-        # JAX refuses to export kernels that a later release may lack. The trainer has this release.
+        # JAX refuses to export kernels that a later release may lack.
+        if self._target.other_release:
+            text = "The step uses kernels that only this session's release of JAX is sure to have."
+            raise LauncherError(text, self._target.other_release)
         text = trace.lower(lowering_platforms=(self._platform,)).as_text()
         allowed = map(export.DisabledSafetyCheck.custom_call, set(_CUSTOM_CALL.findall(text)))
         return attempt(disabled_checks=list(allowed))(*specs)
@@ -265,6 +270,7 @@ class Tracer:
                 topic="attention",
             )
         step = Step(number, kind, exported.code, signature.types, tuple(captures), writes, plan)
+        step = replace(step, outputs=exported.results[len(notes.written) :])
         pack_predictions: Callable[..., Any] = partial(jax.tree.unflatten, notes.prediction)
         return Traced(
             step=replace(step, xla=Xla.ON, deterministic=exported.deterministic),

@@ -29,6 +29,8 @@ class Resident:
         """Puts the array whose rows `cell` picks on the devices. Returns whether it fits there."""
         if (ticket := cell.rows_of) is None or self.mesh.is_multi_process:
             return False
+        if not queue.is_whole(ticket):
+            return False
         if ticket not in self._arrays:
             fits, everywhere = self._room.take(ticket.size), along(self.mesh, None)
             array = queue.view(ticket, ticket.cells[0])

@@ -89,7 +89,13 @@ def export(
         splitting.combiner.collectives.plan if splitting else "",
         entry=entry,
         raw_random=tuple(queries.raw_random_ops(op_types)),
+        outputs=tuple(map(_type_of, graph.outputs)),
     )
+
+
+def _type_of(tensor: Any) -> TensorType:
+    shape = (None, None) if tensor.shape.rank is None else tuple(tensor.shape)
+    return TensorType(tensor.dtype.name, shape)
 
 
 def _functions_of(function: Any) -> Any:

@@ -10,12 +10,17 @@ import numpy as np
 
 
 class Plain:
-    """Tuples arrive as lists."""
+    """Tuples arrive as lists. A message may also hold dataclasses of the given `records`."""
+
+    def __init__(self, records: Sequence[type] = ()) -> None:
+        self._records = {record.__name__: record for record in records}
 
     def encode(self, message: Any) -> Sequence[memoryview]:
         frames: list[memoryview] = []
 
         def stand_in(value: Any) -> Any:
+            if type(value).__name__ in self._records:
+                return {".record": type(value).__name__, **vars(value)}
             if not isinstance(value, np.ndarray):
                 return value.item()  # one of NumPy's scalars
             if value.dtype == object:
@@ -27,6 +32,8 @@ class Plain:
 
     def decode(self, frames: Sequence[memoryview]) -> Any:
         def restore(value: dict[str, Any]) -> Any:
+            if ".record" in value:
+                return self._records[value.pop(".record")](**value)
             if ".text" in value:
                 items = [bytes.fromhex(item) for item in value[".text"]]
                 return np.array(items, object).reshape(value["shape"])

@@ -1,0 +1,33 @@
+"""The first code that a launcher's Python runs. The session types it at that Python's prompt."""
+
+from __future__ import annotations
+
+import os
+import select
+import sys
+import tempfile
+
+
+def boot(greeting: bytes, size: int, token: bytes, patience: float, added: int) -> None:
+    """Says `greeting`, reads an archive of `size` bytes with the core, and runs the relay from it.
+
+    The session has `added` so many arguments to the user's command.
+    """
+    if os.environ.get("SLURM_PROCID", "0") != "0" and "SLURM_STEP_ID" in os.environ:
+        return  # srun has started several tasks, and one is enough.
+    assert os.name == "posix", "kerasfleet needs Linux or macOS here."
+    assert not os.isatty(0), "The command must not open a terminal, as `ssh -t` and `--pty` do."
+    incoming, outgoing = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)  # So nothing that is printed from now on gets among the packets.
+    os.write(outgoing, greeting)
+    with tempfile.TemporaryFile(buffering=0) as archive:  # It has no name, so it cannot be left.
+        while left := size - archive.tell():
+            is_ready = select.select([incoming], [], [], patience)[0]
+            if not (is_ready and archive.write(os.read(incoming, left))):
+                return
+        sys.path.insert(0, f"/dev/fd/{archive.fileno()}")
+        from kerasfleet.far.relay import Relay
+
+        python = [sys.executable, *sys.orig_argv[1:-added]]
+        Relay(incoming, outgoing, token, python, archive.fileno()).run(patience)

@@ -1,0 +1,64 @@
+"""What the output of a launcher means, before its Python has answered. No I/O."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePath
+
+from kerasfleet.errors import LauncherError
+
+_SCHEDULERS = {"srun", "salloc", "qrsh", "bsub"}
+_QUEUED = re.compile(r"(?i)queued|waiting for (resources|dispatch)|step creation .*disabled")
+_PROMPT = re.compile(r"(?i)(pass(word|phrase|code)|verification code|\(yes/no).*[:?] *\Z")
+_NO_PROMPTS = (
+    "The command must run without asking anything. For ssh, use a key that is in your agent, or "
+    "log in once at a terminal with a ControlMaster that stays open."
+)
+# Each has a sign in the output, what it means, and the fix. None of these passes by itself.
+_CAUSES = (
+    (
+        r"Host key verification failed",
+        "does not know or trust that host's key",
+        "Run the same ssh command once at a terminal, and check the key.",
+    ),
+    (
+        r"Permission denied \(|Too many authentication failures|Access denied|password is required",
+        "was refused its login",
+        _NO_PROMPTS,
+    ),
+    (
+        r"not found|execve\(\).*No such file|^(\S*sh|env): .*No such file",
+        "did not find a program",
+        "Its last word must be a Python of the far machine. Give that Python's whole path.",
+    ),
+    (r"is older than 3\.10", "has too old a Python", "Give it Python 3.10 or later."),
+    (r"must not open a terminal|needs Linux or macOS", "cannot carry a trainer", ""),
+)
+
+
+def last_words(output: str, count: int = 8) -> str:
+    return "\n".join([line[:300] for line in output.splitlines() if line.strip()][-count:])
+
+
+def is_queued(command: Sequence[str], output: str) -> bool:
+    """Whether a scheduler may keep the command waiting, for however long."""
+    return bool(_QUEUED.search(output) or {PurePath(word).name for word in command} & _SCHEDULERS)
+
+
+def is_prompting(output: str) -> bool:
+    return bool(_PROMPT.search(output[-300:]))
+
+
+def failure(name: str, what: str, output: str) -> LauncherError:
+    """The error for a launcher that has not started Python. `what` says what it did instead."""
+    said = [f"It said:\n{words}"] if (words := last_words(output)) else []
+    if is_prompting(output):
+        return LauncherError(
+            f"The launcher {name} asks for a password or an answer.", *said, _NO_PROMPTS
+        )
+    for sign, meaning, fix in _CAUSES:
+        if re.search(sign, output, re.MULTILINE):
+            return LauncherError(f"The launcher {name} {meaning}.", *said, *filter(None, [fix]))
+    fix = "At a terminal, the same command followed by `--version` should print Python's version."
+    return LauncherError(f"The launcher {name} {what}.", *said, fix, may_pass=True)

@@ -1,0 +1,69 @@
+"""What a survey has found at the far end, and whether that can run the session's steps."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import re
+from dataclasses import dataclass
+
+from kerasfleet.errors import LauncherError, printable
+
+_TITLES = {"jax": "JAX", "tensorflow": "TensorFlow"}
+_FOR_GPUS = {"jax": "jax[cuda12]", "tensorflow": "tensorflow[and-cuda]"}
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+@dataclass(frozen=True)
+class Machine:
+    backend: str
+    name: str
+    python: str
+    version: str  # of the backend, or "" if it cannot be imported
+    gpus: int
+    problem: str
+
+    @classmethod
+    def from_survey(cls, backend: str, survey: bytes) -> Machine:
+        found = json.loads(survey)
+        name, python, version, problem = (
+            printable(str(found.get(field, "")))
+            for field in ("name", "python", "version", "problem")
+        )
+        return cls(backend, name, python, version, min(int(found.get("gpus", 0)), 64), problem)
+
+    @property
+    def title(self) -> str:
+        return _TITLES[self.backend]
+
+    @property
+    def own_version(self) -> str:
+        """That of the session's backend."""
+        return str(importlib.import_module(self.backend).__version__)
+
+    @property
+    def fix(self) -> str:
+        package = f'"{_FOR_GPUS[self.backend]}=={self.own_version}"'
+        return f"On that machine, run: {self.python} -m pip install {package}"
+
+    def check(self) -> None:
+        """A step can be read by its own release, and by later patches of that.
+
+        TensorFlow's patches do not change the format, so an earlier one will do too.
+        """
+        own, its = _numbers(self.own_version), _numbers(self.version)
+        where = f"The launcher's Python, on {self.name},"
+        if self.version and (its[:2] != own[:2] or (self.backend == "jax" and its < own)):
+            raise LauncherError(
+                f"{where} has {self.title} {self.version}, which cannot run the steps of this "
+                f"session's {self.own_version}.",
+                self.fix,
+            )
+        if self.problem and not self.version:
+            raise LauncherError(f"{where} cannot import {self.title}: {self.problem}", self.fix)
+        if self.problem:
+            text = f"{where} cannot start {self.title}: {self.problem}"
+            raise LauncherError(text, "Check the GPUs there with nvidia-smi.", may_pass=True)

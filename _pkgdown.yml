@@ -18,4 +18,4 @@ reference:
 articles:
   - title: Guides
     navbar: ~
-    contents: [moving-from-fit, examples, tuning, tidymodels, backends, recovery, checkpoints, performance, clusters]
+    contents: [moving-from-fit, launcher, examples, tuning, tidymodels, backends, recovery, checkpoints, performance, clusters]

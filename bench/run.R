@@ -3,6 +3,7 @@
 source("bench/cases.R")
 source("bench/map_cases.R")
 source("bench/mlp_cases.R")
+source("bench/launcher_cases.R")
 source("bench/gpu_cases.R")
 chosen <- commandArgs(trailingOnly = TRUE)
 backends <- strsplit(Sys.getenv("BACKENDS", "tensorflow jax"), " ")[[1]]
@@ -14,7 +15,7 @@ options(width = 160)
 on_backend <- function(backend, name) {
   env <- c(callr::rcmd_safe_env(), KERAS_BACKEND = backend)
   figures <- callr::r(timeout = 1800, env = env, args = list(name), function(name) {
-    for (file in c("session", "cases", "map_cases", "mlp_cases", "gpu_cases")) {
+    for (file in c("session", "cases", "map_cases", "mlp_cases", "launcher_cases", "gpu_cases")) {
       source(sprintf("bench/%s.R", file))
     }
     c(cases[[name]]$run(), on_gpu = kerasfleet:::gpu_count() > 0)

@@ -7,7 +7,8 @@ sources <- if (length(chosen)) paste0(chosen, ".Rmd.orig") else dir(pattern = "[
 for (source in sources) {
   callr::r(args = list(source), timeout = 900, function(source) {
     options(keras.verbose = 2, width = 90)
-    knitr::opts_chunk$set(collapse = TRUE, comment = "#>", error = FALSE, fig.path = "figures/")
+    knitr::opts_chunk$set(collapse = TRUE, comment = "#>", error = FALSE)
+    knitr::opts_chunk$set(fig.path = "figures/", fig.cap = "")
     knitr::knit(source, sub("[.]orig$", "", source), quiet = TRUE, envir = globalenv())
   })
 }

@@ -4,8 +4,9 @@ far_python <- function() reticulate::py_exe()
 
 # The words that have a launcher's Python run behind a slow link.
 slow_link <- function(milliseconds = 2, megabits = 1000) {
-  script <- normalizePath(testthat::test_path("fixtures", "slow_link.py"), mustWork = FALSE)
-  c(far_python(), Sys.getenv("SLOW_LINK", script), milliseconds, megabits, far_python())
+  script <- Sys.getenv("SLOW_LINK") # A test's script does not know where the fixtures are.
+  script <- if (nzchar(script)) script else testthat::test_path("fixtures", "slow_link.py")
+  c(far_python(), normalizePath(script), milliseconds, megabits, far_python())
 }
 
 # The launcher's own process, which is the session's child.

@@ -6,7 +6,15 @@ test_guarantee("a fit over ssh is the local one, through a cut link and a killed
   withr::local_envvar(A_SECRET = "not for the far machine")
   noted <- withr::local_tempfile()
   hiding <- paste0("PYTHONPATH=", normalizePath(test_path("fixtures", "only-backend")))
-  launcher <- c(sshd$command(), "env", hiding, paste0("NOTE_VARIABLES=", noted), far_python())
+  as_here <- "JAX_DISABLE_MOST_OPTIMIZATIONS=true" # See setup.R.
+  launcher <- c(
+    sshd$command(),
+    "env",
+    hiding,
+    as_here,
+    paste0("NOTE_VARIABLES=", noted),
+    far_python()
+  )
   x <- numbers(9, 4)
   work <- function(control, before = function(i, epoch) NULL) {
     model <- fragile_model()
@@ -175,13 +183,14 @@ test_that("srun's queue is waited for, can be left, and a job's end loses no ste
 
 test_that("a launcher needs nothing that Windows lacks, and serves tidymodels too", {
   expect_script_succeeds(start_script({
+    train_on_each(small_model(), some_batches(2)) # The backend has then imported all that it needs.
+    reticulate::import_from_path("like_windows", !!normalizePath(test_path("fixtures")))$withhold()
     reference <- small_model()
     model <- small_model()
     x <- numbers(4096, 4)
     fit_here(reference, x, x[, 1], epochs = 2, batch_size = 512, seed = 1, devices = 1)
     local <- mlp_fit(mpg ~ ., mtcars, epochs = 3)
     control <- fleet_control(launcher = far_python())
-    reticulate::import_from_path("like_windows", !!normalizePath(test_path("fixtures")))$withhold()
     fit_here(model, x, x[, 1], epochs = 2, batch_size = 512, seed = 1, control = control)
     expect_same_weights(model, reference)
     stopifnot(length(fit_report()$devices) == 2)

@@ -97,7 +97,7 @@ def end_group(child: subprocess.Popen[bytes], grace: float) -> None:
     """Ends a child that leads a process group, and the rest of that. It has `grace` to tidy up."""
     for name in ("SIGTERM", "SIGCONT", "SIGKILL"):
         with contextlib.suppress(OSError):
-            os.killpg(child.pid, getattr(signal, name)) if AVAILABLE else child.kill()
+            os.killpg(child.pid, getattr(signal, name)) if AVAILABLE else child.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(0 if name == "SIGTERM" else grace)
 

@@ -13,6 +13,7 @@ import pytest
 from driving import KIND, ON_JAX, assert_same_weights, dense, drive, fit, keras, regression, twins
 from kerasfleet.launcher.expectations import Expectations
 from kerasfleet.launcher.machine import Machine
+from kerasfleet.protocol import Load
 from kerasfleet.supervisor.fleet import Fleet
 
 LINK = Path(__file__).parents[2] / "testthat" / "fixtures" / "slow_link.py"
@@ -156,4 +157,5 @@ def test_the_devices_are_the_far_machines_and_steps_are_traced_for_them(monkeypa
     if ON_JAX:
         from jax import export
 
-        assert export.deserialize(bytearray(loaded[1].step.code)).platforms == ("cuda",)
+        step = next(command.step for command in loaded if isinstance(command, Load))
+        assert export.deserialize(bytearray(step.code)).platforms == ("cuda",)

@@ -1,0 +1,42 @@
+# The case for a trainer behind a launcher. cases.R says what a case is.
+
+# A model of a million weights. It repeats each row, so that a step takes long on a small batch.
+repeating <- function(times) {
+  keras_model_sequential(100) |>
+    layer_repeat_vector(times) |>
+    layer_dense(1000, activation = "relu") |>
+    layer_dense(900, activation = "relu") |>
+    layer_global_average_pooling_1d() |>
+    layer_dense(3)
+}
+
+cases$launcher <- case(
+  "A link of 40 ms and 100 Mbit/s",
+  "a local trainer",
+  "ms/step",
+  within = 1.15,
+  \() {
+    python <- reticulate::py_exe()
+    link <- c(python, "tests/testthat/fixtures/slow_link.py", 40, 100, python)
+    batch <- random_batch(16, 100)
+    timed <- function(times, ..., launcher = NULL) {
+      model <- compiled(\() repeating(times))
+      steady(fit_distributed, model, ..., control = fleet_control(launcher = launcher))
+    }
+    # Steps are to take about 20 ms, and so an epoch 30 seconds.
+    times <- 16L
+    for (round in 1:3) {
+      times <- max(1L, as.integer(round(times * 20 / timed(times, \() batch, steps = 50))))
+    }
+    data <- random_batch(16 * 1500, 100)
+    both <- function(...) {
+      c(timed(times, ..., steps = 1500), timed(times, ..., steps = 1500, launcher = link))
+    }
+    figures <- cbind(both(data[[1]], data[[2]], batch_size = 16), both(\() batch))
+    list(
+      work = paste("A link of 40 ms and 100 Mbit/s,", c("arrays", "R generator")),
+      theirs = figures[1, ],
+      ours = figures[2, ]
+    )
+  }
+)

@@ -47,13 +47,26 @@ dense_layers <- function(inputs, outputs, hidden_units, penalty, dropout, activa
   layers <- keras3::keras$layers
   dense <- function(units, ...) {
     regularizer <- if (penalty > 0) keras3::keras$regularizers$L2(penalty)
-    layers$Dense(units, kernel_regularizer = regularizer, ...)
+    layers$Dense(units, kernel_initializer = "zeros", kernel_regularizer = regularizer, ...)
   }
   hidden <- Map(hidden_units, activation, f = function(units, activation) {
     c(list(dense(units, activation = activation)), if (dropout > 0) list(layers$Dropout(dropout)))
   })
   input <- layers$Input(list(inputs))
-  keras3::keras$Sequential(c(list(input), unlist(hidden), list(dense(outputs, dtype = "float32"))))
+  last <- dense(outputs, dtype = "float32")
+  model <- keras3::keras$Sequential(c(list(input), unlist(hidden), list(last)))
+  model$set_weights(first_weights(c(inputs, hidden_units, outputs)))
+  model
+}
+
+# A kernel and a bias between each two `sizes`, drawn as Keras would. R draws them, since JAX would
+# compile its generator for each shape.
+first_weights <- function(sizes) {
+  layers <- Map(utils::head(sizes, -1), sizes[-1], f = function(from, to) {
+    limit <- sqrt(6 / (from + to))
+    list(matrix(stats::runif(from * to, -limit, limit), from), array(0, to))
+  })
+  unlist(layers, recursive = FALSE)
 }
 
 # Keras's names for activations. dials leaves the underscore out of some, as in "hardtanh".

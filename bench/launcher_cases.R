@@ -30,13 +30,19 @@ cases$launcher <- case(
     }
     data <- random_batch(16 * 1500, 100)
     both <- function(...) {
-      c(timed(times, ..., steps = 1500), timed(times, ..., steps = 1500, launcher = link))
+      local <- timed(times, ..., steps = 1500)
+      far <- timed(times, ..., steps = 1500, launcher = link)
+      timing <- fit_report()$timing
+      c(local, far, timing[["computing"]], sum(timing) - timing[["startup"]])
     }
     figures <- cbind(both(data[[1]], data[[2]], batch_size = 16), both(\() batch))
+    # A shared core changes its speed from minute to minute, which only the second ratio is free of.
     list(
-      work = paste("A link of 40 ms and 100 Mbit/s,", c("arrays", "R generator")),
-      theirs = figures[1, ],
-      ours = figures[2, ]
+      work = rep(paste("A link of 40 ms and 100 Mbit/s,", c("arrays", "R generator")), each = 2),
+      baseline = c("a local trainer", "its steps alone"),
+      unit = c("ms/step", "s"),
+      theirs = c(figures[c(1, 3), ]),
+      ours = c(figures[c(2, 4), ])
     )
   }
 )

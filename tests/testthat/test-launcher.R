@@ -71,6 +71,7 @@ test_that("a launcher that cannot train is refused soon, with the cause and the 
   refused("ssh gpu-box python3", "`ssh gpu-box python3` was not found.*each word apart")
   refused(c(sshd$command("stranger"), "python3"), "refused its login.*Permission denied.*agent")
   refused(c(sshd$command(), "no-such-python"), "did not find a program.*no-such-python")
+  refused(c(append(sshd$command(), "-tt", 1), far_python()), "opens a terminal")
   refused(c("sh", "-c", "printf 'Password: ' >&2; sleep 60"), "asks for a password")
   refused(c("sh", "-c", "sleep 60"), "started no Python within", startup_timeout = 1)
   refused(c("sh", "-c", "echo broken >&2; exit 3"), "exited with status 3.*broken")

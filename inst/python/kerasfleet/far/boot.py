@@ -16,7 +16,7 @@ def boot(greeting: bytes, size: int, token: bytes, patience: float, added: int) 
     if os.environ.get("SLURM_PROCID", "0") != "0" and "SLURM_STEP_ID" in os.environ:
         return  # srun has started several tasks, and one is enough.
     assert os.name == "posix", "kerasfleet needs Linux or macOS here."
-    assert not os.isatty(0), "The command must not open a terminal, as `ssh -t` and `--pty` do."
+    assert not os.isatty(0), "The command must not open a terminal."
     incoming, outgoing = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # So nothing that is printed from now on gets among the packets.

@@ -11,6 +11,7 @@ from kerasfleet.errors import LauncherError
 _SCHEDULERS = {"srun", "salloc", "qrsh", "bsub"}
 _QUEUED = re.compile(r"(?i)queued|waiting for (resources|dispatch)|step creation .*disabled")
 _PROMPT = re.compile(r"(?i)(pass(word|phrase|code)|verification code|\(yes/no).*[:?] *\Z")
+_ECHO = "import os, sys; sys.excepthook"  # the start of the first line that a launcher is sent
 _NO_PROMPTS = (
     "The command must run without asking anything. For ssh, use a key that is in your agent, or "
     "log in once at a terminal with a ControlMaster that stays open."
@@ -33,7 +34,11 @@ _CAUSES = (
         "Its last word must be a Python of the far machine. Give that Python's whole path.",
     ),
     (r"is older than 3\.10", "has too old a Python", "Give it Python 3.10 or later."),
-    (r"must not open a terminal|needs Linux or macOS", "cannot carry a trainer", ""),
+    (
+        r"needs Linux or macOS",
+        "leads to Windows",
+        'Start the Python of WSL, as `c("wsl", "python3")` does.',
+    ),
 )
 
 
@@ -46,19 +51,23 @@ def is_queued(command: Sequence[str], output: str) -> bool:
     return bool(_QUEUED.search(output) or {PurePath(word).name for word in command} & _SCHEDULERS)
 
 
-def is_prompting(output: str) -> bool:
-    return bool(_PROMPT.search(output[-300:]))
+def is_stuck(output: str) -> bool:
+    """Whether the command has asked a question, or has opened a terminal that echoes its input."""
+    return _ECHO in output or bool(_PROMPT.search(output[-300:]))
 
 
 def failure(name: str, what: str, output: str) -> LauncherError:
     """The error for a launcher that has not started Python. `what` says what it did instead."""
     said = [f"It said:\n{words}"] if (words := last_words(output)) else []
-    if is_prompting(output):
+    if _ECHO in output:
+        fix = "Leave out ssh's or docker's `-t`, and srun's `--pty`."
+        return LauncherError(f"The launcher {name} opens a terminal, which changes bytes.", fix)
+    if is_stuck(output):
         return LauncherError(
             f"The launcher {name} asks for a password or an answer.", *said, _NO_PROMPTS
         )
     for sign, meaning, fix in _CAUSES:
         if re.search(sign, output, re.MULTILINE):
-            return LauncherError(f"The launcher {name} {meaning}.", *said, *filter(None, [fix]))
+            return LauncherError(f"The launcher {name} {meaning}.", *said, fix)
     fix = "At a terminal, the same command followed by `--version` should print Python's version."
     return LauncherError(f"The launcher {name} {what}.", *said, fix, may_pass=True)

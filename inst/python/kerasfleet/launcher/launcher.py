@@ -110,7 +110,7 @@ class Launcher:
             loss, now = connection.loss(), time.monotonic()
             if (latest := connection.output()) != output:
                 output, changed_at = latest, now
-            if loss or (explaining.is_prompting(output) and now > changed_at + _PROMPT_SECONDS):
+            if loss or (explaining.is_stuck(output) and now > changed_at + _PROMPT_SECONDS):
                 raise explaining.failure(route.name, f"{loss} before Python had started", output)
             is_queued = explaining.is_queued(route.command, output)
             if now > began + route.startup_timeout and not is_queued:

@@ -102,7 +102,7 @@ new_network <- function(design, data, settings, has_rate, seed, call = caller_en
           "mse"
         }
       )
-    } else if (has_rate && is.null(design$arguments$learn_rate)) {
+    } else if (has_rate && is.null(design$arguments[["learn_rate"]])) {
       set_learning_rate(model, settings$learn_rate, call)
     }
   })

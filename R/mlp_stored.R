@@ -20,7 +20,7 @@ new_mlp_fit <- function(network, design, data, settings, history, shorter) {
     levels = data$levels,
     gives_logits = network$gives_logits,
     epochs = settings$epochs,
-    shorter = if (is.null(design$arguments$epochs)) shorter,
+    shorter = if (is.null(design$arguments[["epochs"]])) shorter,
     history = history,
     settings = if (design$is_own) design$arguments else settings[names(settings) != "epochs"],
     rows = c(training = length(data$training), validation = length(data$validation)),

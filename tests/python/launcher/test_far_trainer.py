@@ -123,6 +123,8 @@ def test_an_outage_is_outlasted(tmp_path):
     script = f'echo >> {tmp_path}/runs; case $(wc -l < {tmp_path}/runs) in 2|3) exit 255;; esac; exec "$@"'
     control = {
         "isolation": "auto",
+        "worker_timeout": np.inf,
+        "startup_timeout": np.inf,
         "launcher": ["sh", "-c", script, "sh", sys.executable],
         "max_restarts": 1,
     }
@@ -159,3 +161,12 @@ def test_the_devices_are_the_far_machines_and_steps_are_traced_for_them(monkeypa
 
         step = next(command.step for command in loaded if isinstance(command, Load))
         assert export.deserialize(bytearray(step.code)).platforms == ("cuda",)
+
+
+@pytest.mark.tensorflow
+def test_predictions_that_have_more_rows_than_the_batch_come_back(warm):
+    flat = keras.layers.Lambda(lambda x: keras.ops.reshape(x, (-1, 4)))
+    model = keras.Sequential([keras.Input((4096,)), flat])
+    x = np.ones((1024, 4096), "f4")
+    outcome = drive("predict", model, [(x,)], far(), devices=1, **warm)
+    np.testing.assert_array_equal(outcome["value"], x.reshape(-1, 4))

@@ -24,6 +24,7 @@ from kerasfleet.supervisor.remedies import Remedy
 from kerasfleet.supervisor.supervisor import Recovery
 
 _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy", "grpc_address_http_proxy")
+_FOR_EVER = 1e7  # seconds; it stands for a timeout of Inf, which not every wait takes
 _UNBOUND_TASKS = (
     "Every task of this node sees all its GPUs, so each keeps its model on the first one. That "
     "leaves less room for training. `srun --gpus-per-task` gives each task only its own."
@@ -103,7 +104,8 @@ def place(
 
 def route_of(control: Control, backend: str, env: Mapping[str, str]) -> Route:
     command = tuple(control.launcher or ())
-    return Route(command, backend, control.worker_timeout, control.startup_timeout, env)
+    limits = (min(its, _FOR_EVER) for its in (control.worker_timeout, control.startup_timeout))
+    return Route(command, backend, next(limits), next(limits), env)
 
 
 def place_far(

@@ -8,12 +8,16 @@ import sys
 import tempfile
 
 
-def boot(greeting: bytes, size: int, token: bytes, patience: float, added: int) -> None:
+def boot(
+    greeting: bytes, size: int, token: bytes, patience: float, added: int, step: list[str | None]
+) -> None:
     """Says `greeting`, reads an archive of `size` bytes with the core, and runs the relay from it.
 
-    The session has `added` so many arguments to the user's command.
+    The session has `added` so many arguments to the user's command. If it is in a Slurm `step`
+    itself, that has its job's and its step's ids.
     """
-    if os.environ.get("SLURM_PROCID", "0") != "0" and "SLURM_STEP_ID" in os.environ:
+    is_new_step = step != [os.environ.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
+    if is_new_step and os.environ.get("SLURM_PROCID", "0") != "0":
         return  # srun has started several tasks, and one is enough.
     assert os.name == "posix", "kerasfleet needs Linux or macOS here."
     assert not os.isatty(0), "The command must not open a terminal."

@@ -56,6 +56,7 @@ class Connection:
         self._patience = patience
         self._problem: str | None = None
         self._token = secrets.token_hex(8).encode()
+        self._first_line = first_line(self._token, patience, env)
         self._unpacker = Unpacker(self._token)
         self._outbox: deque[tuple[Stream, int, memoryview]] = deque()
         self._numbers = itertools.count(1)
@@ -93,7 +94,7 @@ class Connection:
         """The end of what the launcher itself has printed, without Python's prompts."""
         with self.news:
             stray = self._unpacker.stray
-        parts = (stray.strip(b"\n"), self._process.log().replace(b">>> ", b""))
+        parts = (stray, self._process.log().replace(b">>> ", b""))
         return b"\n".join(filter(None, parts)).decode(errors="replace").replace("\0", "")
 
     def start(
@@ -161,7 +162,7 @@ class Connection:
                 while rest:
                     rest = rest[pipe.write(rest) :]
 
-            write(first_line(self._token, self._patience))
+            write(self._first_line)
             with self.news:
                 self.news.wait_for(lambda: self.is_greeted or self._problem is not None)
             if self._problem is None:

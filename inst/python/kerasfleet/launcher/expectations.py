@@ -24,7 +24,7 @@ from kerasfleet.protocol import (
     TensorType,
     Variable,
 )
-from kerasfleet.values import Array, Copies, Role
+from kerasfleet.values import Array, Copies, Role, count_values
 
 _TEXT_BYTES = 3 * 12 * MOST_TEXT  # JSON has up to 12 bytes for a character.
 _ARRAY_BYTES = 512  # that describe one array
@@ -40,10 +40,13 @@ def _insist(condition: object, what: str) -> None:
         raise UnaskedError(what)
 
 
-def _most_bytes(type_: TensorType, rows: int = 1) -> int:
+def _most_bytes(type_: TensorType, rows: int = 1, values: int = 1) -> int:
+    """An open first axis has a batch's `rows`, or else up to one place for each of its `values`."""
     if type_.dtype == "string" or None in type_.shape[1:]:
         return _OPEN_BYTES
-    return type_.nbytes * (rows if type_.shape[:1] == (None,) else 1)
+    if type_.shape[:1] != (None,):
+        return type_.nbytes
+    return max(type_.nbytes * rows, min(type_.nbytes * values, _OPEN_BYTES))
 
 
 @dataclass(frozen=True)
@@ -79,7 +82,7 @@ class Expectations:
                 size += self._state_bytes(snapshot) + self._logs_bytes()
         self._questions.append(question := _Question(type(command), size, self._variables))
         if isinstance(command, Read) and (command.aside or command.last):
-            self._pieces, self._snapshot = len(self._variables), question
+            self._pieces, self._snapshot = self._pieces + len(self._variables), question
 
     def check_answer_size(self, size: int) -> None:
         most = self._questions[0].most_bytes if self._questions else _TEXT_BYTES
@@ -121,9 +124,9 @@ class Expectations:
         return sum(copies[its.role] * (_most_bytes(its.type) + _ARRAY_BYTES) for its in variables)
 
     def _output_bytes(self, run: RunStep) -> int:
-        types = self._outputs[run.step]
-        each = sum(_most_bytes(type_, run.rows) + _ARRAY_BYTES * self._replicas for type_ in types)
-        return min(each * run.batches, each + _OPEN_BYTES)
+        values = count_values(run.ticket.cells) // run.batches
+        sizes = (_most_bytes(type_, run.rows, values) for type_ in self._outputs[run.step])
+        return sum(size + _ARRAY_BYTES for size in sizes) * run.batches * self._replicas
 
     def _logs_bytes(self) -> int:
         sizes = (sum(_most_bytes(t) + _ARRAY_BYTES for t in its) for its in self._outputs.values())

@@ -16,7 +16,7 @@ _NO_PROMPTS = (
     "The command must run without asking anything. For ssh, use a key that is in your agent, or "
     "log in once at a terminal with a ControlMaster that stays open."
 )
-# Each has a sign in the output, what it means, and the fix. None of these passes by itself.
+# Each has a sign in the output, what it means, and the fix.
 _CAUSES = (
     (
         r"Host key verification failed",
@@ -68,6 +68,11 @@ def failure(name: str, what: str, output: str) -> LauncherError:
         )
     for sign, meaning, fix in _CAUSES:
         if re.search(sign, output, re.MULTILINE):
-            return LauncherError(f"The launcher {name} {meaning}.", *said, fix)
-    fix = "At a terminal, the same command followed by `--version` should print Python's version."
+            # To repeat a refused login may lock the account. A banner can have the other signs.
+            may_pass = fix != _NO_PROMPTS
+            return LauncherError(f"The launcher {name} {meaning}.", *said, fix, may_pass=may_pass)
+    fix = (
+        "At a terminal, the same command followed by `--version` should print Python's version. "
+        "It must also pass on its standard input, which docker does only with `-i`."
+    )
     return LauncherError(f"The launcher {name} {what}.", *said, fix, may_pass=True)

@@ -112,10 +112,8 @@ class FarHost:
             Stream.SIDE: self.side.take_bytes,
         }
         self.process: FarProcess = connection.start("run_trainer", sinks, **far_variables(env))
-        self._doubt: tuple[object, int] = (
-            None,
-            0,
-        )  # the bytes that had moved at a ping, and its count
+        # The bytes that had moved when a ping was last sent, and the count of its pong:
+        self._doubt: tuple[object, int] = None, 0
 
     @property
     def is_gone(self) -> bool:

@@ -43,10 +43,11 @@ def archive() -> bytes:
     return content.getvalue()
 
 
-def first_line(token: bytes, patience: float) -> bytes:
+def first_line(token: bytes, patience: float, env: Mapping[str, str]) -> bytes:
     """Has the far Python say hello, and then read the `archive`."""
     greeting = Packer(token).pack(Stream.CONTROL, 0, control("hello"))
-    arguments = greeting, len(archive()), token, patience, len(_ARGUMENTS)
+    step = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
+    arguments = greeting, len(archive()), token, patience, len(_ARGUMENTS), step
     code = (_CORE / "far" / "boot.py").read_text(encoding="utf-8")
     return _FIRST_LINE.format(code=code, arguments=arguments).encode()
 

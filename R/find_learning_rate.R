@@ -14,6 +14,7 @@
 #' the loss falls steeply.
 #'
 #' @inheritParams fit_distributed
+#' @param y The targets, if `x` is arrays.
 #' @param ... These arguments of [fit_distributed()], by name: `batch_size`,
 #'   `shuffle`, `class_weight`, `sample_weight`, `verbose`, `devices` and
 #'   `control`.

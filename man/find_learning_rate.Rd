@@ -16,6 +16,8 @@ of them; a function that returns the next batch, as \code{list(x, y)} or
 \code{\link[=batch_source]{batch_source()}}; a \code{\link[=generator_dataset]{generator_dataset()}} or any other dataset of
 tfdatasets; a Python iterator; or a Keras \code{PyDataset}.}
 
+\item{y}{The targets, if \code{x} is arrays.}
+
 \item{...}{These arguments of \code{\link[=fit_distributed]{fit_distributed()}}, by name: \code{batch_size},
 \code{shuffle}, \code{class_weight}, \code{sample_weight}, \code{verbose}, \code{devices} and
 \code{control}.}

@@ -122,7 +122,8 @@ test_that("results that another user could have written are refused", {
 # A folder with a private copy of a fixture. The backend names a result, and these were made on JAX.
 local_stored <- function(name, frame = parent.frame()) {
   folder <- withr::local_tempdir(.local_envir = frame)
-  file.copy(test_path("fixtures", name), folder, recursive = TRUE)
+  # The files are in an archive, since their names are too long for a package.
+  utils::unzip(test_path("fixtures", paste0(name, ".zip")), exdir = folder)
   Sys.chmod(dir(folder, full.names = TRUE, recursive = TRUE, include.dirs = TRUE), "700")
   folder
 }

@@ -122,13 +122,14 @@ test_that("a slow generator is no silence, but a frozen link is, and no stall", 
   expect_true(has_ended(trainers[[1]]))
 })
 
-test_that("a far trainer ends itself when the session is silent, and nothing outlives a killed one", {
+test_that("a far trainer ends when its session is silent, and nothing outlives a killed session", {
   script <- start_script(
     env = c(SLOW_LINK = normalizePath(test_path("fixtures", "slow_link.py"))),
     {
       batches <- cycling()
       said <- callback_lambda(on_epoch_end = \(epoch, logs) message("trained"))
-      queue <- "if [ -e seen ]; then echo 'srun: job 7 queued and waiting for resources' >&2; sleep 600; fi"
+      notice <- "srun: job 7 queued and waiting for resources"
+      queue <- sprintf("if [ -e seen ]; then echo %s >&2; sleep 600; fi", notice)
       launcher <- c("sh", "-c", paste(queue, '; touch seen; exec "$@"'), "sh", slow_link())
       control <- fleet_control(launcher = launcher, worker_timeout = 2)
       fit_distributed(

@@ -120,7 +120,8 @@ def test_a_slow_transfer_is_no_stall_but_a_frozen_trainer_is():
 @pytest.mark.guarantee
 def test_an_outage_is_outlasted(tmp_path):
     """The launcher fails twice after its first run."""
-    script = f'echo >> {tmp_path}/runs; case $(wc -l < {tmp_path}/runs) in 2|3) exit 255;; esac; exec "$@"'
+    runs = tmp_path / "runs"
+    script = f'echo >> {runs}; case $(wc -l < {runs}) in 2|3) exit 255;; esac; exec "$@"'
     control = {
         "isolation": "auto",
         "worker_timeout": np.inf,

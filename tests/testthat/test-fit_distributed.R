@@ -223,11 +223,12 @@ for (isolation in c("process", "session")) {
 
   test_on_tensorflow(paste("an error in a step is told, and the next fit runs:", isolation), {
     use_keras()
-    model <- small_model(loss = "sparse_categorical_crossentropy")
-    bad <- list(numbers(4, 4), c(0, 0, 0, 7))
+    model <- keras_model_sequential(1) |> layer_embedding(3, 1) |> layer_flatten()
+    compile(model, "sgd", "mse")
+    bad <- list(matrix(c(0, 0, 0, 7)), numbers(4, 1))
     expect_error(
       fit_here(model, replaying(list(bad)), control = control()),
-      "label value of 7",
+      "7 is not in",
       class = "kerasfleet_error_trainer"
     )
     expect_equal(fit_report()$restarts, 0)

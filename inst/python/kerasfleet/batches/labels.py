@@ -36,7 +36,9 @@ class BadLabel:
     def error(self, rows: int) -> BatchError:
         """`rows` are those of one batch."""
         classes = self.labels.classes
-        if self.value == classes and self.lowest >= 1:
+        if classes == 1:
+            fix = "Give the last layer a unit for each class, or use a binary cross-entropy."
+        elif self.value == classes and self.lowest >= 1:
             fix = "The labels seem to count from 1. Subtract 1, as in `as.integer(y) - 1L`."
         elif self.value < 0:
             fix = "If it marks a missing label, give it as the loss's `ignore_class`."
@@ -47,7 +49,7 @@ class BadLabel:
             )
         return BatchError(
             f"Row {self.row % rows + 1} of `y` has the label {self.value:g}, but Keras numbers the "
-            f"model's {classes} classes from 0 to {classes - 1}.",
+            f"model's classes from 0 to {classes - 1}.",
             fix,
         )
 

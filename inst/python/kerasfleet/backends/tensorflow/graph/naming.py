@@ -21,10 +21,15 @@ def rename_by_position(library: Any) -> dict[str, str]:
     library.function.sort(key=lambda function: _order_of_making(function.signature.name))
     names = {f.signature.name: f"function_{i}" for i, f in enumerate(library.function)}
     del library.gradient[:], library.registered_gradients[:]  # A trainer takes no gradients.
+    outputs = {
+        (names[function.signature.name], arg.name): f"output_{i}"
+        for function in library.function
+        for i, arg in enumerate(function.signature.output_arg)
+    }
     count = 0
     for function in library.function:
         rename_functions(function, names)
-        _rename_contents(function, count)
+        _rename_contents(function, count, outputs)
         count += len(function.node_def)
     return names
 
@@ -51,9 +56,14 @@ def _order_of_making(name: str) -> tuple[int, str]:
     return int("".join(re.findall(r"\d+", name)[-1:]) or 0), name
 
 
-def _rename_contents(function: Any, first: int) -> None:
-    """The operations are numbered from `first` on, so that no two in the library are alike."""
+def _rename_contents(function: Any, first: int, outputs: Mapping[tuple[str, str], str]) -> None:
+    """The operations are numbered from `first` on, so that no two in the library are alike.
+
+    An operation's type may itself be a function of the library. `outputs` has the new name of each
+    output of those, by the function's new name and the output's old one.
+    """
     signature = function.signature
+    types = {node.name: node.op for node in function.node_def}
     names = {arg.name: f"input_{i}" for i, arg in enumerate(signature.input_arg)}
     names |= {n.name: f"{n.op.lstrip('_')}_{i}" for i, n in enumerate(function.node_def, first)}
 
@@ -61,8 +71,10 @@ def _rename_contents(function: Any, first: int) -> None:
         """Takes "input", "operation:output:0", or "^operation" for one that is only waited for."""
         if source[0] == "^":
             return "^" + names[source[1:]]
-        name, colon, output = source.partition(":")
-        return names[name] + colon + output
+        name, *rest = source.split(":")
+        if rest:
+            rest[0] = outputs.get((types.get(name, ""), rest[0]), rest[0])
+        return ":".join([names[name], *rest])
 
     def clean(attributes: Any) -> None:
         for key in UNUSED_BY_TRAINERS:

@@ -16,6 +16,8 @@ left_out <- results$skipped & vapply(results$result, is_left_out, TRUE)
 skipped <- results$skipped & !left_out
 seconds <- round(sort(tapply(results$real, results$file, sum), decreasing = TRUE))
 cat("Seconds:", paste(gsub("^test-|[.]R$", "", names(seconds)), seconds), fill = 100)
+slowest <- utils::head(results[order(-results$real), ], 15)
+cat(sprintf("%3.0f s: %s\n", slowest$real, slowest$test), sep = "")
 cat(sprintf("Failed in %s: %s\n", results$file[bad], results$test[bad]), sep = "")
 cat(sprintf(
   "testthat on %s: %d passed, %d failed, %d skipped, %d left out by their marks\n",

@@ -189,7 +189,7 @@ test_that("an overflow that loss scaling absorbs, and a NaN metric, are no diver
   expect_true(is.nan(history$metrics$broken))
 })
 
-test_that("a bad batch is found under accumulation, batch hooks and a killed trainer", {
+test_in_full("a bad batch is found under accumulation, batch hooks and a killed trainer", {
   use_keras()
   accumulating <- \() small_model(optimizer = optimizer_sgd(0.1, gradient_accumulation_steps = 3L))
   model <- accumulating()

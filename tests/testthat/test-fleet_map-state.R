@@ -43,7 +43,7 @@ test_that("random batches are those of the session, whatever a kept loader has d
   }
 })
 
-test_that("a package that an item loads keeps its own options, and the item's are undone", {
+test_in_full("a package that an item loads keeps its own options, and the item's are undone", {
   skip_if_not_installed("globals")
   skip_if_not_installed("tibble")
   expect_script({

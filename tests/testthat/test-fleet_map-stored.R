@@ -65,7 +65,7 @@ test_that("a stored result is used until something behind it has changed, which 
   })
 })
 
-test_that("a new row runs alone, outputs are not compared, and an input edited meanwhile is", {
+test_in_full("a new row runs alone, outputs are not compared, and an input edited meanwhile is", {
   expect_script({
     dir.create("out")
     file.create("ran")

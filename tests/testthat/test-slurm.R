@@ -82,7 +82,7 @@ test_in_full("a job that fails is not requeued", {
   expect_match(slurm("scontrol", "show", "job", job), "JobState=FAILED.*Restarts=0")
 })
 
-test_that("R in a shell from srun --pty is alone, but an srun from there is a cluster", {
+test_in_full("R in a shell from srun --pty is alone, but an srun from there is a cluster", {
   slurm <- local_slurm()
   folder <- withr::local_tempdir()
   write_script(

@@ -153,7 +153,10 @@ cases$watching <- case(
         )
       }
     }
-    with_fleet(alternating(theirs = timed("continue"), ours = timed("stop"), runs = 7))
+    # Runs differ by up to 40% on a shared core, so only the fastest of many can show 2%.
+    with_fleet(
+      alternating(theirs = timed("continue"), ours = timed("stop"), runs = 21, summary = min)
+    )
   }
 )
 

@@ -8,11 +8,11 @@ seconds_of <- function(code) {
   now() - began
 }
 
-# Runs the functions in turn, several times over. Returns the median of each.
-alternating <- function(..., runs = 3) {
+# Runs the functions in turn, several times over. Returns the `summary` of each.
+alternating <- function(..., runs = 3, summary = stats::median) {
   contenders <- list(...)
   figures <- replicate(runs, vapply(contenders, function(run) run(), 0))
-  as.list(apply(figures, 1, stats::median))
+  as.list(apply(figures, 1, summary))
 }
 
 # Milliseconds per step in the second epoch, whose start-up is behind it. `steps` is the length

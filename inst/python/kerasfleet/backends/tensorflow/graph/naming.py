@@ -59,8 +59,8 @@ def _order_of_making(name: str) -> tuple[int, str]:
 def _rename_contents(function: Any, first: int, outputs: Mapping[tuple[str, str], str]) -> None:
     """The operations are numbered from `first` on, so that no two in the library are alike.
 
-    An operation's type may itself be a function of the library. `outputs` has the new name of each
-    output of those, by the function's new name and the output's old one.
+    `outputs` has the new name of each function's outputs, by its own new name and their old ones.
+    Other functions refer to those too, where an operation's type is itself a function.
     """
     signature = function.signature
     types = {node.name: node.op for node in function.node_def}
@@ -98,8 +98,8 @@ def _rename_contents(function: Any, first: int, outputs: Mapping[tuple[str, str]
         clean(node.attr)
     results = [renamed(function.ret[arg.name]) for arg in signature.output_arg]
     function.ret.clear()
-    for i, (arg, result) in enumerate(zip(signature.output_arg, results, strict=True)):
-        arg.name = f"output_{i}"
+    for arg, result in zip(signature.output_arg, results, strict=True):
+        arg.name = outputs[signature.name, arg.name]
         function.ret[arg.name] = result
     effects = sorted({names[name] for name in function.control_ret.values()})
     signature.control_output[:] = effects

@@ -153,7 +153,7 @@ cases$watching <- case(
         )
       }
     }
-    # Runs differ by up to 40% on a shared core, so only the fastest of many can show 2%.
+    # Runs differ by up to 40% on a shared core, and the fastest of many is disturbed least.
     with_fleet(
       alternating(theirs = timed("continue"), ours = timed("stop"), runs = 21, summary = min)
     )

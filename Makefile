@@ -11,8 +11,9 @@ WITHOUT_ALARMS := 2>&1 | sed '/E[0-9]\{4\} .*cpu_aot_loader.*/{s///;/^$$/d;}'
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
 # Two at a time, the longest first.
-PARTS := r-tensorflow r-jax python-tensorflow python-jax check test-oldest-keras
-.PHONY: test test-all lint test-python test-r check test-oldest-keras test-gpu test-large soak demo bench install format document vignettes
+PARTS := r-tensorflow r-jax python-tensorflow python-jax $(if $(KERASFLEET_WHEELS),test-conda-jax) \
+  check test-oldest-keras
+.PHONY: test test-all lint test-python test-r check test-conda-jax test-oldest-keras test-gpu test-large soak demo bench install format document vignettes
 
 # The output ends with the last lines of each part that failed.
 test-all: install
@@ -55,6 +56,12 @@ test-r: install
 check:
 	$(ENV) Rscript tools/check.R
 	$(ENV) Rscript tools/check-installed.R
+
+# Where KERASFLEET_WHEELS gives the other parts a newer JAX, the guarantees are tested on both.
+test-conda-jax: export KERASFLEET_WHEELS =
+test-conda-jax: install
+	KERAS_BACKEND=jax $(ENV) python -m pytest -m guarantee $(WITHOUT_ALARMS)
+	KERAS_BACKEND=jax KERASFLEET_SAMPLE=guarantees NOT_CRAN=true $(RSCRIPT) tools/test.R $(WITHOUT_ALARMS)
 
 test-oldest-keras:
 	tools/with-oldest-keras python -m pytest tests/python/program $(ON_OLDEST) \

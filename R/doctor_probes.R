@@ -1,7 +1,10 @@
 # A probe is a check of fleet_doctor() that needs Python, and so runs in a disposable process.
-# If a `vital` one fails, the later ones are skipped.
+# If a `vital` one fails, the later ones are skipped. Its `fix` is for a failure that brings no
+# advice of its own, such as a hang. The fix of a probe `for_gpus` is only given where there are some.
 doctor_probes <- function(backend = chosen_backend(), has_launcher = !is.null(the$launcher)) {
-  probe <- function(run, fix, vital = FALSE) list(run = run, fix = fix, vital = vital)
+  probe <- function(run, fix, vital = FALSE, for_gpus = !vital) {
+    list(run = run, fix = fix, vital = vital, for_gpus = for_gpus)
+  }
   probes <- list(
     Python = probe(
       probe_python,
@@ -9,8 +12,8 @@ doctor_probes <- function(backend = chosen_backend(), has_launcher = !is.null(th
       vital = TRUE
     ),
     Backend = probe(
-      function(devices) finding("ok", reticulate::import(backend)$`__version__`),
-      "Install it in that Python, or unset RETICULATE_PYTHON to let reticulate provide it.",
+      function(devices) probe_import(backend),
+      "Install it again in that Python, or unset RETICULATE_PYTHON to let reticulate provide it.",
       vital = TRUE
     ),
     Keras = probe(
@@ -84,9 +87,18 @@ serve_probes <- function(folder) {
     local_fleet() # So all trials share one run of the launcher.
   }
   for (i in seq_along(plan$names)) {
+    probe <- doctor_probes()[[plan$names[[i]]]]
     found <- tryCatch(
-      doctor_probes()[[plan$names[[i]]]]$run(plan$devices),
-      error = function(cnd) finding("failed", cli::ansi_strip(conditionMessage(cnd)))
+      probe$run(plan$devices),
+      error = function(cnd) {
+        # Only the failure of a trainer says anything about the devices.
+        is_in_session <- !probe$vital && !inherits(cnd, "kerasfleet_error_trainer")
+        finding(
+          "failed",
+          cli::ansi_strip(conditionMessage(cnd)),
+          if (is_in_session) report_fix else ""
+        )
+      }
     )
     saveRDS(found, file.path(folder, "partial"))
     file.rename(file.path(folder, "partial"), file.path(folder, i))
@@ -113,7 +125,29 @@ probe_python <- function(devices) {
   finding("ok", paste(config$version, "at", config$python))
 }
 
+report_fix <- paste(
+  "Unless the message names a cause, kerasfleet may not suit these versions of Keras and the backend.",
+  "Update kerasfleet. If that does not help, please report this output."
+)
+
+probe_import <- function(library) {
+  tried <- import_core("kerasfleet.importing")$try_import(library)
+  if (is.null(tried$problem)) {
+    return(finding("ok", tried$version))
+  }
+  fix <- if (is.null(tried$missing)) {
+    "Install a NumPy that this release supports (for TensorFlow 2.22, one below 2.6)"
+  } else {
+    paste("Install", tried$missing)
+  }
+  fix <- paste(fix, "in that Python, or unset RETICULATE_PYTHON to let reticulate provide one.")
+  finding("failed", tried$problem, fix)
+}
+
 probe_keras <- function(devices) {
+  if ((imported <- probe_import("keras"))$verdict == "failed") {
+    return(imported)
+  }
   keras <- reticulate::import("keras")
   version <- numeric_version(sub("^([0-9]+[.][0-9]+).*", "\\1", keras$`__version__`))
   usable <- keras$backend$backend() == chosen_backend() && (version < "3" || version >= "3.10")
@@ -162,7 +196,7 @@ gpu_count <- function() {
 
 probe_devices <- function(devices) {
   if (gpu_count()) {
-    return(structure(finding("ok", paste(gpu_count(), "GPU(s)")), gpus = gpu_count()))
+    return(finding("ok", paste(gpu_count(), "GPU(s)")))
   }
   fix <- "If there are GPUs, check CUDA_VISIBLE_DEVICES and that the backend was built for CUDA."
   finding("warning", paste(backend_title(), "sees no GPU, so replicas run on the CPU"), fix)

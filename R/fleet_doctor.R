@@ -33,7 +33,11 @@ fleet_doctor <- function(devices = NULL, timeout = 300, launcher = NULL) {
   as_launcher(launcher)
   timeout <- as_seconds(timeout)
   findings <- NULL
-  note <- function(check, found) {
+  note <- function(check, found, probe = NULL) {
+    if (found$verdict == "failed" && !nzchar(found$fix)) {
+      has_gpus <- "ok" %in% findings$verdict[findings$check == "Devices"]
+      found$fix <- if (probe$for_gpus && !has_gpus) report_fix else probe$fix
+    }
     row <- data.frame(check = check, found)
     show_finding(row)
     findings <<- rbind(findings, row)
@@ -131,12 +135,8 @@ run_probes <- function(probes, devices, timeout, note, launcher = NULL) {
   })
   for (i in seq_along(probes)) {
     found <- await_finding(child, file.path(folder, i), timeout)
-    failed <- found$verdict == "failed"
-    if (failed && !nzchar(found$fix)) {
-      found$fix <- probes[[i]]$fix
-    }
-    note(names(probes)[[i]], found)
-    if (failed) {
+    note(names(probes)[[i]], found, probes[[i]])
+    if (found$verdict == "failed") {
       break
     }
   }

@@ -23,7 +23,9 @@ the$generators <- list()
 
 .onLoad <- function(libname, pkgname) {
   if (!reticulate::py_available()) {
-    reticulate::py_require(c("keras>=3.10", "flatbuffers", "cryptography"))
+    # TensorFlow 2.22 accepts NumPy 2.6, but cannot be imported with it. Keras imports TensorFlow
+    # on the JAX backend too.
+    reticulate::py_require(c("keras>=3.10", "numpy<2.6", "flatbuffers", "cryptography"))
   }
   # Otherwise the backend in this session reserves the GPUs' memory, leaving none for a trainer.
   growth <- c(TF_FORCE_GPU_ALLOW_GROWTH = "true", XLA_PYTHON_CLIENT_PREALLOCATE = "false")

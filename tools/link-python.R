@@ -4,6 +4,10 @@ bin <- commandArgs(trailingOnly = TRUE)[[1]]
 loadNamespace("keras3")
 reticulate::py_require(c(
   "keras>=3.10",
+  "numpy<2.6", # As in R/kerasfleet-package.R.
+  "jax",
+  "flatbuffers",
+  "cryptography",
   "tf-keras",
   "tensorboard",
   "pytest",

@@ -18,6 +18,12 @@ seconds <- round(sort(tapply(results$real, results$file, sum), decreasing = TRUE
 cat("Seconds:", paste(gsub("^test-|[.]R$", "", names(seconds)), seconds), fill = 100)
 slowest <- utils::head(results[order(-results$real), ], 15)
 cat(sprintf("%3.0f s: %s\n", slowest$real, slowest$test), sep = "")
+complaints <- NULL
+if (reticulate::py_available()) {
+  versions <- reticulate::import_from_path("versions", "tests/python")
+  complaints <- unlist(versions$complaints())
+  writeLines(c(versions$summary(), complaints))
+}
 cat(sprintf("Failed in %s: %s\n", results$file[bad], results$test[bad]), sep = "")
 cat(sprintf(
   "testthat on %s: %d passed, %d failed, %d skipped, %d left out by their marks\n",
@@ -27,4 +33,6 @@ cat(sprintf(
   sum(skipped),
   sum(left_out)
 ))
-quit(status = as.integer(any(bad) || (nzchar(Sys.getenv("CI")) && any(skipped))))
+quit(
+  status = as.integer(any(bad) || length(complaints) || (nzchar(Sys.getenv("CI")) && any(skipped)))
+)

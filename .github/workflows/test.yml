@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
@@ -24,4 +26,11 @@ jobs:
             git make slurmctld slurmd slurm-client munge iproute2
           git config --global --add safe.directory '*'
       - uses: actions/checkout@v4
+      # The weekly run finds the releases that break kerasfleet. It has not been run yet.
+      - name: Take PyPI's newest release of everything
+        if: github.event_name == 'schedule'
+        run: |
+          tools/with-env python -m pip download --only-binary=:all: --dest /tmp/wheels \
+            tensorflow-cpu tf-keras keras jax "numpy<2.6"
+          echo KERASFLEET_WHEELS=/tmp/wheels >>"$GITHUB_ENV"
       - run: make test

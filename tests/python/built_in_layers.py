@@ -30,6 +30,8 @@ _NOISY = {"dropout": 0.3, "recurrent_dropout": 0.3}  # for each layer that takes
 
 _SPECIAL = {
     "ActivityRegularization": lambda cls: cls(l1=0.01, l2=0.01),
+    # Keras 3.16 traces every augmentation at each place, which takes fit() minutes by default.
+    "AugMix": lambda cls: cls((0, 9), num_chains=1, chain_depth=1),
     "Bidirectional": lambda cls: cls(layers.LSTM(2, return_sequences=True, **_NOISY)),
     "CategoryEncoding": lambda cls: cls(9, "count"),
     "Discretization": lambda cls: cls([2.0, 5.0], output_mode="one_hot"),
@@ -62,7 +64,7 @@ _INPUTS = {
     "ConvLSTM2D": ((2, 3, 3, 3), "float32"),
     "ConvLSTM3D": ((2, 3, 3, 3, 3), "float32"),
     "3D": ((4, 4, 4, 3), "float32"),
-    "2D|Rand|Mix|Contrast|Crop$|Equalization|Resizing|Solarization": ((8, 8, 3), "float32"),
+    "2D|Rand|Mix|Mosaic|Contrast|Crop$|Equalization|Resizing|Solarization": ((8, 8, 3), "float32"),
     "Embedding|CategoryEncoding|IntegerLookup|Hashing": ((4,), "int32"),
     "HashedCrossing": ((1,), "int32"),
     "StringLookup|Text": ((1,), "string"),

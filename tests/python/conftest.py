@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import versions
+
 ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
 ANY_BACKEND = {
     "test_bit_for_bit.py",
@@ -80,3 +82,13 @@ def is_in_sample(item):
         return False
     is_own = not ON_JAX or item.path.parent.name == "jax_backend"
     return is_own or bool(item.get_closest_marker("guarantee"))
+
+
+def pytest_sessionfinish(session):
+    if versions.complaints():
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_terminal_summary(terminalreporter):
+    for line in (versions.summary(), *versions.complaints()):
+        terminalreporter.write_line(line)

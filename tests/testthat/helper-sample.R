@@ -1,6 +1,6 @@
 # `make test` runs a sample of the tests, to finish in CI's time. `make test-all` runs them all.
 # The functions here are the marks that choose the sample.
-is_sample <- function() Sys.getenv("KERASFLEET_SAMPLE") == "true"
+is_sample <- function() Sys.getenv("KERASFLEET_SAMPLE") %in% c("true", "guarantees")
 
 # Stands in for test_that(). tools/test.R counts these skips apart from all others.
 leave_out <- function(description, code) {
@@ -23,6 +23,11 @@ only_on <- function(backend, env = parent.frame()) {
 
 # A test that guards a guarantee. The sample runs it on both backends, whatever its file says.
 test_guarantee <- testthat::test_that
+
+# The smallest sample has only those tests.
+if (Sys.getenv("KERASFLEET_SAMPLE") == "guarantees") {
+  test_that <- leave_out
+}
 
 # A test that the sample leaves out.
 test_in_full <- if (is_sample()) leave_out else testthat::test_that

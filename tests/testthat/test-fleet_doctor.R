@@ -61,6 +61,39 @@ test_that("a backend that crashes on import is a finding", {
   expect_equal(verdicts(findings)[["A short fit"]], "skipped")
 })
 
+test_that("a library that is there but cannot be imported is named, with NumPy's version", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  writeLines("raise AttributeError('no _tf_api_names')", file.path(folder, "tensorflow.py"))
+  withr::local_envvar(PYTHONPATH = folder)
+  expect_output(findings <- fleet_doctor())
+  failed <- findings[findings$verdict == "failed", ]
+  versions <- lapply(c("tensorflow", "numpy"), \(name) reticulate::import(name)$`__version__`)
+  expected <- "TensorFlow %s is installed, but cannot be imported with NumPy %s"
+  expect_match(failed$detail, do.call(sprintf, c(expected, versions)), fixed = TRUE)
+  expect_match(failed$fix, "^Install a NumPy")
+})
+
+test_that("an error in tracing is not blamed on the devices", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  breaking <- c("import keras", "keras.layers.Dense.call = lambda self, inputs: 1 / 0")
+  writeLines(breaking, file.path(folder, "breaking.py"))
+  profile <- file.path(folder, "profile.R")
+  hook <- 'setHook("reticulate.onPyInit", \\() reticulate::import_from_path("breaking", "%s"))'
+  writeLines(sprintf(hook, folder), profile)
+  local_mocked_bindings(
+    start_r = local({
+      original <- start_r
+      \(code, ...) original(sprintf('source("%s"); %s', profile, code), ...)
+    })
+  )
+  expect_output(findings <- fleet_doctor())
+  failed <- findings[findings$verdict == "failed", ]
+  expect_match(failed$detail, "ZeroDivisionError")
+  expect_identical(failed$fix, rep(report_fix, 3))
+})
+
 test_that("little shared memory, and GPU memory held by the session, are warnings", {
   skip_on_os("windows")
   expect_match(check_shared_memory(64 * 2^20)$fix, "shm-size")

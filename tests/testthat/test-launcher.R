@@ -75,7 +75,16 @@ test_that("a launcher that cannot train is refused soon, with the cause and the 
   refused(c("sh", "-c", "printf 'Password: ' >&2; sleep 60"), "asks for a password")
   refused(c("sh", "-c", "sleep 60"), "started no Python within", startup_timeout = 1)
   refused(c("sh", "-c", "echo broken >&2; exit 3"), "exited with status 3.*broken")
-  refused(with_jax("raise ImportError('absent')"), paste0("cannot import.*absent.*", install))
+  absent <- with_jax("raise ModuleNotFoundError(name = __name__)")
+  refused(absent, paste0("cannot import.* is not installed.*", install))
+  numpy <- reticulate::import("numpy")$`__version__`
+  broken <- with_jax("raise AttributeError('broken')")
+  refused(broken, paste0("[0-9] is installed, .* with NumPy ", numpy, ".*broken.*force-reinstall"))
+  folder <- sub("PYTHONPATH=", "", broken[[2]])
+  dir.create(info <- file.path(folder, "numpy-99.0.dist-info"))
+  writeLines(c("Name: numpy", "Version: 99.0"), file.path(info, "METADATA"))
+  writeLines("numpy", file.path(info, "top_level.txt"))
+  refused(broken, paste0('with NumPy 99.0.*pip install "numpy==', numpy, '"$'))
   refused(with_jax("__version__ = '0.4.1'"), paste0("has .* 0.4.1, which cannot run.*", install))
   expect_identical(steps_taken(model), 0L)
 

@@ -1,10 +1,13 @@
-"""Imports the modules that need TensorFlow or JAX only once they are wanted."""
+"""Imports TensorFlow or JAX only once it is wanted, and says why that fails if it does."""
 
 from __future__ import annotations
 
 import importlib
 import sys
+import traceback
 from typing import Any
+
+TITLES = {"jax": "JAX", "keras": "Keras", "tensorflow": "TensorFlow"}
 
 
 def import_late(name: str) -> Any:
@@ -14,3 +17,34 @@ def import_late(name: str) -> Any:
         return importlib.import_module(f"kerasfleet.{name}")
     finally:
         sys.dont_write_bytecode = before
+
+
+def try_import(name: str) -> dict[str, str]:
+    """Imports a library. Returns its `version`, or else the `problem` as a sentence.
+
+    With a problem comes the module that is `missing`, or the version of `numpy` if none is.
+    """
+    try:
+        return {"version": importlib.import_module(name).__version__}
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+            title = TITLES.get(error.name, f"The module {error.name}")
+            return {"problem": f"{title} is not installed.", "missing": error.name}
+        # Keras imports TensorFlow on any backend, so the library at fault may be another.
+        frames = traceback.walk_tb(error.__traceback__)
+        inside = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
+        library = next((each for each in reversed(inside) if each in TITLES), name)
+        numpy = _installed_version("numpy")
+        problem = (
+            f"{TITLES[library]} {_installed_version(library)} is installed, but cannot be imported "
+            f"with NumPy {numpy}. {type(error).__name__}: {error}"
+        )
+        return {"problem": problem[:2000], "numpy": numpy}
+
+
+def _installed_version(module: str) -> str:
+    """The package's name may be another than the module's, as that of tensorflow-cpu is."""
+    from importlib import metadata
+
+    packages = metadata.packages_distributions().get(module, [])
+    return metadata.version(packages[0]) if packages else "(of unknown version)"

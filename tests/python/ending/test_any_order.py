@@ -210,6 +210,8 @@ class AnyOrder(RuleBasedStateMachine):
     @precondition(lambda self: self.submitted > 3)
     @rule(event=st.sampled_from([Event.INTERRUPT, Event.SIGNAL, Event.OVERDUE, Event.TIME_UP]))
     def told_to_stop(self, event):
+        if event is Event.OVERDUE:  # It is the time after a signal that runs out.
+            self.ending.take(Event.SIGNAL)
         self.causes.add(event)
         self.ending.take(event)
 

@@ -1,10 +1,10 @@
-"""Two traces have one key only if they are one program."""
+"""Two exports have one key only if they are one program."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend import core
+from jax import export
 
 from kerasfleet.backends.jax.sameness import key_of
 
@@ -12,14 +12,18 @@ SQUARE = jax.ShapeDtypeStruct((3, 3), "float32")
 MAXIMUM, MINIMUM = (-np.inf, jax.lax.max), (np.inf, jax.lax.min)
 
 
+def exported(function, *specs):
+    return export.export(jax.jit(function))(*specs)
+
+
 def key(function, spec=SQUARE):
     """The function is wrapped anew, so that JAX does not return an earlier trace."""
-    return key_of(jax.jit(lambda x: function(x)).trace(spec))
+    return key_of(exported(lambda x: function(x), spec))
 
 
 def with_element(value):
-    array = np.zeros(5000, "float32")
-    array[2500] = value
+    array = np.zeros(500_000, "float32")
+    array[250_000] = value
     return array
 
 
@@ -67,13 +71,21 @@ def test_one_difference_gives_another_key(name):
 def test_shapes_and_settings_count():
     first = key(jnp.sin)
     assert key(jnp.sin, jax.ShapeDtypeStruct((3, 4), "float32")) != first
-    with jax.threefry_partitionable(not jax.config.jax_threefry_partitionable):
-        assert key(jnp.sin) != first
+    with jax.default_matmul_precision("highest"):
+        precise = key(lambda x: x @ x)
+    with jax.default_matmul_precision("default"):
+        assert key(lambda x: x @ x) != precise
 
 
-def test_a_trace_whose_meaning_lies_in_the_users_code_has_no_key():
-    primitive = core.Primitive("sin")
-    primitive.def_abstract_eval(lambda x: x)
-    assert key(primitive.bind) is None
-    assert key(lambda x: jax.pure_callback(np.sin, SQUARE, x)) is None
-    assert key(jax.checkpoint(jnp.sin, policy=lambda *_, **__: True)) is None
+def test_names_do_not_count():
+    assert key(jax.named_call(jnp.sin, name="one")) == key(jax.named_call(jnp.sin, name="other"))
+
+
+def test_it_counts_which_argument_is_read():
+    one, other = (key_of(exported(lambda *x, i=i: jnp.sin(x[i]), SQUARE, SQUARE)) for i in (0, 1))
+    assert one != other
+
+
+def test_an_export_that_cannot_be_read_has_no_key(monkeypatch):
+    monkeypatch.setattr(export.Exported, "mlir_module", lambda _: "a form of a later release")
+    assert key(jnp.sin) is None

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 from built_in_layers import NAMES, applied, input_of, rows_for
-from driving import assert_same_weights, fit, keras, one_device, twins
+from driving import assert_same_weights, dense, fit, keras, one_device, regression, twins
 
 layers, ops = keras.layers, keras.ops
 
 # On TensorFlow, Keras equalises by the histogram of the whole batch, which the two augmenters
 # include. With an open number of rows, it makes all elastic distortions from the first image.
 MIX_ROWS = {"AugMix", "CutMix", "Equalization", "MixUp", "RandAugment", "RandomElasticTransform"}
+MIX_ROWS |= {"Mosaic"} & set(NAMES)  # from Keras 3.16 on
 ROW_WISE = [name for name in NAMES if name not in MIX_ROWS]
 
 pytestmark = [
@@ -82,8 +83,26 @@ def test_a_layer_that_mixes_rows_runs_on_one_device(name):
     assert len(outcome["devices"]) == 1
 
 
+def test_a_layer_that_mixes_rows_is_traced_only_once_more_than_on_one_device():
+    calls = []
+
+    def centred(x):
+        calls.append(x)
+        return x - ops.mean(x, 0)
+
+    def traces(devices):
+        model = dense(layers.Lambda(centred, (6,)))
+        calls.clear()
+        assert len(fit(model, regression((8, 8)), devices)["devices"]) == 1
+        return len(calls)
+
+    assert traces(3) == traces(1) + 1
+
+
 @pytest.mark.in_full
 @pytest.mark.parametrize(("chosen", "devices"), [("equalization", 1), ("random_shear", 3)])
 def test_aug_mix_mixes_rows_only_where_it_equalises(chosen, devices, monkeypatch):
-    monkeypatch.setattr(random, "choice", lambda _: chosen)  # It chooses as it is traced.
-    assert len(trained(["AugMix"])["devices"]) == devices
+    # Before Keras 3.16, it chooses as it is traced. From then on, a step may take any branch.
+    monkeypatch.setattr(random, "choice", lambda _: chosen)
+    chooses_early = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+    assert len(trained(["AugMix"])["devices"]) == (devices if chooses_early else 1)

@@ -28,6 +28,7 @@ def bundles(monkeypatch):
     monkeypatch.setattr(Engine, "room_for", lambda engine, kind: room_for(engine, kind) and 16)
     monkeypatch.setattr(Engine, "submit", noting)
     monkeypatch.setattr("kerasfleet.bundles.most_to_hold", lambda _: 16)
+    monkeypatch.setattr("kerasfleet.bundles.DRAWING_SECONDS", 60)
     return sizes
 
 

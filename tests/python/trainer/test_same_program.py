@@ -17,9 +17,9 @@ layers = keras.layers
 BATCHES = regression((8, 8, 8))
 
 if ON_JAX:
-    from jax import export as exporting
+    from kerasfleet.backends.jax import tracer as exporting
 
-    EXPORT = "export"
+    EXPORT = "_Export"  # Each model is exported, but only a new program's export is sent.
     COMPILE = "jax.running.replicas import Replicas as owner", "_compile"
 else:
     from kerasfleet.backends.tensorflow.tracing import export as exporting

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 import platform
@@ -11,6 +10,7 @@ import sys
 from typing import Any
 
 from kerasfleet import posix
+from kerasfleet.importing import try_import
 
 
 def main(role: str, parent: str, *fds: str) -> None:
@@ -39,9 +39,11 @@ def _survey(backend: str) -> dict[str, Any]:
     found: dict[str, Any] = {"name": platform.node(), "python": sys.executable}
     for name in {"keras", "tensorflow", "jax"} - {backend}:
         sys.modules[name] = None  # type: ignore[assignment]
+    found |= try_import(backend)
+    if "problem" in found:
+        return found
     try:
-        module = importlib.import_module(backend)
-        found["version"] = module.__version__
+        module = sys.modules[backend]
         if backend == "jax":
             found["gpus"] = module.local_device_count() * (module.default_backend() == "gpu")
         else:

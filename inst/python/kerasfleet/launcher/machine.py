@@ -7,9 +7,11 @@ import json
 import re
 from dataclasses import dataclass
 
-from kerasfleet.errors import LauncherError, printable
+import numpy as np
 
-_TITLES = {"jax": "JAX", "tensorflow": "TensorFlow"}
+from kerasfleet.errors import LauncherError, printable
+from kerasfleet.importing import TITLES
+
 _FOR_GPUS = {"jax": "jax[cuda12]", "tensorflow": "tensorflow[and-cuda]"}
 
 
@@ -25,19 +27,21 @@ class Machine:
     version: str  # of the backend, or "" if it cannot be imported
     gpus: int
     problem: str
+    numpy: str  # NumPy's version, if the backend is installed but cannot be imported
 
     @classmethod
     def from_survey(cls, backend: str, survey: bytes) -> Machine:
         found = json.loads(survey)
-        name, python, version, problem = (
+        name, python, version, problem, numpy = (
             printable(str(found.get(field, "")))
-            for field in ("name", "python", "version", "problem")
+            for field in ("name", "python", "version", "problem", "numpy")
         )
-        return cls(backend, name, python, version, min(int(found.get("gpus", 0)), 64), problem)
+        gpus = min(int(found.get("gpus", 0)), 64)
+        return cls(backend, name, python, version, gpus, problem, numpy)
 
     @property
     def title(self) -> str:
-        return _TITLES[self.backend]
+        return TITLES[self.backend]
 
     @property
     def own_version(self) -> str:
@@ -46,8 +50,17 @@ class Machine:
 
     @property
     def fix(self) -> str:
-        package = f'"{_FOR_GPUS[self.backend]}=={self.own_version}"'
-        return f"On that machine, run: {self.python} -m pip install {package}"
+        """The session's versions are known to work together, and a later NumPy may not."""
+        packages = f'"{_FOR_GPUS[self.backend]}=={self.own_version}" "numpy<={np.__version__}"'
+        install = f"{self.python} -m pip install"
+        if not self.numpy:
+            return f"On that machine, run: {install} {packages}"
+        if self.numpy != np.__version__:
+            return (
+                f"This session's {self.title} {self.own_version} runs with NumPy {np.__version__}. "
+                f'To have that NumPy there too, run: {install} "numpy=={np.__version__}"'
+            )
+        return f"The installation there may be damaged. Run: {install} --force-reinstall {packages}"
 
     def check(self) -> None:
         """A step can be read by its own release, and by later patches of that.
@@ -63,7 +76,7 @@ class Machine:
                 self.fix,
             )
         if self.problem and not self.version:
-            raise LauncherError(f"{where} cannot import {self.title}: {self.problem}", self.fix)
+            raise LauncherError(f"{where} cannot import {self.title}. {self.problem}", self.fix)
         if self.problem:
             text = f"{where} cannot start {self.title}: {self.problem}"
             raise LauncherError(text, "Check the GPUs there with nvidia-smi.", may_pass=True)

@@ -203,13 +203,13 @@ class Tracer:
         return replaced(cls, "next", noting)
 
     def _export_once(self, step: Any, specs: tuple[Any, ...]) -> _Export:
-        """Traces the step, and exports it unless the same trace has been exported before."""
+        """Returns an earlier export of the same program, since the trainer has compiled that."""
         target = self._target
         trace = step.trace(*specs)  # JAX keeps it, so the model's code does not run again below.
-        program = key_of(trace)
+        exported = self._exported(step, specs, trace)
+        program = key_of(exported)
         if (found := self._exports.find((program, target))) is not None:
             return found
-        exported = self._exported(step, specs, trace)
         deterministic = target.seeded and target.gpu and not is_slow_if_deterministic(exported)
         results = tuple(TensorType(its.dtype.name, its.shape) for its in exported.out_avals)
         made = _Export(bytes(exported.serialize()), deterministic, results)

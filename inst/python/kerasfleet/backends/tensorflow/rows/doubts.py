@@ -56,6 +56,10 @@ class Doubts:
         """`deed` completes a sentence about the part that has the operation."""
         self._doubts.append((where, deed))
 
+    def rule_out(self, has_word: bool) -> bool:
+        """Whether the step is sure not to be split as it is now being traced."""
+        return any(deed is not None or not has_word for _, deed in self._doubts)
+
     def first(self, has_word: bool) -> UnsplittableError | None:
         for where, deed in self._doubts:
             if deed is not None:

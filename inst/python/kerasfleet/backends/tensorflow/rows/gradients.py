@@ -78,19 +78,22 @@ class Gradients:
             if is_plain or has_more or kwargs.get(start) is not None:
                 return original(*args, **kwargs)
             targets = [tf.convert_to_tensor(target) for target in tf.nest.flatten(args[1])]
-            sources = tf.nest.flatten(args[2])
             return self._of_one_device(
-                targets, sources, lambda weights: original(*args, **{**kwargs, start: weights})
+                targets, args[2], lambda weights: original(*args, **{**kwargs, start: weights})
             )
 
-    def _of_one_device(self, targets: list[Any], sources: list[Any], backward: Backward) -> Any:
+    def _of_one_device(self, targets: list[Any], nested_sources: Any, backward: Backward) -> Any:
         splitting, combiner = self._splitting, self._combiner
+        sources = tf.nest.flatten(nested_sources)
         joins = [splitting.joins.join(s) if tf.is_symbolic_tensor(s) else SAME for s in sources]
         if not all(join is SAME or isinstance(join, Rows) for join in joins):
             return backward(None)
         if splitting.in_function and not all(map(self._can_be_combined, targets)):
             return backward(None)  # The function will be given the whole batch.
         weights = [combiner.weight_for(splitting.join_of(target)) for target in targets]
+        if splitting.doubts.rule_out(splitting.has_word) and all(j is SAME for j in joins):
+            # This trace will never run, so it is spared the time of a backward pass.
+            return tf.nest.map_structure(tf.zeros_like, nested_sources)
         if SAME not in joins:  # A spare row's gradient of 0 could lead to NaN, as in a norm.
             weights = [weight + 1 - combiner.active for weight in weights]
         result = combiner.backward(targets, weights, backward)

@@ -62,7 +62,7 @@ class Losses:
                 value = self._on_own_rows(original, loss, *args, **kwargs)
             join = splitting.joins.join(value) if tf.is_symbolic_tensor(value) else SAME
         if not (isinstance(join, Rows) or is_total(join)):
-            if splitting.at_top_level:
+            if splitting.at_top_level and splitting.are_known((args, kwargs)):
                 plan.whole_losses.add(number)
             join = splitting.join_of(value)
         if tf.is_symbolic_tensor(value):

@@ -116,6 +116,10 @@ class Splitting:
         self.doubts.add_unproven(self.joins.explained(tensor))
         return self.guess
 
+    def are_known(self, arguments: Any) -> bool:
+        """Whether each has a join. Otherwise they cannot be gathered into the whole batch."""
+        return not any(isinstance(self.joins.join(t), Unknown) for t in _tensors(arguments))
+
     def require_batch(self, tensor: Any) -> None:
         if not is_batch(self.joins.join(tensor)):
             self.doubts.add_unproven(self.joins.explained(tensor))

@@ -22,7 +22,7 @@ from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.batches.labels import Labels
 from kerasfleet.errors import ModelError
 from kerasfleet.patching import replaced
-from kerasfleet.program.backend import Target
+from kerasfleet.program.backend import Target, UnsplittableError
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.labels import noting_labels
 from kerasfleet.program.layout import overrides
@@ -56,11 +56,10 @@ class Trace:
     labels: set[Labels] = field(default_factory=set)
     custom: bool = False
 
-    def refuse_if_unproven(self) -> None:
-        """Raises an `UnsplittableError` unless the replicas may share the step."""
+    def refusal(self) -> UnsplittableError | None:
+        """Why the replicas may not share the step, or None if they may."""
         splitting = self.replicas.splitting if self.replicas else None
-        if splitting and (error := splitting.doubts.first(splitting.has_word)):
-            raise error
+        return splitting.doubts.first(splitting.has_word) if splitting else None
 
 
 class Tracing:

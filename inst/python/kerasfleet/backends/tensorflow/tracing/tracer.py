@@ -84,7 +84,7 @@ class Tracer:
         """The trace for any number of rows, unless the code goes by `watch.rows`."""
         try:
             trace = self._tracing.trace(kind, signature, watch)
-            if not watch.saw_open_rows:
+            if not watch.saw_open_rows or trace.refusal():
                 return trace
             told = self._tracing.trace(kind, signature, ShapeWatch(watch.rows, tells=True))
             if operations_of(trace.function) != operations_of(told.function):
@@ -97,7 +97,8 @@ class Tracer:
         return trace if operations_of(trace.function) == operations_of(told.function) else None
 
     def _export(self, kind: Kind, signature: Signature, trace: Trace, number: int) -> Traced:
-        trace.refuse_if_unproven()  # Only now, since a trace for fixed lengths may have a proof.
+        if refusal := trace.refusal():  # Only now: a trace for fixed lengths may have a proof.
+            raise refusal
         replicas, xla = trace.replicas, self._dialect.xla(self._model)
         self._first_rows.setdefault(kind, signature.rows)
         inputs = signature.with_rows(None) if replicas else signature

@@ -1,6 +1,7 @@
-# Lines of text that tell a loss from others, and are the same in every session. They cover its
-# code, without comments or layout, and the user's variables that it refers to. Checkpoints are
-# compared with these lines, so a change to them needs a new format.
+# Lines of text that tell a function from others, and are the same in every session. They cover its
+# code, without comments or layout, and the user's variables that it refers to. A checkpoint is
+# compared with these lines only where what the model computes cannot be: if it is of format 2 or 3,
+# or if the model is large and the libraries have changed. A change to the lines needs a new format.
 #
 # The lines leave out what may change while a function stays the same loss: environments,
 # attributes, the variables that it sets with `<<-`, and the fields of a list that it does not name.
@@ -35,10 +36,7 @@ evenly_spaced <- function(x) {
   .subset(x, round(seq(1, length(x), length.out = min(length(x), 10000))))
 }
 
-# For each R function in a model's loss, the texts by which a checkpoint tells it from another:
-# today's, and that of format 2.
-loss_code <- function(object) {
-  lapply(core()$r_functions_in_loss(object), function(fn) {
-    vapply(c(FALSE, TRUE), \(format_2) paste(fingerprint(fn, format_2), collapse = "\n"), "")
-  })
+# The texts of a function for the core: today's, and that of format 2.
+fingerprints <- function(fn) {
+  vapply(c(FALSE, TRUE), \(format_2) paste(fingerprint(fn, format_2), collapse = "\n"), "")
 }

@@ -198,17 +198,17 @@ fit_distributed <- function(
   arguments$validation <- validation$core
   arguments <- within_limits(arguments, object)
   arguments$callbacks <- with_run_logs(arguments$callbacks, object)
+  sources <- c(training = list(training$source), validation = list(validation$source))
   if (!is.null(checkpoint)) {
-    arguments$loss_code <- loss_code(object)
-    arguments$private_members <- lapply(arguments$callbacks, private_members_access)
-    arguments$r_random_stream <- random_stream_access()
+    note_own_folder(checkpoint)
+    arguments$r_state <- checkpoint_state(arguments$callbacks, sources)
   }
 
   result <- drive(
     "fit",
     object,
     arguments,
-    sources = c(training = list(training$source), validation = list(validation$source)),
+    sources = sources,
     display = new_display(
       arguments$verbose,
       arguments$epochs,

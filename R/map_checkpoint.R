@@ -3,9 +3,11 @@
 # A file is named `item-<number>-<key>-<checksum>.result`. The key is a checksum of the item's
 # description (see map_digest.R), and the other is the MD5 of the whole file. The file has a
 # serialized record, and then the item's outcome (see map_outcome.R). The record is a list of the
-# format's `version`, the description as `parts`, and the `inputs` and `written` of files_at_end().
+# format's `version`, the description as `parts`, the `inputs` and `written` of files_used(), the
+# versions of the `packages`, and whether the item ran `on_daemon`. Version 2 lacks the last two,
+# and has only the files that a string has named.
 
-map_format <- 2L
+map_format <- 3L
 
 # Fills in the outcomes of the items whose stored results still hold.
 open_map_checkpoint <- function(map) {
@@ -15,9 +17,7 @@ open_map_checkpoint <- function(map) {
   map$checkpoint <- private_folder(map$checkpoint, map$call)
   stored <- dir(map$checkpoint, "^item-[0-9]+-[-0-9a-f]+[.](result|rds)$", full.names = TRUE)
   stored <- stored[order(file.mtime(stored), decreasing = TRUE)]
-  check_private(c(stored, Filter(file.exists, made_files_path(map))), map$call)
-  map$made <- if (file.exists(made_files_path(map))) readLines(made_files_path(map), warn = FALSE)
-  map$checksums <- rlang::new_environment()
+  check_private(stored, map$call)
   describe_items(map)
   numbers <- as.integer(sub("^item-([0-9]+)-.*", "\\1", basename(stored)))
   stored <- split(stored, factor(numbers, seq_along(map$items)))
@@ -65,21 +65,106 @@ use_stored <- function(map, item, records, inputs) {
       return(if (!is.null(record$version)) "the format, which is that of a later release")
     }
     parts <- names(changes(as.list(record$parts), as.list(ours)))
-    files <- if (!length(parts)) changed_files(map, record, item_strings(map, item), inputs)
-    c(parts, sprintf("the file %s", files))
+    files <- if (!length(parts)) {
+      c(
+        if (!is_for_daemon(map, record)) changed_files(record$inputs),
+        intersect(record$written, inputs),
+        if (record$version == 2) files_since_format_2(map, item, record)
+      )
+    }
+    c(
+      parts,
+      sprintf("the %s %s", ifelse(endsWith(c(files, character()), "/"), "folder", "file"), files)
+    )
   })
   for (record in records[!lengths(differences)]) {
-    checksum <- sub(".*-(.*)[.]result$", "\\1", record$path)
-    if (identical(unname(tools::md5sum(record$path)), checksum)) {
-      outcome <- read_outcome(record$path, has_record = TRUE)
-      if (is.null(outcome$error)) {
-        map$outcomes[[item]] <- outcome[c("value", "models")]
-        return(NULL)
-      }
+    if (is_for_daemon(map, record)) {
+      map$unchecked[[as.character(item)]] <- record
+      return(NULL)
     }
-    warn_of_damage(record$path)
+    if (take_stored(map, item, record)) {
+      return(NULL)
+    }
   }
   Find(length, differences)
+}
+
+# Whether only a daemon can tell if the record's files have changed, since they are its machine's.
+is_for_daemon <- function(map, record) {
+  !is.null(map$compute) && isTRUE(record$on_daemon) && length(changed_files(record$inputs)) > 0
+}
+
+# Call once a daemon has found that the files of an item's stored result are unchanged.
+take_checked <- function(map, item) {
+  record <- map$unchecked[[as.character(item)]]
+  map$unchecked[[as.character(item)]] <- NULL
+  map$queue <- c(setdiff(map$queue, item), if (!take_stored(map, item, record)) item)
+}
+
+# Returns whether the record's file was whole.
+take_stored <- function(map, item, record) {
+  checksum <- sub(".*-(.*)[.]result$", "\\1", record$path)
+  if (identical(unname(tools::md5sum(record$path)), checksum)) {
+    outcome <- read_outcome(record$path, has_record = TRUE)
+    if (is.null(outcome$error)) {
+      map$outcomes[[item]] <- outcome[c("value", "models")]
+      map$versions <- c(map$versions, if (!isTRUE(record$on_daemon)) record$packages)
+      return(TRUE)
+    }
+  }
+  warn_of_damage(record$path)
+  FALSE
+}
+
+item_strings <- function(map, item) union(map$strings, named_strings(item_variables(map, item)))
+
+# The files that an item's strings name, or that are in a folder that they name.
+named_files <- function(map, item) {
+  strings <- item_strings(map, item)
+  strings <- strings[!grepl("^[./\\\\~]*$|\n", strings, useBytes = TRUE)]
+  strings <- strings[suppressWarnings(file.exists(strings))]
+  files <- c(strings[!dir.exists(strings)], entries_of(strings[dir.exists(strings)]))
+  own <- normalizePath(c(map$checkpoint, map$logs, map$folder), mustWork = FALSE)
+  files[!is_within(normalizePath(files), own)]
+}
+
+# The named files that have appeared since. Format 2 has a list of those that its items made, and a
+# folder with such a file is one for results.
+files_since_format_2 <- function(map, item, record) {
+  listed <- file.path(map$checkpoint, ".kerasfleet-made")
+  outputs <- c(record$written, if (file.exists(listed)) readLines(listed, warn = FALSE))
+  files <- setdiff(named_files(map, item), c(names(record$inputs), outputs))
+  files[files %in% item_strings(map, item) | !dirname(files) %in% dirname(as.character(outputs))]
+}
+
+python_packages <- c("jax", "keras", "keras_hub", "numpy", "tensorflow", "tf_keras")
+
+# The versions of the packages that this process has loaded. Those of Python have it in their names.
+loaded_versions <- function() {
+  of_r <- vapply(rlang::set_names(loadedNamespaces()), \(name) getNamespaceVersion(name)[[1]], "")
+  modules <- if (has_python()) reticulate::import("sys", convert = FALSE)$modules
+  is_loaded <- \(name) has_python() && !is.null(reticulate::py_to_r(modules$get(name)))
+  c(of_r, python_versions(Filter(is_loaded, python_packages)))
+}
+
+python_versions <- function(modules) {
+  if (length(modules)) {
+    versions <- import_core("kerasfleet.importing")$installed_versions(as.list(modules))
+    rlang::set_names(as.character(versions), sprintf("%s (Python)", modules))
+  }
+}
+
+# For each of the named `versions` that is no longer the installed one, a text that says so.
+changed_versions <- function(versions) {
+  versions <- versions[!duplicated(paste(names(versions), versions))]
+  is_python <- endsWith(c(names(versions), character()), " (Python)")
+  of_r <- function(name) suppressWarnings(utils::packageDescription(name, fields = "Version"))
+  now <- c(
+    unlist(lapply(rlang::set_names(c(names(versions)[!is_python], character())), of_r)),
+    python_versions(unique(sub(" .*", "", names(versions)[is_python])))
+  )[names(versions)]
+  is_other <- !is.na(now) & now != versions
+  sprintf("%s from %s to %s", names(versions), versions, now)[is_other]
 }
 
 read_record <- function(path) {
@@ -107,15 +192,30 @@ report_stored <- function(map, reasons) {
       toString(c(utils::head(changed, 8), if (length(changed) > 8) "and more"))
     )
   }
+  if (length(map$unchecked)) {
+    text <- sprintf("%s The daemons will check the files of %d more.", text, length(map$unchecked))
+  }
+  if (length(changed <- changed_versions(map$versions))) {
+    text <- sprintf(
+      "%s Since they were stored, these packages have changed version: %s. %s",
+      text,
+      toString(changed),
+      "To run the items again, use another folder."
+    )
+  }
   signal_notice(list(what = "message", kind = "resume", text = text))
 }
 
 # Keeps the outcome in the file at `path`, in place of any result of the same description.
-store_outcome <- function(map, item, path) {
+store_outcome <- function(map, item, path, outcome) {
   if (is.null(map$checkpoint)) {
     return()
   }
-  record <- c(list(version = map_format, parts = map$parts[[item]]), files_at_end(map, item))
+  record <- c(
+    list(version = map_format, parts = map$parts[[item]]),
+    outcome$files,
+    list(packages = outcome$packages, on_daemon = !is.null(map$compute))
+  )
   prefix <- result_prefix(map, item)
   store <- function() {
     dir.create(map$checkpoint, showWarnings = FALSE, recursive = TRUE, mode = "0700")

@@ -40,7 +40,7 @@ format_1_doubts <- function(map, item, written_at) {
   parts <- parts[!parts %in% vapply(usual, digest_of, "")]
   names <- vapply(variables, function(variable) variable$binding$name, "")
   is_global <- vapply(variables, function(variable) variable$binding$home == "global", TRUE)
-  files <- names(file_stamps(map, item_strings(map, item)))
+  files <- named_files(map, item)
   c(
     grep("^(the option|the environment variable|Keras's setting)", names(parts), value = TRUE),
     if (length(map$capture$variables[["roots methods"]]$value)) "a registered S3 method",

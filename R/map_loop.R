@@ -43,10 +43,7 @@ run_map <- function(map) {
 
 run_items <- function(map) {
   pool <- if (is.null(map$compute)) local_pool(map) else daemon_pool(map)
-  on.exit({
-    tryCatch(stop_pool(map, pool), finally = pool$close())
-    note_made_files(map)
-  })
+  on.exit(tryCatch(stop_pool(map, pool), finally = pool$close()))
   while (pool$tend(FALSE) && !check_endings(map) && is.null(map$fatal)) {
     show_progress(map$display)
   }
@@ -108,6 +105,11 @@ take_news <- function(map, news) {
 
 take_outcome <- function(map, item, path) {
   outcome <- read_outcome(path)
+  if (isTRUE(outcome$is_current)) {
+    unlink(path)
+    finish_item(map$display, item)
+    return(take_checked(map, item))
+  }
   conditions <- outcome$conditions
   outcome$conditions <- NULL
   map$outcomes[[item]] <- outcome
@@ -115,7 +117,7 @@ take_outcome <- function(map, item, path) {
   if (isTRUE(outcome$is_fatal)) {
     map$fatal <- outcome$error
   } else if (is.null(outcome$error)) {
-    store_outcome(map, item, path)
+    store_outcome(map, item, path, outcome)
   }
   unlink(path)
   finish_item(map$display, item)

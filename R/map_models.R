@@ -1,7 +1,7 @@
 # Carries a Keras model from a runner to the session, as the bytes of its .keras file.
 
-# Also has the model's R `functions`, and whether it `has_classes` of the user's. A model that
-# cannot be saved has its `weights` instead, and the `problem`.
+# Also has what the core's save_with_r_code() returns. A model that cannot be saved has its `weights`
+# instead, and the `problem`.
 pack_model <- function(model) {
   path <- withr::local_tempfile(fileext = ".keras")
   packed <- tryCatch(
@@ -18,10 +18,14 @@ pack_model <- function(model) {
   structure(packed, class = "kerasfleet_packed_model")
 }
 
-# A copy of `fn` that holds only the variables that it names. Its own frames may hold all of an
-# item's data. `copies` has the functions that have been copied so far, by their addresses.
+# A copy of `fn` that holds the variables that it names, the global ones too, and no others. Its own
+# frames may hold all of an item's data. `copies` has the functions that have been copied so far, by
+# their addresses.
 trimmed <- function(fn, copies = new.env(parent = emptyenv())) {
-  if (typeof(fn) != "closure" || is.object(fn) || !is_users_environment(environment(fn))) {
+  if (rlang::is_bare_list(fn)) {
+    return(map_elements(fn, \(part) trimmed(part, copies)))
+  }
+  if (typeof(fn) != "closure" || is.object(fn) || !is_scripts_environment(environment(fn))) {
     return(fn)
   }
   address <- rlang::obj_address(fn)
@@ -30,7 +34,7 @@ trimmed <- function(fn, copies = new.env(parent = emptyenv())) {
     copies[[address]] <- rlang::set_env(fn, env)
     for (name in outer_names(outer_variables(code_of(fn)))) {
       home <- binding_env(name, environment(fn))
-      if (is_users_environment(home) && !bindingIsActive(name, home)) {
+      if (is_scripts_environment(home) && !bindingIsActive(name, home)) {
         value <- tryCatch(mget(name, home), error = do_nothing)
         list2env(lapply(value, trimmed, copies), env)
       }
@@ -77,7 +81,13 @@ load_packed <- function(packed, map) {
       keras3::config_floatx()
     }
     classes <- if (isTRUE(packed$has_classes)) setup_classes(map)
-    core()$load_with_r_code(path, as.list(packed$functions), as.list(classes))
+    core()$load_with_r_code(
+      path,
+      as.list(packed$functions),
+      as.list(classes),
+      packed$names,
+      packed$outputs
+    )
   })
 }
 
@@ -101,7 +111,8 @@ warn_of_model <- function(item, packed, problem) {
     c(
       text,
       x = "{problem}",
-      i = "Define classes such as layers in {.arg .setup}, and return them."
+      i = "Define classes such as layers in {.arg .setup}, and return them. Give a class its
+           settings as arguments, and not in variables that an item changes."
     ),
     class = c("kerasfleet_warning_model", "kerasfleet_warning")
   )

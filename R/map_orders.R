@@ -68,7 +68,9 @@ write_plan <- function(map) {
     is_seeded = !is.null(map$seed),
     setup_seed = map$setup_seed,
     kinds = RNGkind(),
-    has_logs = !is.null(map$logs)
+    has_logs = !is.null(map$logs),
+    notes_files = !is.null(map$checkpoint),
+    own_folders = normalizePath(as.character(c(map$checkpoint, map$logs)), mustWork = FALSE)
   )
   env <- c(RETICULATE_PYTHON = chosen_python())
   if (is_remote) {
@@ -95,8 +97,11 @@ machine_variables <- c(
 next_order <- function(map) {
   item <- map$queue[[1]]
   map$queue <- map$queue[-1]
-  note_files_at_start(map, item)
   order <- list(item = item, seed = map$seeds[[item]])
+  if (!is.null(map$checkpoint)) {
+    order$strings <- item_strings(map, item)
+    order$stored <- map$unchecked[[as.character(item)]]$inputs
+  }
   if (length(map$references[[item]]$needs) || length(map$table_keys)) {
     order$update <- capture_update(map$sent, capture_item(map, map$sent, item), map$table_keys)
   } else {

@@ -60,7 +60,12 @@ prepare_runner <- function(runner) {
   })
   file.create(runner$file("started"))
   use_random_kinds(plan$kinds)
+  if (plan$notes_files) {
+    watch_files(plan$own_folders)
+    start_noting_files()
+  }
   runner$provided <- run_setup(runner$roots$.setup, plan$setup_seed)
+  runner$files <- if (plan$notes_files) files_used()
   provide_variables(runner)
   if (!is.null(runner$restart_keras)) {
     runner$restart_keras <- keras_settings()$Baseline(keras_settings()$read())$restore
@@ -92,8 +97,16 @@ as_setup_error <- function(error) {
   rlang::error_cnd(error_class("setup"), message = message, parent = without_python(error))
 }
 
-# Returns the item's `value` or `error`, and its `conditions`.
+# Returns the item's `value` or `error`, and its `conditions`. For a checkpoint it adds the `files`
+# of files_used(), and the versions of the `packages`. An order may have the stamps of the files
+# that a result was `stored` with. If those hold, it only says that this result `is_current`.
 run_item <- function(runner, order) {
+  if (!is.null(order$stored) && !length(changed_files(order$stored))) {
+    return(list(is_current = TRUE))
+  }
+  if (runner$plan$notes_files) {
+    start_noting_files(order$strings)
+  }
   note <- if (runner$plan$has_logs) log_condition
   outcome <- keeping_conditions(
     note = note,
@@ -105,6 +118,7 @@ run_item <- function(runner, order) {
       }
       the$report <- NULL
       runner$seed <- order$seed
+      the$fleet$drawn_seed <- if (!runner$plan$is_seeded) order$seed
       if (!is.null(runner$restart_keras)) {
         restart_keras(runner)
       }
@@ -115,6 +129,10 @@ run_item <- function(runner, order) {
       without_tensors(do.call(call_on_item, arguments, quote = TRUE, envir = globalenv()))
     })
   )
+  if (runner$plan$notes_files) {
+    outcome$files <- Map(c, files_used(), runner$files)
+    outcome$packages <- loaded_versions()
+  }
   if (!is.null(outcome$error)) {
     outcome$error <- without_python(outcome$error)
     if (!is.null(note)) note(outcome$error)

@@ -13,7 +13,8 @@ outer_names <- function(found) {
 code_of <- function(fn) call("function", formals(fn), body(fn))
 
 # Returns what `code` may `read`, as paths: `a$b` gives `c("a", "b")`. Also returns the names that
-# it may `set` with `<<-`, and the `setters` that it calls, such as `names<-`.
+# it may `set` with `<<-`, and the `setters` that it calls, such as `names<-`. `fields` are the paths
+# that it assigns to.
 # `values` are the names that it reads other than to call them. `packages` stand before its `::`,
 # and `strings` are its constants of that type.
 # The search of `format_2` checkpoints passed over what is assigned to a field, as in `a$b <- c`.
@@ -63,6 +64,7 @@ outer_variables <- function(code, format_2 = FALSE) {
     setters <- setters_in(target)
     found$set <- c(found$set, if (is_outer) name)
     found$setters <- c(found$setters, setters)
+    found$fields <- c(found$fields, field_in(target))
     before <- found$read
     local <- walk(value, local)
     if (format_2 && length(setters) && all(setters %in% c("$<-", "@<-"))) {
@@ -80,6 +82,15 @@ outer_variables <- function(code, format_2 = FALSE) {
 setters_in <- function(target) {
   if (is.call(target) && length(target) > 1) {
     c(if (is.symbol(target[[1]])) paste0(target[[1]], "<-"), setters_in(target[[2]]))
+  }
+}
+
+# For a `target` such as `a$b[1]`, a list of the path `c("a", "b")`. Otherwise NULL.
+field_in <- function(target) {
+  if (length(path <- as_path(target)) == 2) {
+    list(path)
+  } else if (is.call(target) && length(target) > 1) {
+    field_in(target[[2]])
   }
 }
 

@@ -15,6 +15,7 @@ import versions
 ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
 ANY_BACKEND = {
     "test_bit_for_bit.py",
+    "test_computation.py",
     "test_divergence.py",
     "test_far_trainer.py",
     "test_identity.py",

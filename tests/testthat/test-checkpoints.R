@@ -171,16 +171,12 @@ continued_by_keras <- function(file) {
 }
 
 # Each fixture is the newest file that interrupted_fit() left under that format.
-for (format in 1:3) {
-  test_that(sprintf("a checkpoint of format %d opens whole, on its own backend", format), {
+for (format in 1:4) {
+  test_that(sprintf("a checkpoint of format %d opens whole", format), {
     use_keras()
     folder <- withr::local_tempdir()
     fixture <- test_path("fixtures", paste0("format-", format), "checkpoint-000002.zip")
     file.copy(fixture, folder)
-    if (on_jax()) {
-      class <- "kerasfleet_error_checkpoint"
-      return(expect_error(resumable(folder), "written on the TensorFlow backend", class = class))
-    }
     expect_message(resumed <- resumable(folder), "epoch 2, after 3 of its steps")
     expected <- continued_by_keras(fixture)
     expect_equal(resumed[c("weights", "slots")], expected[c("weights", "slots")], tolerance = 1e-4)
@@ -188,7 +184,7 @@ for (format in 1:3) {
   })
 }
 
-test_that("a checkpoint knows a loss in R by its code and values, and a data frame by its cells", {
+test_that("a checkpoint knows a loss in R by what it computes, and a data frame by its cells", {
   use_keras()
   folder <- withr::local_tempdir()
   power <- function(p) \(y, pred) op_abs(y - pred)^p
@@ -198,7 +194,7 @@ test_that("a checkpoint knows a loss in R by its code and values, and a data fra
   }
   run(power(2))
   for (other in list(power(3), \(y, pred) op_abs(y - pred))) {
-    expect_error(run(other), "The loss was an R function", class = "kerasfleet_error_checkpoint")
+    expect_error(run(other), "computes something else", class = "kerasfleet_error_checkpoint")
   }
   expect_error(run(power(2), frame[8:1, ]), "other values", class = "kerasfleet_error_checkpoint")
   expect_message(run(power(2), as.matrix(frame)), "finished")
@@ -206,13 +202,8 @@ test_that("a checkpoint knows a loss in R by its code and values, and a data fra
   folder <- withr::local_tempdir()
   shaped_by <- function(fn) \(y, pred) fn(op_abs(y - pred), 2)
   run(shaped_by(`*`))
-  expect_error(run(shaped_by(`^`)), "\\[\\*.*is now.*\\[\\^", class = "kerasfleet_error_checkpoint")
+  expect_error(run(shaped_by(`^`)), "computes something else", class = "kerasfleet_error_checkpoint")
   expect_message(run(shaped_by(`*`)), "finished")
-
-  class_of <- function(p) Loss("Power", call = \(y_true, y_pred) op_abs(y_true - y_pred)^p)
-  codes <- lapply(c(2, 2, 3), \(p) loss_code(small_model(loss = class_of(p)())))
-  expect_identical(codes[[1]], codes[[2]])
-  expect_false(identical(codes[[1]], codes[[3]]))
 })
 
 # A script with the fit of resumable(), which calls the quoted function `before` for each batch.
@@ -479,4 +470,80 @@ test_that("a long fit's metrics are written out now and then, and whole at its e
   display(list(what = "done"))
   expect_lt(length(written), 500)
   expect_equal(written[[length(written)]], c(1:995, rep(NA, 5)))
+})
+
+test_that("a finished fit is loaded for its own generator, seeded or not, and for no other", {
+  use_keras()
+  x <- numbers(12, 4)
+  makers <- list(
+    generator = identity,
+    dataset = generator_dataset,
+    by_clock = \(next_batch) batch_source(n = 2, \(i, epoch) clocked(next_batch()))
+  )
+  clocked <- \(batch) lapply(batch, `+`, as.numeric(Sys.time()) %% 1 / 100)
+  for (make in makers) {
+    folder <- withr::local_tempdir()
+    run <- function(y) {
+      model <- small_model()
+      set.seed(NULL)
+      y <- op_convert_to_tensor(y)
+      source <- make(function() {
+        rows <- sample(12, 4)
+        list(x[rows, ], as.array(y)[rows, , drop = FALSE])
+      })
+      fit_here(model, source, steps_per_epoch = 2, checkpoint = folder, devices = 1)
+    }
+    run(numbers(12, 1))
+    expect_message(run(numbers(12, 1)), "finished")
+    refusal <- 'not known to be its own.*resume = "always"'
+    expect_error(run(-numbers(12, 1)), refusal, class = "kerasfleet_error_checkpoint")
+  }
+})
+
+test_that("a script of two phases that share a generator and a callback's variables is resumed", {
+  use_keras()
+  script <- function(folder, broken_at = 0) {
+    model <- small_model()
+    drawn <- 0
+    level <- 1
+    losses <- NULL
+    tally <- new.env()
+    tally$epochs <- 0
+    batches <- function() {
+      drawn <<- drawn + 1
+      list(numbers(4, 4, from = drawn) * level + stats::rnorm(1), numbers(4, 1))
+    }
+    note <- \(loss) losses <<- c(losses, loss)
+    noting <- callback_lambda(on_epoch_end = function(epoch, logs) {
+      stopifnot((tally$epochs <- tally$epochs + 1) != broken_at)
+      note(logs$loss)
+      level <<- level + stats::runif(1)
+    })
+    for (phase in 1:2) {
+      saved <- if (!is.null(folder)) file.path(folder, phase)
+      fit_here(model, batches, steps_per_epoch = 3, epochs = 3, callbacks = noting, checkpoint = saved, seed = 1)
+      compile(model, "sgd", "mae")
+    }
+    list(flat_weights(model), losses, tally$epochs, stats::runif(1))
+  }
+  folder <- withr::local_tempdir()
+  expect_error(script(folder, broken_at = 6), class = "kerasfleet_error_callback")
+  unbroken <- script(NULL)
+  for (run in 1:2) {
+    expect_identical(suppressMessages(script(folder)), unbroken)
+  }
+})
+
+test_that("a checkpoint sets only the plain variables that a callback's code assigns", {
+  count <- 0
+  other <- 0
+  action <- sum
+  hook <- function() {
+    count <<- count + other
+    action <<- mean
+  }
+  access <- variables_access(variables_used(list(hook))$set)
+  expect_named(access[[1]](), "count")
+  access[[2]](lapply(list(count = 1, other = 1, action = 1), as_parts))
+  expect_identical(list(count, other, action), list(1, 0, sum))
 })

@@ -104,3 +104,25 @@ test_in_full("Keras is seeded and set up even if nothing shows that an item will
     expect_null(reticulate::import("sys")$modules[["keras"]])
   })
 })
+
+test_that("a model computes as it did in its item and keeps its names, or else is not loaded", {
+  expect_script(packages = c("keras3", "kerasfleet"), {
+    x <- as.data.frame(numbers(8, 4))
+    y <- factor(rep(c("a", "b"), 4))
+    slope <- 5
+    setup <- \() list(layer_sloped = Layer("Sloped", call = \(x) x * slope))
+    work <- function(value) {
+      slope <<- value
+      model <- keras_model_sequential(4) |> layer_dense(1, activation = \(x) x * slope)
+      fit_here(compile(model, "sgd", "mse"), x, y, devices = 1, verbose = 0)
+      scores <- evaluate_distributed(model, x, y, verbose = 0)
+      list(model, scores, keras_model_sequential(4) |> layer_sloped())
+    }
+    heard <- hearing(fleet_map(0.5, work, .setup = setup))
+    result <- heard$value[[1]]
+    scores <- evaluate_distributed(result[[1]], rev(x), stats::relevel(y, "b"), verbose = 0)
+    expect_equal(scores, result[[2]])
+    expect_type(result[[3]], "raw")
+    expect_match(heard$said[["kerasfleet_warning_model"]], "computes something else")
+  })
+})

@@ -50,7 +50,7 @@ test_that("a stored result is used until something behind it has changed, which 
       "the option `contrasts`" = options(contrasts = c("contr.sum", "contr.poly")),
       "the environment variable `MY_RATE`" = Sys.setenv(MY_RATE = 2),
       "the file data.csv" = writeLines("2", "data.csv"),
-      "the file images/second" = file.create("images/second"),
+      "the folder images/" = file.create("images/second"),
       "the file override" = file.create("override"),
       "the item" = item <- "./data.csv",
       "`seed`" = seed <- 2
@@ -63,6 +63,51 @@ test_that("a stored result is used until something behind it has changed, which 
     }
     expect_false(run()$has_run)
   })
+})
+
+test_that("a file counts however its path was made and whatever has read it, unless it is output", {
+  expect_script({
+    dir.create("out")
+    for (i in 1:5) {
+      writeLines("1", sprintf("fold%d.txt", i))
+    }
+    readers <- list(
+      readLines,
+      \(path) scan(normalizePath(path), "", quiet = TRUE),
+      \(path) reticulate::import("pathlib")$Path(path)$read_text(),
+      \(path) readLines(Sys.glob(sub("txt", "*", path))),
+      \(path) from_setup
+    )
+    setup <- \() list(from_setup = readLines(paste0("fold", 5, ".txt")))
+    work <- function(i) {
+      cat(i, "\n", file = file.path("out", "ran"), append = TRUE)
+      saveRDS(Sys.time(), scratch <- sprintf("out/%d.rds", i))
+      readRDS(scratch)
+      trimws(readers[[i]](sprintf("fold%d.txt", i)))
+    }
+    ran <- function() {
+      unlink("out/ran")
+      heard <- hearing(fleet_map(1:5, work, checkpoint = "out/kept", .setup = setup))
+      expect_identical(unlist(heard$value), vapply(sprintf("fold%d.txt", 1:5), readLines, "", USE.NAMES = FALSE))
+      if (file.exists("out/ran")) scan("out/ran", quiet = TRUE)
+    }
+    expect_equal(ran(), 1:5)
+    expect_null(ran())
+    for (i in 1:4) {
+      writeLines("2", sprintf("fold%d.txt", i))
+    }
+    expect_equal(ran(), 1:4)
+    writeLines("2", "fold5.txt")
+    expect_equal(ran(), 1:5)
+    expect_null(ran())
+  })
+})
+
+test_that("a package that has changed version is named", {
+  use_keras()
+  versions <- c(cli = "0.1", rlang = format(utils::packageVersion("rlang")), "jax (Python)" = "0.2")
+  expect_match(toString(changed_versions(versions)), "^cli from 0.1 to [0-9.]+, jax .* from 0.2 to")
+  expect_length(changed_versions(loaded_versions()), 0)
 })
 
 test_in_full("a new row runs alone, outputs are not compared, and an input edited meanwhile is", {

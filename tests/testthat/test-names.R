@@ -137,3 +137,17 @@ test_that("a checkpoint brings its names to another session's model", {
     tolerance = 1e-5
   )
 })
+
+test_that("a trained model that has lost its names says once that it goes by position", {
+  use_keras()
+  x <- as.data.frame(numbers(8, 4))
+  model <- small_model()
+  predicting <- \(model) predict_distributed(model, x, verbose = 0, control = on_thread())
+  expect_no_message(predicting(model))
+  expect_no_message(fit_here(model, x, numbers(8, 1), verbose = 0))
+  save_model(model, file <- withr::local_tempfile(fileext = ".keras"))
+  for (loaded in list(load_model(file), load_model(file, compile = FALSE))) {
+    expect_message(predicting(loaded), "by position", class = "kerasfleet_message_names")
+    expect_no_message(predicting(loaded))
+  }
+})

@@ -30,42 +30,54 @@ broken_folders <- function(seeds, frame = parent.frame()) {
   file.path(folder, seeds)
 }
 
-test_that("a script that is broken off anywhere resumes to the unbroken result", {
+has_checkpoint <- function(folder) any(grepl("^checkpoint", dir(folder)))
+
+copy_of <- function(folder, frame = parent.frame()) {
+  copy <- withr::local_tempdir(.local_envir = frame)
+  file.copy(dir(folder, full.names = TRUE), copy)
+  copy
+}
+
+# Returns whether there was a checkpoint that the changed script could have been mistaken for.
+expect_own_result_or_refusal <- function(script, folder, change) {
+  if (!has_checkpoint(folder)) {
+    return(FALSE)
+  }
+  changed <- replace(script, names(change), change)
+  label <- deparse1(c(script, change = change))
+  ours <- tryCatch(
+    suppressMessages(run_script(changed, folder)),
+    kerasfleet_error_checkpoint = identity
+  )
+  if (inherits(ours, "error")) {
+    expect_match(conditionMessage(ours), "is of another fit")
+    expect_false(identical(change, list(epochs = 4)), label = label)
+  } else {
+    expect_identical(ours, suppressMessages(run_script(changed, NULL)), label = label)
+  }
+  TRUE
+}
+
+test_that("a script resumes to its unbroken result, and one with a change never gets that result", {
   use_keras()
   folders <- broken_folders(seeds)
-  resumed <- 0
+  resumed <- compared <- 0
   for (i in seq_along(seeds)) {
     script <- random_script(seeds[[i]])
-    resumed <- resumed + any(grepl("^checkpoint", dir(folders[[i]])))
-    expect_no_warning(ours <- suppressMessages(run_script(script, folders[[i]])))
-    expect_identical(ours, suppressMessages(run_script(script, NULL)), label = deparse1(script))
+    label <- deparse1(script)
+    broken <- copy_of(folders[[i]])
+    resumed <- resumed + has_checkpoint(broken)
+    unbroken <- suppressMessages(run_script(script, NULL))
+    for (run in c("resumed", "loaded")) {
+      expect_no_warning(ours <- suppressMessages(run_script(script, folders[[i]])))
+      expect_identical(ours, unbroken, label = paste(run, label))
+    }
+    change <- withr::with_seed(seeds[[i]] + 1000, sample(script_changes(script), 1))
+    # Another rate, batch size or generator may hold for the steps that are left.
+    is_early <- seeds[[i]] %% 2 && !names(change) %in% c("rate", "rows", "sign", "epochs")
+    folder <- if (is_early) broken else folders[[i]]
+    compared <- compared + expect_own_result_or_refusal(script, folder, change)
   }
   expect_gt(resumed, length(seeds) / 2)
-})
-
-test_that("a script with one thing changed gets its own result, or a refusal", {
-  use_keras()
-  for (seed in seeds) {
-    script <- changed <- random_script(seed)
-    change <- withr::with_seed(seed, sample(script_changes(script), 1))
-    changed[names(change)] <- change
-    folder <- withr::local_tempdir()
-    # Another rate or batch size may hold for the steps that are left.
-    breaks <- seed %% 2 && !names(change) %in% c("rate", "rows")
-    try(
-      suppressMessages(run_script(utils::modifyList(script, list(way = "error")), folder, breaks)),
-      TRUE
-    )
-    ours <- tryCatch(
-      suppressMessages(run_script(changed, folder)),
-      kerasfleet_error_checkpoint = identity
-    )
-    if (inherits(ours, "error")) {
-      expect_match(conditionMessage(ours), "is of another fit")
-      expect_false(identical(change, list(epochs = 4)))
-    } else {
-      label <- deparse1(c(script, change))
-      expect_identical(ours, suppressMessages(run_script(changed, NULL)), label = label)
-    }
-  }
+  expect_gt(compared, length(seeds) * 3 / 4)
 })

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 TITLES = {"jax": "JAX", "keras": "Keras", "tensorflow": "TensorFlow"}
@@ -34,17 +36,22 @@ def try_import(name: str) -> dict[str, str]:
         frames = traceback.walk_tb(error.__traceback__)
         inside = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames]
         library = next((each for each in reversed(inside) if each in TITLES), name)
-        numpy = _installed_version("numpy")
+        version, numpy = installed_versions([library, "numpy"])
         problem = (
-            f"{TITLES[library]} {_installed_version(library)} is installed, but cannot be imported "
+            f"{TITLES[library]} {version} is installed, but cannot be imported "
             f"with NumPy {numpy}. {type(error).__name__}: {error}"
         )
         return {"problem": problem[:2000], "numpy": numpy}
 
 
-def _installed_version(module: str) -> str:
-    """The package's name may be another than the module's, as that of tensorflow-cpu is."""
+def installed_versions(modules: Sequence[str]) -> list[str]:
+    """Imports none of them. A package's name may be another, as that of tensorflow-cpu is."""
     from importlib import metadata
 
-    packages = metadata.packages_distributions().get(module, [])
-    return metadata.version(packages[0]) if packages else "(of unknown version)"
+    def version(module: str) -> str:
+        for name in (module, f"{module}-cpu"):
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                return metadata.version(name)
+        return "(of unknown version)"
+
+    return list(map(version, modules))

@@ -19,6 +19,7 @@ from kerasfleet.values import Array
 
 States = dict[str, list[Array]]
 
+_R_TWISTER = (10403, 624)  # how `.Random.seed` begins after set.seed(), with the default kinds
 SEEDS = "seeds"  # the key of the seed generators' states. Any other key is a shared stream's name.
 
 
@@ -64,7 +65,7 @@ class Randomness:
     def __init__(self, methods: Sequence[tuple[Any, str]], shared: Mapping[str, Shared]) -> None:
         self.is_watching = False
         self._methods = methods
-        self._shared = {"python": of_python(random), "numpy": _NUMPY, **shared}
+        self.shared = {"python": of_python(random), "numpy": _NUMPY, **shared}
         self._used: set[str] = set()
         self._generators: dict[int, Any] = {}
         self._waiting_seeds: list[Array] = []  # restored states whose generators are not yet known
@@ -80,7 +81,7 @@ class Randomness:
             ):
                 generator.state.assign(state)
             self._waiting_seeds = []
-        before = self._read_shared(self._shared.keys() - self._used)
+        before = self._read_shared(self.shared.keys() - self._used)
         with self._noting_generators():
             result = function()
         after = self._read_shared(before)
@@ -94,22 +95,33 @@ class Randomness:
 
     def write(self, states: States) -> None:
         self._waiting_seeds = list(states.get(SEEDS, ()))
-        for name in states.keys() & self._shared.keys():
+        for name in states.keys() & self.shared.keys():
             self._used.add(name)
-            self._shared[name].write(states[name])
+            self.shared[name].write(states[name])
 
     @contextlib.contextmanager
     def keeping_shared(self) -> Iterator[None]:
         """Undoes the draws from shared streams of a call that an unbroken fit would not make."""
-        before = self._read_shared(self._shared)
+        before = self._read_shared(self.shared)
         try:
             yield
         finally:
             for name, state in before.items():
-                self._shared[name].write(state)
+                self.shared[name].write(state)
+
+    @contextlib.contextmanager
+    def fixed(self) -> Iterator[None]:
+        """Meanwhile, the streams of R, Python and NumPy draw the same numbers in any session."""
+        with self.keeping_shared():
+            random.seed(1)
+            np.random.seed(1)
+            if "r" in self.shared:
+                words = _NUMPY.read()[0].view(np.int32)
+                self.shared["r"].write([np.concatenate([_R_TWISTER, words], dtype=np.int32)])
+            yield
 
     def _read_shared(self, names: Any) -> States:
-        return {name: self._shared[name].read() for name in sorted(names)}
+        return {name: self.shared[name].read() for name in sorted(names)}
 
     @contextlib.contextmanager
     def _noting_generators(self) -> Iterator[None]:

@@ -7,7 +7,7 @@ an argument that some job lacks, as an evaluation lacks `epochs`.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,24 @@ class Data:
         return value
 
 
+@dataclass(frozen=True)
+class RState:
+    """What a checkpoint needs of R; see R/checkpoint_state.R.
+
+    The fields up to `source_variables` have pairs of R functions, which get and set something.
+    """
+
+    random_stream: Any = None
+    private_members: Sequence[Any] = ()  # for each callback, or None
+    callback_variables: Any = None  # those that callbacks set outside themselves
+    shared_variables: Any = None  # the part of those that a generator uses too
+    source_variables: Any = None  # those that only the generators set
+    marks_of: Callable[[str], Sequence[str] | None] = lambda _: None  # see `Source.marks`
+    texts_of: Callable[[Any], Sequence[str]] = lambda _: ("", "")  # see R/fingerprint.R
+    packages: str = ""  # the versions of those that a trace passes through
+    drawn_seed: int | None = None  # a seed of Keras's that kerasfleet has set, and not the user
+
+
 def decoded(text: str | bytearray) -> str:
     """R sends a path or a variable as its bytes, unless these are valid text in its locale."""
     return text if isinstance(text, str) else os.fsdecode(bytes(text))
@@ -84,10 +102,7 @@ class Settings:
     seed: int | None = None
     in_seeded_map: bool = False  # whether the call is in an item of a fleet_map() with a seed
     checkpoint: str | None = None
-    loss_code: Sequence[Sequence[str]] = ()  # R's texts for each R function in the loss
-    # Pairs of R functions, which get and set what a checkpoint keeps of R's own state:
-    private_members: Sequence[Any] = ()  # for each callback, or None
-    r_random_stream: Any = None
+    r_state: RState = field(default_factory=RState)
     config_folder: str = ""
     temporary_folder: str | None = None
     fleet: Any = None  # the `Fleet` of the with_fleet() that the call is in
@@ -98,6 +113,7 @@ class Settings:
         parts: dict[str, Any] = {
             "env": decoded_environment(arguments["env"]),
             "control": Control(**arguments["control"]),
+            "r_state": RState(**arguments.get("r_state", {})),
             "data": Data(**arguments["data"]),
             "validation": validation and Data(**validation),
         }

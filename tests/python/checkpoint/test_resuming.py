@@ -49,7 +49,7 @@ def test_always_takes_the_weights_and_says_what_it_left(tmp_path):
     reference.set_weights(first.get_weights())
     reference.fit(X, Y, batch_size=8, shuffle=False, verbose=0)
     outcome = trained(second, tmp_path, resume="always", epochs=2)
-    assert "Not restored: the optimizer's state." in " ".join(outcome["messages"])
+    assert "Not restored: the optimizer's state; the running metrics." in str(outcome["messages"])
     assert_same_weights(second, reference)
 
     third.compile("sgd", "sparse_categorical_crossentropy")  # It rejects the stored batches.

@@ -37,6 +37,7 @@ class Naming:
 
     `fitted` are the model's names. The training data `teaches` it those that it lacks, while any
     other source keeps such names to itself. `inform` takes the label and the text of a message.
+    `by_position` takes the label and "columns" or "levels", for names where the model has none.
     """
 
     def __init__(
@@ -45,7 +46,9 @@ class Naming:
         fitted: Names | None = None,
         teaches: bool = False,
         inform: Callable[[str, str], None] = lambda *_: None,
+        by_position: Callable[[str, str], None] = lambda *_: None,
     ) -> None:
+        self._by_position = by_position
         self.fitted = fitted or Names()
         self._own = self.fitted if teaches else Names()
         self._inform = inform
@@ -69,6 +72,8 @@ class Naming:
         known = self.known_columns(label)
         if known is None and all(names) and len(set(names)) == len(names):
             self._own.columns[self._place(label)] = list(names)
+            if len(names) > 1:
+                self._by_position(label, "columns")
         is_single_target = len(names) == 1 == len(known or ()) and not label.startswith("x")
         if known is None or known == names or is_single_target:
             return None
@@ -94,6 +99,7 @@ class Naming:
         known = self.known_levels(label)
         if known is None:
             self._own.levels[self._place(label)] = list(levels)
+            self._by_position(label, "levels")
         if known is None or known == levels:
             return codes
         recoded = self._coded(codes, levels, known, label)

@@ -68,7 +68,7 @@ def _set_weights(model: Any, record: Record, folder: Path) -> None:
     keys = matching.keys_in("model", record.variables)
     if len(model.weights) < len(keys) and not all(x.built for x in dialect.layers(model)):
         _build(model, dialect, record)
-    values = [merge(record.variables[key], Role.AVERAGED) for key in keys]
+    values = [merge(record.final.get(key, record.variables[key]), Role.AVERAGED) for key in keys]
     shapes = (
         [f"a weight {i} of shape {tuple(each.shape)}" for i, each in enumerate(weights, 1)]
         for weights in (values, model.weights)

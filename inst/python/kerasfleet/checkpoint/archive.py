@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from kerasfleet.checkpoint.computation import Computation
 from kerasfleet.checkpoint.frozen import Elsewhere, FrozenFiles
 from kerasfleet.checkpoint.identity import (
     Call,
@@ -27,11 +29,20 @@ from kerasfleet.checkpoint.identity import (
     Trainable,
 )
 from kerasfleet.checkpoint.members import member_name, read_member, write_member
-from kerasfleet.checkpoint.record import Cursor, Moment, Passage, Position, Rebuild, Record, Stage
+from kerasfleet.checkpoint.record import (
+    Cursor,
+    Moment,
+    Passage,
+    Position,
+    Rebuild,
+    Record,
+    Stage,
+    Surrounded,
+)
 from kerasfleet.errors import CheckpointError
 from kerasfleet.values import Array
 
-FORMAT, VERSION = "kerasfleet checkpoint", 3
+FORMAT, VERSION = "kerasfleet checkpoint", 4
 MANIFEST = "manifest.json"
 
 
@@ -92,10 +103,15 @@ def write(
             "steps": record.steps,
             "rebuilds": [{**vars(each), "moment": each.moment.value} for each in record.rebuilds],
             "passages": list(map(vars, record.passages)),
+            "starts": record.surrounded.starts,
+            "lock_step": record.surrounded.lock_step,
+            "log_bytes": record.log_bytes,
             "elsewhere": elsewhere and asdict(elsewhere),
             "variables": store("variables", record.variables),
             "callback_arrays": store("callback_arrays", record.callback_arrays),
             "randomness": store("randomness", record.randomness),
+            "surroundings": store("surroundings", record.surrounded.states),
+            "final": store("final", record.final),
         }
         with archive.open(MANIFEST, "w", force_zip64=True) as text:
             text.write(json.dumps(manifest).removesuffix("}").encode() + b', "logs": [\n')
@@ -184,6 +200,11 @@ def _read(
         randomness=load("randomness"),
         awaits_hook=manifest.get("awaits_hook", False),
         steps=manifest.get("steps"),
+        surrounded=Surrounded(
+            manifest.get("starts", {}), manifest.get("lock_step", []), load("surroundings")
+        ),
+        log_bytes=manifest.get("log_bytes", {}),
+        final={key: tuple(copies) for key, copies in load("final").items()},
     )
 
 
@@ -206,19 +227,26 @@ def _identity(fields: dict[str, Any]) -> Identity:
     def part(name: str, cls: Any) -> Any:
         return fields.get(name) and cls(**fields[name])
 
-    setup = fields["setup"]
+    def in_todays_words(its: dict[str, Any]) -> dict[str, Any]:
+        """Versions 2 and 3 had a digest after each function of a schedule, which told nothing."""
+        return {**its, "rate": re.sub(r"(?<= function) \[\w{8}\]", "", its["rate"])}
+
+    setup, call = in_todays_words(fields["setup"]), fields.get("call")
     return Identity(
         Setup(**{**setup, "trainable": Trainable(**setup["trainable"])}),
         fields["class_weight"],
         part("training", Fingerprint),
         part("validation", Fingerprint),
         fields.get("shuffle"),
-        part("call", Call),
-        [Call(**call) for call in fields.get("earlier_calls", ())],
+        call and Call(**in_todays_words(call)),
+        [Call(**in_todays_words(each)) for each in fields.get("earlier_calls", ())],
         fields.get("settings", {}),
         part("first_weights", FirstWeights),
         {
             name: Samples(samples["n"], list(map(tuple, samples["batches"])))
             for name, samples in fields.get("samples", {}).items()
         },
+        fields.get("random_seed"),
+        fields.get("marks", {}),
+        Computation.from_json(fields["computation"]) if fields.get("computation") else None,
     )

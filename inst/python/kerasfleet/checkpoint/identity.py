@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from kerasfleet.checkpoint.computation import Computation
 
 Settings = Mapping[str, Mapping[str, Any]]
 """For each part of a model, under its label, the settings that it reports."""
@@ -59,6 +60,7 @@ class FirstWeights:
 
     checksums: dict[str, str]
     training: str
+    trained_with: str = ""  # the libraries and devices, on which the last digits depend
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class Identity:
     settings: Settings = field(default_factory=dict)
     first_weights: FirstWeights | None = None
     samples: dict[str, Samples] = field(default_factory=dict)  # by the name of the data
+    random_seed: int | None = None  # that of set_random_seed()
+    marks: dict[str, list[str]] = field(default_factory=dict)  # likewise; see `Source.marks`
+    computation: Computation | None = None  # once the first step has been traced
 
     def copy(self) -> Identity:
         """A fit adds to the `settings` and `samples`, also while a thread writes a checkpoint."""
@@ -92,10 +97,12 @@ class Identity:
 
 def differences(stored: Identity, ours: Identity) -> list[str]:
     """A sentence for each thing that makes `ours` another fit, however far that has got."""
-    setup = ours.setup
-    if stored.call is None:  # Format 2 knew less of the values that an R loss holds.
-        setup = replace(setup, loss=re.sub(r" that holds \[.*?\]", "", setup.loss))
-    found = setup_differences(stored.setup, setup)
+    found = setup_differences(stored.setup, ours.setup)
+    if (
+        None not in (stored.random_seed, ours.random_seed)
+        and stored.random_seed != ours.random_seed
+    ):
+        found.append(_change("The seed of set_random_seed()", stored.random_seed, ours.random_seed))
     if stored.setup.optimizer == ours.setup.optimizer:
         found += settings_differences(stored.settings, ours.settings)
     if stored.class_weight != ours.class_weight:

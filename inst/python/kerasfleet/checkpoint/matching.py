@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from kerasfleet.values import Array, Copies
+import numpy as np
+
+from kerasfleet.values import Array, Copies, Role, merge
 
 GROUPS = {
     "model": "the weights",
@@ -42,6 +44,28 @@ def with_rate(
         if new_key is not None and _group(new_key) == group:
             values.insert(_number(new_key), rate)
         variables.update({f"{group}/{i}": value for i, value in enumerate(values)})
+    return variables
+
+
+def from_other_backend(
+    stored: Mapping[str, Copies], ours: Mapping[str, Array], roles: Mapping[str, Role]
+) -> dict[str, Copies]:
+    """The backends have other types for whole numbers, and each lists the seeds in its own way.
+
+    A seed draws other noise on each anyway, so the model keeps its own unless all seeds fit.
+    """
+    shapes = (
+        [np.shape(stored[key][0]) for key in keys_in("other", stored)],
+        [ours[key].shape for key in keys_in("other", ours)],
+    )
+    variables = dict(stored)
+    if shapes[0] != shapes[1]:
+        variables = {key: its for key, its in stored.items() if _group(key) != "other"}
+        variables |= {key: (ours[key],) for key in keys_in("other", ours)}
+    for key in variables.keys() & ours.keys():
+        value = merge(variables[key], roles[key])
+        are_whole = {value.dtype.kind, ours[key].dtype.kind} <= set("iu")
+        variables[key] = (value.astype(ours[key].dtype) if are_whole else value,)
     return variables
 
 

@@ -52,6 +52,18 @@ class Passage:
     first: tuple[tuple[str | None, ...], ...] = ()
 
 
+@dataclass(frozen=True)
+class Surrounded:
+    """A record of `Surroundings`. Each key of `states` has a moment, a slash and a part's name.
+
+    A moment is "now", or the number of a passage.
+    """
+
+    starts: dict[str, str] = field(default_factory=dict)  # a digest of each part as the fit began
+    lock_step: list[str] = field(default_factory=list)  # the kinds of step that callbacks watched
+    states: dict[str, list[Array]] = field(default_factory=dict)
+
+
 class Moment(enum.Enum):
     """When callbacks are called in a fit."""
 
@@ -114,6 +126,9 @@ class Record:
     randomness: dict[str, list[Array]] = field(default_factory=dict)  # see `Randomness`
     awaits_hook: bool = False  # whether callbacks have yet to hear of the last step's end
     steps: int | None = None  # of the whole fit; earlier formats lack it
+    surrounded: Surrounded = field(default_factory=Surrounded)
+    log_bytes: dict[str, int] = field(default_factory=dict)  # the size of each CSV log, by callback
+    final: dict[str, Copies] = field(default_factory=dict)  # weights that the fit's end has changed
 
     def has_diverged(self, trainable: Sequence[bool] | None) -> bool:
         """Whether a weight is NaN, or a `trainable` weight infinite. A mask may be infinite."""

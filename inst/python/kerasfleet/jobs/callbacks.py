@@ -108,11 +108,13 @@ class Callbacks:
         hooks += ["on_batch_begin", "on_batch_end"] if kind is Kind.TRAIN else []
         return any(self._needs(callback, hook) for callback in self.all for hook in hooks)
 
-    def append_to_files(self) -> None:
-        """For a resumed fit, whose earlier epochs are in the files already."""
-        for callback in self.all:
-            if isinstance(callback, self.builtin.CSVLogger):
-                callback.append = True
+    @property
+    def csv_loggers(self) -> dict[str, Any]:
+        return {self.key_of(c): c for c in self.all if isinstance(c, self.builtin.CSVLogger)}
+
+    @property
+    def appends_to_a_log(self) -> bool:
+        return any(logger.append for logger in self.csv_loggers.values())
 
     def close_files(self) -> None:
         """After an early ending, where Keras would call no hook and leave these open.

@@ -1,7 +1,8 @@
-"""Decides when a fit's latest record goes to its folder. A large one is written on a thread."""
+"""Decides when a fit's latest record goes to its folder. Writing is left to a thread."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -16,6 +17,9 @@ from kerasfleet.jobs.context import RunContext
 _SMALL_BYTES = 1 << 22
 _PACE = 10
 _CLOSING_SECONDS = 60.0
+# A write is waited for this long, and for as long as the slowest disk would take for its bytes.
+_WRITING_SECONDS = 60.0
+_SLOWEST_BYTES_A_SECOND = 2e6
 
 
 class CheckpointWriter:
@@ -28,6 +32,8 @@ class CheckpointWriter:
         self._unwritten: list[Record] = []  # the latest record, if it is not in the folder yet
         self._due_at = self._affordable_at = math.inf
         self._thread: threading.Thread | None = None
+        self._deadline = 0.0  # for that thread
+        self._error: Exception | None = None  # of that thread, unless it has warned of it
         self._is_closed = False
 
     def open(self, folder: Folder) -> None:
@@ -48,63 +54,93 @@ class CheckpointWriter:
 
     def write_soon(self, at_epoch_end: bool) -> None:
         """Writes the record if that is wanted, and returns at once unless it is small."""
-        if not self.is_wanted(at_epoch_end):
+        if not self.is_wanted(at_epoch_end) or self._is_writing():
             return
         if sum(map(_changing_bytes, self._unwritten)) < _SMALL_BYTES:
             self.write()
             return
-        self._affordable_at = math.inf  # Nothing more is wanted until this has been written.
-        self._set_due(math.inf)
-        self._thread = threading.Thread(target=self._write_meanwhile, name="kerasfleet-checkpoint")
-        self._thread.start()
+        self._start(last=False, holding=self._context.writing)
 
     def write(self, last: bool = False) -> None:
         """Returns once the record is in the folder. Only the `last` try's failure is an error."""
         began = time.monotonic()
         try:
-            self._write(last)
+            if self._wait() and self._folder is not None and self._unwritten:
+                with self._context.writing:
+                    self._start(last, holding=contextlib.nullcontext())
+                    self._wait()
         finally:
             self.seconds += time.monotonic() - began
+        if self._folder is not None and self._is_writing():
+            problem = f"Writing a checkpoint to {self._folder.path} has not ended in time."
+            if last:
+                raise CheckpointError(
+                    problem, "Check that file system.", "The model holds all its steps."
+                )
+            self._warn(problem)
+            return
+        self.schedule()
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
 
     def close(self) -> None:
         """A thread that is stuck in a write keeps the folder locked until it has ended."""
         self._unwritten, self._is_closed = [], True
-        if self._thread is not None:
-            self._thread.join(_CLOSING_SECONDS)  # It is at its last file, if at any.
-        if self._folder is not None and not (self._thread and self._thread.is_alive()):
+        self._deadline = min(self._deadline, time.monotonic() + _CLOSING_SECONDS)
+        if self._wait() and self._folder is not None:
             self._folder.close()
 
-    def _write_meanwhile(self) -> None:
-        try:
-            self._write(last=False)
-        except Exception as error:  # The record is kept, so the last try raises such an error.
-            self._warn(f"Could not write a checkpoint: {error!r}.")
-        finally:
-            if self._is_closed and self._folder is not None:
-                self._folder.close()
+    def _is_writing(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def _wait(self) -> bool:
+        """Returns whether the thread has ended."""
+        if self._thread is not None:
+            self._thread.join(max(0, self._deadline - time.monotonic()))
+        return not self._is_writing()
+
+    def _start(self, last: bool, holding: contextlib.AbstractContextManager[object]) -> None:
+        """No call to a file system can be broken off, so only a thread can be given up on."""
+
+        def write() -> None:
+            try:
+                with holding:
+                    self._write(last)
+            except Exception as error:  # The record is kept, so the last try raises such an error.
+                if last:
+                    self._error = error
+                else:
+                    self._warn(f"Could not write a checkpoint: {error!r}.")
+            finally:
+                if self._is_closed and self._folder is not None:
+                    self._folder.close()
+
+        size = sum(its[0].nbytes for each in self._unwritten for its in each.variables.values())
+        self._deadline = time.monotonic() + _WRITING_SECONDS + size / _SLOWEST_BYTES_A_SECOND
+        self._affordable_at = math.inf  # Nothing more is wanted until this has been written.
+        self._set_due(math.inf)
+        self._thread = threading.Thread(target=write, name="kerasfleet-checkpoint", daemon=True)
+        self._thread.start()
 
     def _write(self, last: bool) -> None:
-        with self._context.writing:
-            folder, unwritten, began = self._folder, self._unwritten, time.monotonic()
-            if folder is None or not unwritten:
-                self.schedule()
-                return
-            try:
+        folder, unwritten, began = self._folder, self._unwritten, time.monotonic()
+        assert folder is not None
+        try:
+            if unwritten:
                 folder.write(unwritten[0])
-                unwritten.clear()  # A record that has been offered meanwhile is in another list.
-            except CheckpointError as error:
-                if last:
-                    kept = "An earlier" if folder.has_checkpoint else "No"
-                    state = (
-                        f"{kept} checkpoint of this fit is there. The model holds all its steps."
-                    )
-                    raise CheckpointError(error.message, *error.hints, state) from None
-                self._warn(error.message)
-            finally:
-                now, cost = time.monotonic(), self._context.engine.activity.snapshot_cost
-                is_small = folder.last_bytes < _SMALL_BYTES
-                self._affordable_at = 0.0 if is_small else now + _PACE * (now - began + 2 * cost)
-                self.schedule()
+            unwritten.clear()  # A record that has been offered meanwhile is in another list.
+        except CheckpointError as error:
+            if last:
+                kept = "An earlier" if folder.has_checkpoint else "No"
+                state = f"{kept} checkpoint of this fit is there. The model holds all its steps."
+                raise CheckpointError(error.message, *error.hints, state) from None
+            self._warn(error.message)
+        finally:
+            now, cost = time.monotonic(), self._context.engine.activity.snapshot_cost
+            is_small = folder.last_bytes < _SMALL_BYTES
+            self._affordable_at = 0.0 if is_small else now + _PACE * (now - began + 2 * cost)
+            self.schedule()
 
     def _set_due(self, moment: float) -> None:
         self._due_at = moment

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from kerasfleet.batches.names import Names
-from kerasfleet.checkpoint import archive
+from kerasfleet.checkpoint import archive, computation
 from kerasfleet.checkpoint.folder import Folder
 from kerasfleet.checkpoint.identity import Identity, settings_differences
 from kerasfleet.checkpoint.record import Position, Record
 from kerasfleet.errors import CheckpointError
+from kerasfleet.jobs import csv_logs
 from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.checkpoint_writer import CheckpointWriter
 from kerasfleet.jobs.context import RunContext
@@ -24,9 +26,16 @@ from kerasfleet.jobs.setups import Setups
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program.callback_state import CallbackStates
 from kerasfleet.program.facts import outline
+from kerasfleet.program.first_weights import value_of
 from kerasfleet.routines import Routine
 from kerasfleet.sources.stream import Stream
-from kerasfleet.values import Role
+from kerasfleet.values import Copies, Role, is_finite, merge, same
+
+_FIRST_HOOKS = ("on_train_begin", "on_epoch_begin", "on_train_batch_begin")
+
+
+class _UnpreparedError(Exception):
+    """The steps differ from the checkpoint's, perhaps only until the `_FIRST_HOOKS` have run."""
 
 
 @dataclass
@@ -60,6 +69,11 @@ class Checkpointer:
         self._restorer: Restorer | None = None
         self._states: CallbackStates | None = None
         self._marked: tuple[int, Record] | None = None  # its steps, and all but their variables
+        self._last_mark: tuple[int, Record] | None = None  # the same, also once it is complete
+        self._before_end: Record | None = None
+        self._is_prepared = (
+            False  # whether callbacks have done what they did before the first trace
+        )
 
     @property
     def restored(self) -> Record | None:
@@ -74,7 +88,7 @@ class Checkpointer:
         settings, program = self._settings, self._program
         if settings.checkpoint is None and self._team.size == 1:
             return None
-        setups = Setups(program.model, program.dialect, settings.loss_code)
+        setups = Setups(program.model, program.dialect)
         found = yield from self._agree(streams, setups, seed)
         if found is None:
             self._setups = setups
@@ -83,14 +97,15 @@ class Checkpointer:
         self._rebuilds.start_from(record.rebuilds if setups.prepare_for(record.rebuilds) else [])
         if len(record.model) > len(outline(program.model, program.dialect)):
             yield from streams[0].rehearse_preprocessing(settings.initial_epoch)
-        check = partial(self._insist_on_same_settings, record.identity)
-        self._restorer = Restorer(record, terms, self._context, self._rebuilds, check)
+        compare = partial(self._compare, record, terms)
+        self._restorer = Restorer(record, terms, self._context, self._rebuilds, compare)
         if not record.rebuilds:  # Otherwise the callbacks have to prepare the model first.
-            yield from self._restorer.restore()
+            with contextlib.suppress(_UnpreparedError):
+                yield from self._restorer.restore()
         self._setups = setups
+        is_first = self._team.rank == 0
+        self._trail.surroundings.resume(record, is_first, streams[0].source.divisible)
         self._trail.passages = list(record.passages)
-        if self._team.rank == 0:
-            self._notices.inform("resume", announcement(record, settings))
         return Progress(
             record.position,
             record.seed,
@@ -106,15 +121,44 @@ class Checkpointer:
         if self._identifier is not None:
             self._identifier.note_new_parts()
         if self._restorer is not None:
-            self._callbacks.append_to_files()
+            for logger in self._callbacks.csv_loggers.values():
+                logger.append = True  # The earlier epochs are in its file already.
 
-    def begin_training(self) -> Routine[None]:
+    def begin_training(self, has_work: bool) -> Routine[None]:
         """Call once `on_train_begin` has run."""
-        if self._identifier is not None or self._restorer is not None:
-            pairs = zip(self._settings.callbacks, self._settings.private_members, strict=False)
-            privates = {id(callback): functions for callback, functions in pairs if functions}
-            self._states = CallbackStates(self._callbacks.all, self._program.model, privates)
-        yield from self.restore()
+        if self._identifier is None and self._restorer is None:
+            return
+        r_state, callbacks = self._settings.r_state, self._callbacks
+        pairs = zip(self._settings.callbacks, r_state.private_members, strict=False)
+        privates = {id(callback): functions for callback, functions in pairs if functions}
+        variables = r_state.callback_variables
+        self._states = CallbackStates(callbacks.all, self._program.model, privates, variables)
+        if (record := self.restored) is None:
+            return
+        try:
+            yield from self.restore()
+        except _UnpreparedError:
+            self._is_prepared = True
+            for hook, number in zip(
+                _FIRST_HOOKS[1:], (self._settings.initial_epoch, 0), strict=True
+            ):
+                for callback in callbacks.of_user:
+                    yield from callbacks.call(callback, hook, number, {})
+            yield from self.restore()
+        if self._team.rank == 0:
+            self._notices.inform("resume", announcement(record, self._settings))
+        if has_work:
+            for key, logger in callbacks.csv_loggers.items():
+                if key in record.log_bytes or record.logs:
+                    csv_logs.take_back(logger, record.log_bytes.get(key, 0), record.position.epoch)
+        else:
+            self._go_on_after(record)
+
+    def note_computation(self) -> None:
+        """Call right after the first trace, before a callback can change what a trace sees."""
+        identity = self._identity
+        if self._identifier and identity and not identity.computation and self._program.steps:
+            self._identity = replace(identity, computation=self._identifier.computation())
 
     def restore(self) -> Routine[None]:
         """Puts the model and the callbacks as the checkpoint has them, if one is resumed."""
@@ -137,6 +181,8 @@ class Checkpointer:
         if not (self._identifier and self._states and program.steps):
             return
         self._identifier.note_new_parts()
+        self.note_computation()
+        is_finished = progress.position.epoch >= progress.epochs or progress.stopped
         state, is_early = program.state, steps > self._engine.activity.steps_held
         sums = [key for key in state.known if is_early and state.roles[key] is Role.SUMMED]
         callbacks, callback_arrays = self._states.read()
@@ -158,15 +204,15 @@ class Checkpointer:
             names=vars(progress.names.copy()),
             rate_key=rate_key(program),
             backend=program.backend.title,
-            frozen=frozenset(state.known).difference(
-                *(traced.step.writes for traced in program.steps)
-            ),
+            frozen=self._frozen(),
             passages=passages,
             randomness=randomness,
             awaits_hook=progress.awaits_hook,
             steps=progress.earlier_steps + steps,
+            surrounded=self._trail.surroundings.record(self._callbacks.lock_step, is_finished),
+            log_bytes=csv_logs.sizes(self._callbacks.csv_loggers),
         )
-        self._marked = steps, record
+        self._marked = self._last_mark = steps, record
         self._complete_mark()
 
     def write_soon(self, at_epoch_end: bool) -> None:
@@ -177,13 +223,38 @@ class Checkpointer:
         self._complete_mark()
         self.writer.write(last)
 
+    def write_before_end(self) -> None:
+        """Call before the end of the training can change the weights."""
+        self.write()
+        if self._last_mark and self._last_mark[0] == self._engine.activity.steps_held:
+            self._before_end = self._completed(self._last_mark[1])
+        elif self._identifier and self._last_mark is None and (record := self.restored):
+            is_own = record.backend == self._program.backend.title and record.latest[0] is not None
+            self._before_end = replace(record, frozen=self._frozen()) if is_own else None
+
+    def note_final_weights(self) -> None:
+        """Has the last write add the weights that the end of the training has changed."""
+        record, self._before_end, program = self._before_end, None, self._program
+        if record is None or record.has_diverged(None):
+            return
+        final: dict[str, Copies] = {}
+        for i, weight in enumerate(program.model.weights):
+            value, stored = value_of(weight, program), record.variables.get(f"model/{i}")
+            if stored and not same(value, merge(stored, Role.AVERAGED)):
+                final[f"model/{i}"] = (value,)
+        is_stored = final.keys() == record.final.keys() and all(
+            same(value, record.final[key][0]) for key, (value,) in final.items()
+        )
+        if not is_stored and all(is_finite(value) for (value,) in final.values()):
+            self.writer.offer(replace(record, final=final))
+
     def write_for_good(self) -> None:
         """Writes the latest mark, and makes no more."""
         self.write()
-        self._states = None
+        self._states = self._last_mark = self._restorer = None
 
     def close(self) -> None:
-        self._marked = self._restorer = self._states = None
+        self._marked = self._last_mark = self._before_end = self._restorer = self._states = None
         self.writer.close()
         if self._setups is not None:
             self._setups.remember(self._rebuilds.history)
@@ -194,8 +265,7 @@ class Checkpointer:
         if self._marked is None or self._marked[0] != self._engine.activity.steps_held:
             return
         (_, record), self._marked, program = self._marked, None, self._program
-        known = {key: (value,) for key, value in program.state.known.items()}
-        record = replace(record, variables=known | self._engine.snapshot() | record.variables)
+        record = self._completed(record)
         if record.has_diverged([weight.trainable for weight in program.model.weights]):
             self._warn(
                 "The model's weights are no longer finite, and no checkpoint is made of them. "
@@ -204,6 +274,21 @@ class Checkpointer:
         else:
             self.writer.offer(record)
 
+    def _completed(self, record: Record) -> Record:
+        known = {key: (value,) for key, value in self._program.state.known.items()}
+        return replace(record, variables=known | self._engine.snapshot() | record.variables)
+
+    def _frozen(self) -> frozenset[str]:
+        written = (traced.step.writes for traced in self._program.steps)
+        return frozenset(self._program.state.known).difference(*written)
+
+    def _go_on_after(self, record: Record) -> None:
+        """Leaves the session as the finished fit has left it, for the rest of the script."""
+        identifier, stored = self._identifier, record.identity
+        self._trail.surroundings.go_on()
+        if identifier and stored and identifier.has_same_marks("training", stored):
+            self._trail.surroundings.go_on_with_sources()
+
     def _guess_steps(self, position: Position, training: Stream) -> int:
         epochs = max(0, position.epoch - self._settings.initial_epoch)
         return epochs * (training.steps or 0) + position.step
@@ -211,12 +296,23 @@ class Checkpointer:
     def _warn(self, text: str) -> None:
         self._notices.warn("checkpoint", text)
 
-    def _insist_on_same_settings(self, stored: Identity | None) -> None:
-        """Compares the settings of the layers that the model has made as it was built."""
+    def _compare(self, record: Record, terms: Terms) -> Routine[bool]:
+        """See `Restorer`. It also compares the layers that the model has made as it was built."""
+        found, stored = [], record.identity
         if stored and self._identifier and self._identity:
             self._identifier.note_new_parts()
-            if found := settings_differences(stored.settings, self._identity.settings):
-                raise another_fit(str(self._settings.checkpoint), found)
+            found = settings_differences(stored.settings, self._identity.settings)
+            if stored.computation and self._program.steps:
+                ours = self._identifier.computation(stored.computation)
+                found = found or computation.differences(stored.computation, ours)
+                self._identity = replace(self._identity, computation=None if found else ours)
+        prepares = any(map(self._callbacks.may_prepare_source, _FIRST_HOOKS))
+        (found, prepares), *_ = yield from self._engine.peers.gather((found, prepares))
+        if found and prepares and not self._is_prepared:
+            raise _UnpreparedError
+        if found and not terms.lenient:
+            raise another_fit(terms.folder, found)
+        return not found
 
     def _agree(
         self, streams: Sequence[Stream], setups: Setups, seed: int
@@ -252,15 +348,17 @@ class Checkpointer:
             folder.supersede()
         else:
             record = folder.read()
-        if record and record.identity:
-            setups.recall(record.identity.setup)
         identifier = self._identifier = Identifier(
             self._context, streams, self._trail, str(folder.path), bool(self._callbacks.of_user)
         )
+        if record and record.identity:
+            stored = identifier.in_todays_words(record.identity)
+            record = replace(record, identity=stored)
+            setups.recall(stored.setup)
         self._identity = yield from identifier.identify(setups)
         self.writer.schedule()
         if record is not None:
-            record = for_backend(record, self._program.backend.title, settings)
+            record = for_backend(record, self._program.backend.title)
             differences = yield from identifier.differences(record, self._identity)
             found, seed = (
                 decide(record, self._identity, differences, settings, self._notices),

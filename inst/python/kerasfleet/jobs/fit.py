@@ -17,13 +17,14 @@ from kerasfleet.jobs.divergence_report import DivergenceReport
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass, Update
 from kerasfleet.jobs.passing_over import PassingOver
+from kerasfleet.jobs.surroundings import Surroundings
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program import first_weights
 from kerasfleet.program.inspection import inspect_step
 from kerasfleet.program.layout import keep_fitted_names
 from kerasfleet.program.onlookers import has_plain_metrics
 from kerasfleet.protocol import Kind
-from kerasfleet.randomness import SEEDS
+from kerasfleet.randomness import SEEDS, States
 from kerasfleet.requests import Call, ShowEpoch
 from kerasfleet.routines import Routine, Status
 from kerasfleet.sources import choose
@@ -51,7 +52,8 @@ class Fit(Job):
         self._progress = Progress(
             Position(settings.initial_epoch), seed, settings.epochs, self.names
         )
-        trail = Trail(self.randomness, self.engine.peers.gather)
+        self._surroundings = Surroundings(self.randomness.shared, settings.r_state)
+        trail = Trail(self.randomness, self._surroundings, self.engine.peers.gather)
         if settings.checkpoint is not None or context.team.size > 1:
             self.passes.trail, self.randomness.is_watching = trail, True
         self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds, trail)
@@ -95,7 +97,7 @@ class Fit(Job):
             first_weights.note_checkpoint(model.history)
         yield from self.callbacks.attach(model, self.params())
         yield from self.passes.call("on_train_begin", {})
-        yield from self._checkpointer.begin_training()
+        yield from self._checkpointer.begin_training(self._work_left())
         while self._work_left():
             yield from self._epoch()
         if self._pass is not None and self.engine.activity.has_steps_in_flight:
@@ -103,13 +105,14 @@ class Fit(Job):
         elif self._pass is not None and self._pass.update is not Update.MODEL:
             self.engine.update_model()
         # The checkpoint is from before the last hooks, so a call that loads it runs them again.
-        self._checkpointer.write()
+        self._checkpointer.write_before_end()
         if progress.logs:
             self.program.dialect.finish_training(model)
         model.history.history = self._series
         model.history.epoch = [epoch for epoch, _ in progress.logs]
         model.history.params = self.params()
         yield from self.passes.call("on_train_end", progress.logs[-1][1] if progress.logs else {})
+        self._checkpointer.note_final_weights()
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
 
     def note_snapshot(self) -> None:
@@ -212,6 +215,8 @@ class Fit(Job):
             validation_logs = validated.logs
         self._steps_by_epoch[epoch] = steps = self.engine.activity.steps_done
         logs = self.program.epoch_logs(trained.logs, validation_logs)
+        if not progress.logs and self.callbacks.appends_to_a_log:
+            self._checkpointer.write()  # A fit that starts afresh would log this epoch again.
         try:
             yield from self.passes.call("on_epoch_end", epoch, logs)
         finally:
@@ -238,13 +243,27 @@ class Fit(Job):
     def _resume_epoch(self, record: Record) -> Routine[None]:
         """As `_begin_epoch`, and brings the sources and the preprocessing to the same place."""
         source, prepares = self._training.source, self.callbacks.may_prepare_source
-        over = PassingOver(record, self.streams, self.context, prepares("on_test_begin"))
+        surroundings, stage = self._surroundings, record.position.stage
+        over = PassingOver(
+            record, self.streams, self.context, surroundings, prepares("on_test_begin")
+        )
         # The other workers' generators must not go on with the first one's random numbers.
         is_own = self.context.team.rank == 0 or source.divisible
         states = {name: its for name, its in record.randomness.items() if is_own or name == SEEDS}
-        if source.rewinds:
+
+        def go_on() -> None:
+            surroundings.go_on()
             self.randomness.write(states)
-        yield from self._begin_epoch()
+
+        def begin() -> Routine[States]:
+            """Returns the surroundings with which the next step is to begin."""
+            go_on()
+            yield from self._begin_epoch()
+            if stage is not Stage.START:
+                go_on()
+            return surroundings.read()
+
+        present = yield from begin()
         has_passed_over = yield from over.earlier_passes()
         # A callback that prepares the source has to do so after the earlier epochs' batches.
         needs_hook = has_passed_over and prepares("on_epoch_begin")
@@ -253,10 +272,16 @@ class Fit(Job):
             and self.rebuilds.history == record.rebuilds
         ):
             yield from self._checkpointer.restore()
-            yield from self._begin_epoch()
-        yield from over.current_pass()
-        if not source.rewinds or record.position.stage is not Stage.START:
-            self.randomness.write(states)
+            present = yield from begin()
+        has_repeated = yield from over.current_pass()
+        # Unless callbacks see each step, a generator is drawn from ahead of the checkpoint's step.
+        was_ahead = stage is Stage.TRAINING and "train" not in record.surrounded.lock_step
+        if over.has_gone_back and not (was_ahead and has_repeated):
+            surroundings.write(present)
+        if over.has_passed_over and not was_ahead:
+            surroundings.go_on_with_sources()
+        is_start = stage is Stage.START
+        self.randomness.write({n: its for n, its in states.items() if n == SEEDS or not is_start})
         self._passing_over = over
         self._checkpointer.forget_restored()
 
@@ -274,6 +299,7 @@ class Fit(Job):
         with self._training.in_epoch(epoch):
             yield from self.passes.begin(this)
             while (yield from self.passes.advance(this)):
+                self._checkpointer.note_computation()
                 self.note_snapshot()
             self.note_snapshot()
             this.update = self._update_after(epoch)

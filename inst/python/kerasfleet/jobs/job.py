@@ -13,6 +13,7 @@ from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.passes import Pass, Passes
 from kerasfleet.jobs.rebuilds import Rebuilds
+from kerasfleet.program import first_weights
 from kerasfleet.program.facts import model_facts
 from kerasfleet.program.layout import fitted_names
 from kerasfleet.protocol import Kind
@@ -26,6 +27,7 @@ from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Stream
 
 _NOTICEABLE_SECONDS = 2.0
+_TOLD_OF_POSITIONS = "kerasfleet_told_of_positions"  # an attribute of a model
 _ADVICE = {
     "generator": "Make batches in parallel, with `batch_source(fn, n, workers = 4)`.",
     "indexed": "Give batch_source() more `workers`.",
@@ -50,10 +52,12 @@ class Job:
         self.passes = Passes(context, self.callbacks, self.rebuilds)
         self.streams: list[Stream] = []
         shared = self.program.backend.random_streams()
-        if self.settings.r_random_stream:
-            shared["r"] = of_r(*self.settings.r_random_stream)
+        if stream := self.settings.r_state.random_stream:
+            shared["r"] = of_r(*stream)
         self.randomness = Randomness(self.program.dialect.seed_methods(), shared)
         self.names = fitted_names(self.model).copy()
+        optimizer = getattr(self.model, "optimizer", None)
+        self._had_steps = bool(int(getattr(optimizer, "iterations", 0)))
         self.open_stream(self.name, self.kind, self.settings.data)
 
     @property
@@ -69,10 +73,30 @@ class Job:
             self.notices.inform_once("names", f"In the {name} data: {text}", f"{name} {label}")
 
         layout = self.program.layout(kind)
-        naming = Naming(layout, self.names, kind is Kind.TRAIN, inform)
+        naming = Naming(layout, self.names, kind is Kind.TRAIN, inform, self._note_lack_of_names)
         conformer = Conformer(layout, self.settings.control.allow_na, self.notices.warn, naming)
         preprocessing = preprocessing_of(self.model, self.program.backend, self.randomness)
         return Reader(name, conformer, kind is Kind.PREDICT, preprocessing)
+
+    def _note_lack_of_names(self, label: str, what: str) -> None:
+        """Keras's file of a model has no place for the names, so a loaded model has lost them."""
+        if _TOLD_OF_POSITIONS in vars(self.model) or not self._is_trained():
+            return
+        vars(self.model)[_TOLD_OF_POSITIONS] = True
+        self.notices.inform(
+            "names",
+            f"This model is trained, but does not know the names of its {what}, as after "
+            f"load_model(). So it takes the {what} of `{label}` by position, as Keras does. They "
+            "must be in the order in which it was trained on them.",
+        )
+
+    def _is_trained(self) -> bool:
+        """In a fit, a model whose optimizer is new is about to learn its names."""
+        if self._had_steps or self.kind is Kind.TRAIN:
+            return self._had_steps
+        last = list(first_weights.judged_weights(self.program))[-1:]
+        values = ((first_weights.value_of(weight, self.program), its) for _, weight, its in last)
+        return not last or any(first_weights.was_set(*pair, self.program) for pair in values)
 
     def open_stream(self, name: str, kind: Kind, data: Data) -> Stream:
         self.streams.append(

@@ -151,7 +151,8 @@ class Passes:
         if this.step:
             this.logs = self._program.logs(activity.latest, at_end=True)
         if self.trail is not None:
-            self.trail.end(this.stream, this.step, this.ran_out)
+            in_lock_step = this.kind.value in self._callbacks.lock_step
+            self.trail.end(this.stream, this.step, this.ran_out, in_lock_step)
         yield from this.stream.end()
 
     def catch_up(self, this: Pass, last: bool = False) -> Routine[None]:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from kerasfleet.checkpoint.record import Passage, Record, Stage
 from kerasfleet.errors import BatchError, GeneratorError
 from kerasfleet.jobs.context import RunContext
+from kerasfleet.jobs.surroundings import Surroundings
 from kerasfleet.randomness import SEEDS
 from kerasfleet.requests import ShowProgress
 from kerasfleet.routines import Routine
@@ -31,8 +32,13 @@ class PassingOver:
         record: Record,
         streams: Sequence[Stream],
         context: RunContext,
+        surroundings: Surroundings,
         prepares_validation: bool,
     ) -> None:
+        self.has_gone_back = False  # whether the surroundings have left the checkpoint's moment
+        self.has_passed_over = False  # whether the training data is known to have started again
+        self._surroundings = surroundings
+        self._numbers = {id(passage): number for number, passage in enumerate(record.passages)}
         self._engine, self._team, self._notices = context.engine, context.team, context.notices
         self._streams = {stream.name: stream for stream in streams if not stream.source.rewinds}
         self._training = streams[0]
@@ -45,6 +51,9 @@ class PassingOver:
             self._current = self._earlier.pop()
         # A generator may draw from the same random stream as the preprocessing.
         self._shares_noise = bool(record.randomness.keys() - {SEEDS})
+        # So may callbacks. The second batch of a pass can then depend on what came after the first.
+        is_interleaved = record.surrounded.lock_step and record.surrounded.states
+        self._compared = 1 if self._shares_noise or is_interleaved else None
         self._has_matched = False
         self._done = self._total = 0
         self._shown_at = 0.0 if context.settings.verbose == 1 else math.inf
@@ -67,29 +76,34 @@ class PassingOver:
         yield from self._repeat(passages, self._shares_noise)
         return True
 
-    def current_pass(self) -> Routine[None]:
-        """Passes over the steps that the resumed epoch has trained."""
+    def current_pass(self) -> Routine[bool]:
+        """Passes over the steps that the resumed epoch has trained. Returns whether it did."""
         stream, current = self._training, self._current
         if stream.source.rewinds:
-            return
+            return False
         if current and (yield from self._matches(stream, current)):
             if not self._total:
                 self._announce([current])
             yield from self._pass_over(stream, current, self._shares_noise)
             if self._position.stage is Stage.VALIDATING:
                 yield from stream.end()
-        elif not self._has_matched and self._team.rank == 0 and not stream.source.is_indexed:
+            return True
+        if not self._has_matched and self._team.rank == 0 and not stream.source.is_indexed:
             self._notices.inform(
                 "resume",
                 "The training data cannot be rewound, and has not started again from its "
                 "beginning. So the fit goes on with what it yields next.",
             )
+        return False
 
     def validation_passes(self) -> Routine[None]:
         """Call before a validation. It does what `earlier_passes` has left."""
         passages = [each for each in self._earlier if each.data != self._training.name]
-        self._earlier = []
+        self._earlier, self.has_gone_back = [], False
+        present = self._surroundings.read() if passages else {}
         yield from self._repeat(passages, preprocesses=False)
+        if self.has_gone_back:
+            self._surroundings.write(present)
 
     def _repeat(self, passages: Sequence[Passage], preprocesses: bool) -> Routine[None]:
         left_alone = {
@@ -115,25 +129,21 @@ class PassingOver:
     def _matches(self, stream: Stream, passage: Passage, on_trial: bool = False) -> Routine[bool]:
         """Whether the next batches are the first of `passage`. A trial leaves nothing behind."""
         ignored = (BatchError, GeneratorError) if on_trial else ()
-        matches = False
+        matches, workers = False, self._team.size
+        if not stream.has_looked_ahead:
+            number = self._numbers[id(passage)]
+            self.has_gone_back |= self._surroundings.go_back(number, passage is self._current)
         with contextlib.suppress(*ignored):
-            matches = yield from self._begins_with(stream, passage)
+            if passage.first and len(passage.first[0]) == workers:
+                first = [each[self._team.rank] for each in passage.first[: self._compared]]
+                matches = yield from begins_with(stream, passage.epoch, first)
         if not matches and (on_trial or stream.source.is_indexed):
             stream.forget_ahead()
         return matches
 
-    def _begins_with(self, stream: Stream, passage: Passage) -> Routine[bool]:
-        if not passage.first or len(passage.first[0]) != self._team.size:
-            return False
-        yield from stream.begin(passage.epoch)
-        # With shared noise, the second batch can depend on the preprocessing of the first.
-        for distance, checksums in enumerate(passage.first[: 1 if self._shares_noise else None]):
-            drawn = yield from stream.look_ahead(passage.epoch, 0, distance)
-            if (yield from checksum_if_any(drawn)) != checksums[self._team.rank]:
-                return False
-        return True
-
     def _pass_over(self, stream: Stream, passage: Passage, preprocesses: bool) -> Routine[None]:
+        self.has_gone_back = True
+        self.has_passed_over |= stream is self._training
         step, draws = 0, passage.steps + passage.ran_out
         while step < draws:
             drawn = yield from stream.take(passage.epoch, step, draws - step)
@@ -160,6 +170,16 @@ class PassingOver:
         if self._done <= self._total and time.monotonic() > self._shown_at + _PROGRESS_SECONDS:
             self._shown_at, epoch = time.monotonic(), self._position.epoch + 1
             self._notices.show(ShowProgress("passing over", epoch, self._done, self._total, {}))
+
+
+def begins_with(stream: Stream, epoch: int, checksums: Sequence[str | None]) -> Routine[bool]:
+    """Whether the next batches have these checksums. A later draw will still get the batches."""
+    yield from stream.begin(epoch)
+    for distance, checksum in enumerate(checksums):
+        drawn = yield from stream.look_ahead(epoch, 0, distance)
+        if (yield from checksum_if_any(drawn)) != checksum:
+            return False
+    return True
 
 
 def _repeats(stream: Stream, passages: Sequence[Passage]) -> bool:

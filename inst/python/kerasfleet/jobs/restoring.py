@@ -37,7 +37,10 @@ def rate_key(program: Program) -> str | None:
 
 
 class Restorer:
-    """`check` is called once the model is built, and before any of its weights is set."""
+    """`compare` is called after the first trace, and before any weight is set.
+
+    It returns whether the steps compute what the checkpoint's did, or raises to refuse it.
+    """
 
     def __init__(
         self,
@@ -45,9 +48,10 @@ class Restorer:
         terms: Terms,
         context: RunContext,
         rebuilds: Rebuilds,
-        check: Callable[[], None],
+        compare: Callable[[], Routine[bool]],
     ) -> None:
-        self._check = check
+        self._compare = compare
+        self._computes_the_same: bool | None = None
         self.record = record
         self._terms = terms
         self._context = context
@@ -61,7 +65,7 @@ class Restorer:
         behind = self._rebuilds.history != self.record.rebuilds
         if behind:
             yield from self._rebuilds.repeat(self.record.rebuilds, self._trace)
-        if behind or not self._program.steps:
+        if behind or self._computes_the_same is None:
             yield from self._trace()
         if self._variables is None:
             self._variables = self._choose_variables()
@@ -87,6 +91,8 @@ class Restorer:
             declared = program.state.declared_variables()
             weights = matching.keys_in("model", declared)
             program.state.read([program.state.add(declared[key], key) for key in weights])
+        if self._computes_the_same is None:
+            self._computes_the_same = yield from self._compare()
 
     def _choose_variables(self) -> dict[str, Copies]:
         record, program, terms = self.record, self._program, self._terms
@@ -97,11 +103,12 @@ class Restorer:
             key = rate_key(program)
             rate = (known[key],) if key else ()
             variables = matching.with_rate(variables, record.rate_key, key, rate)
+        if record.backend != program.backend.title:
+            variables = matching.from_other_backend(variables, known, program.state.roles)
         if terms.lenient:
             variables = self._those_that_fit(variables)
         else:
             self._insist_on_same(variables)
-            self._check()
         if new_rate and record.identity:
             self._inform(
                 f"The learning rate was {record.identity.setup.rate} when this fit began, and is "
@@ -128,6 +135,9 @@ class Restorer:
         same_kind = self.record.model[-1] == outline(program.model, program.dialect)[-1]
         if not (same_kind and self._terms.same_trainable):
             left_out.add("optimizer")
+        if not self._computes_the_same:  # So can the sums of another metric or loss.
+            left_out.add("metric")
+            self.record = replace(self.record, latest=(None, []))
         if left_out:
             parts = "; ".join(text for group, text in matching.GROUPS.items() if group in left_out)
             self._inform(f"The checkpoint's weights are taken. Not restored: {parts}.")

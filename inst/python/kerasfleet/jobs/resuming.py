@@ -14,21 +14,19 @@ from kerasfleet.checkpoint.record import Record, Stage
 from kerasfleet.errors import CheckpointError
 from kerasfleet.jobs.restoring import Terms
 from kerasfleet.notices import Notices
+from kerasfleet.program.program import ONLY_METRICS
+from kerasfleet.protocol import Kind
 from kerasfleet.settings import Settings
 
 
-def for_backend(record: Record, backend: str, settings: Settings) -> Record:
-    """The backends keep their seeds and steps differently, so only the weights can cross."""
+def for_backend(record: Record, backend: str) -> Record:
+    """The backends number their steps differently, and only TensorFlow leaves an axis open."""
     if record.backend == backend:
         return record
-    if settings.control.resume != "always":
-        raise CheckpointError(
-            f"The checkpoint in {settings.checkpoint} was written on the {record.backend} "
-            f"backend, and this model is on {backend}.",
-            f'Resume it after `keras3::use_backend("{record.backend.lower()}")`, or go on from '
-            'its weights alone with `fleet_control(resume = "always")`.',
-        )
-    return replace(record, signatures=[], latest=(None, []), rebuilds=[])
+    signatures = record.signatures[:1]
+    if record.identity and record.identity.computation:
+        signatures = [(Kind.TRAIN.value, record.identity.computation.batch)]
+    return replace(record, signatures=signatures, latest=(ONLY_METRICS, []))
 
 
 def decide(
@@ -41,7 +39,7 @@ def decide(
     stored, position = record.identity, record.position
     terms = Terms(str(settings.checkpoint), lenient=settings.control.resume == "always")
     trained = position.epoch + (position.stage is Stage.VALIDATING)
-    if stored and (trained >= settings.epochs or _is_finished(record, settings)):
+    if stored and (trained >= settings.epochs or is_finished(record, settings)):
         found = found + call_differences(stored, ours, position.epoch + bool(position.step))
     if found and not terms.lenient:
         raise another_fit(terms.folder, found)
@@ -69,7 +67,7 @@ def another_fit(folder: str, differences: list[str]) -> CheckpointError:
     )
 
 
-def _is_finished(record: Record, settings: Settings) -> bool:
+def is_finished(record: Record, settings: Settings) -> bool:
     epochs = settings.epochs
     return record.position.epoch >= epochs or (record.stopped and epochs <= record.epochs)
 
@@ -78,7 +76,7 @@ def announcement(record: Record, settings: Settings) -> str:
     position = record.position
     if position.epoch + bool(position.step) > settings.epochs:
         text = "has been trained beyond this call's `epochs`, and is loaded as it is."
-    elif _is_finished(record, settings):
+    elif is_finished(record, settings):
         text = "holds a finished fit, and its result is loaded. A larger `epochs` continues it."
     else:
         text = f"is resumed at epoch {position.epoch + 1}, after {position.step} of its steps."

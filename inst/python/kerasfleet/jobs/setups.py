@@ -41,14 +41,14 @@ _LAST_FIT = "kerasfleet_last_fit"  # the attribute of a model, set where Keras d
 class Setups:
     """`setup` is the script's, for the checkpoints of this call."""
 
-    def __init__(self, model: Any, dialect: Keras3, loss_code: Sequence[Sequence[str]]) -> None:
+    def __init__(self, model: Any, dialect: Keras3) -> None:
         self._model = model
         self._dialect = dialect
         self._began = self._now()
         self._last: _LastFit | None = None
         trainable = {id(weight) for weight in model.trainable_weights} if model.built else None
         self.setup = Setup(
-            Describer(loss_code).loss_of(model),
+            Describer().loss_of(model),
             type(dialect.optimizers_in(model.optimizer)[-1]).__name__,
             Trainable(
                 None if trainable is None else [id(w) in trainable for w in model.weights],

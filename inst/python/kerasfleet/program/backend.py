@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -17,6 +17,9 @@ from kerasfleet.program.state import State, Variables
 from kerasfleet.protocol import Kind, Start, Step, Variable
 from kerasfleet.randomness import Shared
 from kerasfleet.values import Array
+
+Inputs = tuple[Mapping[str, Array], Sequence[Array]]
+"""The value of each of a step's variables, and the arrays of a batch."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,15 @@ class Backend(Protocol):
 
         In `exports` it keeps what it has made of a trace, for other models with the same trace.
         """
+
+    def describe(self) -> str:
+        """The backend's version, and whatever else about this session can change a trace."""
+
+    def digest(self, step: Step) -> str | None:
+        """Equal for two steps of the same program, in any session that is described alike."""
+
+    def run_on_host(self, step: Step, inputs: Sequence[Inputs]) -> list[dict[str, Array]]:
+        """Runs a step for one CPU on each of the inputs. Returns the variables that it writes."""
 
     def random_streams(self) -> dict[str, Shared]:
         """The backend's own random streams, which code in the session may draw from."""

@@ -9,6 +9,7 @@ import contextlib
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,15 +25,24 @@ _PRIVATE = "private$"  # comes before the name of such a member
 
 
 class CallbackStates:
-    """Make it once `on_train_begin` has run. `privates` go by the `id()` of their callbacks."""
+    """Make it once `on_train_begin` has run. `privates` go by the `id()` of their callbacks.
+
+    `variables` gives those that the callbacks set outside themselves.
+    """
 
     def __init__(
-        self, callbacks: Sequence[Any], model: Any, privates: Mapping[int, Private]
+        self,
+        callbacks: Sequence[Any],
+        model: Any,
+        privates: Mapping[int, Private],
+        variables: Private | None,
     ) -> None:
         self._states = {
             key: _State(callback, model, privates.get(id(callback)))
             for key, callback in _keyed(callbacks)
         }
+        if variables is not None:
+            self._states["variables"] = _State(SimpleNamespace(), model, variables)
 
     def read(self) -> tuple[dict[str, dict[str, Any]], dict[str, list[Array]]]:
         """For each callback, its attributes as JSON, and the arrays that these refer to."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
@@ -19,23 +19,50 @@ from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras
 from kerasfleet.values import digest
 
+TextsOf = Callable[[Any], Sequence[str]]
+"""Gives R's two texts for an R function; see R/fingerprint.R."""
+
 _DEPTH = 8
 # The line by which R describes a variable whose value is one of its built-in functions.
 _PRIMITIVE = re.compile(r'^\.Primitive\("(.+)"\)$', re.MULTILINE)
 
 
-def r_functions_in_loss(model: Any) -> list[Any]:
-    """What reticulate turns back into R functions. R describes them, in this order."""
-    describer = Describer()
-    describer.loss_of(model)
-    return describer.r_functions
-
-
-def r_methods_of(instance: Any) -> list[Any]:
-    """The R functions that are methods of an object's classes."""
-    members = (member for cls in type(instance).__mro__ for member in vars(cls).values())
+def r_functions_of(instance: Any) -> list[Any]:
+    """The R functions that are an object's attributes, or methods of its classes."""
+    owners = instance, *type(instance).__mro__
+    members = (member for owner in owners for member in getattr(owner, "__dict__", {}).values())
     found = map(r_function_in, filter(inspect.isfunction, members))
     return [function for function in found if function is not None]
+
+
+def digest_of_r_code(model: Any, texts_of: TextsOf) -> str:
+    """Covers each R function that a model holds, with the plain values that it refers to."""
+    parts = list(parts_of(model))
+    functions = [r_function_in(part) for part in parts if inspect.isfunction(part)]
+    for part in filter(is_keras_object, parts):
+        functions += [] if is_of_keras(type(part)) else r_functions_of(part)
+    return _digest(repr(sorted({texts_of(each)[0] for each in functions if each is not None})))
+
+
+def parts_of(model: Any) -> Iterator[Any]:
+    """All that the model holds in attributes of Keras's objects, and in containers. Each once."""
+    seen, unseen = {}, [model]
+    while unseen:
+        part = unseen.pop()
+        if id(part) in seen:
+            continue
+        seen[id(part)] = part
+        yield part
+        if isinstance(part, Mapping):
+            unseen += part.values()
+        elif isinstance(part, list | tuple | set):
+            unseen += part
+        elif is_keras_object(part):
+            unseen += getattr(part, "__dict__", {}).values()
+
+
+def is_keras_object(value: Any) -> bool:
+    return any(map(is_of_keras, type(value).__mro__))
 
 
 def is_r_function(function: Any) -> bool:
@@ -43,11 +70,13 @@ def is_r_function(function: Any) -> bool:
 
 
 class Describer:
-    """`r_code` has R's two texts for each R function (see R/fingerprint.R), in the order met."""
+    """It does not tell one function of the user's from another: that is for `probing.py`.
 
-    def __init__(self, r_code: Sequence[Sequence[str]] = ()) -> None:
-        self.r_functions: list[Any] = []
-        self._r_code = iter(r_code)
+    With `texts_of`, it does so in the words that checkpoints of formats 2 and 3 have.
+    """
+
+    def __init__(self, texts_of: TextsOf | None = None) -> None:
+        self._texts_of = texts_of
 
     def loss_of(self, model: Any) -> str:
         dialect, outputs = dialect_of(model), list(getattr(model, "output_names", None) or ())
@@ -93,9 +122,11 @@ class Describer:
     def _function(self, function: Any, depth: int) -> str:
         if is_of_keras(function):
             return str(function.__name__)
-        if (capsule := r_function_in(function)) is not None:
-            self.r_functions.append(capsule)
-            text, format_2 = next(self._r_code, ("", ""))
+        capsule = r_function_in(function)
+        if self._texts_of is None:
+            return "a Python function" if capsule is None else "an R function"
+        if capsule is not None:
+            text, format_2 = self._texts_of(capsule)
             more = ", ".join([*_PRIMITIVE.findall(text), _digest(text)])
             holds = f" that holds [{more}]" if text != format_2 else ""
             return f"an R function [{_digest(format_2)}]{holds}"

@@ -100,10 +100,13 @@ def inner_layers(layer: Any) -> list[Any]:
     return list(require(layer, "_flatten_layers")(include_self=False, recursive=False))
 
 
-def has_random_seed(keras: Any) -> bool:
-    """Whether set_random_seed() is known to have been called. Older versions do not record that."""
-    read = keras.utils.set_random_seed.__globals__.get("get_random_seed")
-    return read is not None and read() is not None
+def random_seed(keras: Any) -> int | None:
+    """That of the last set_random_seed(). Older versions record it only in TensorFlow."""
+    if read := keras.utils.set_random_seed.__globals__.get("get_random_seed"):
+        seed: int | None = read()
+        return seed
+    context = sys.modules.get("tensorflow.python.eager.context")
+    return getattr(context, "global_seed", lambda: None)()
 
 
 def compile_config(model: Any) -> Any:
@@ -172,9 +175,9 @@ def learning_rate(optimizer: Any) -> Any:
     return getattr(optimizer, "learning_rate", None) if rate is None else rate
 
 
-def without_schedule(optimizer: Any) -> AbstractContextManager[None]:
-    """Meanwhile, the optimizer's get_config() has some fixed rate."""
-    return replaced(optimizer, "_learning_rate", 0.0)
+def without_schedule(optimizer: Any, rate: float = 0.0) -> AbstractContextManager[None]:
+    """Meanwhile, the optimizer has a fixed rate, in its steps and in its get_config()."""
+    return replaced(optimizer, "_learning_rate", rate)
 
 
 def build_legacy_optimizer(optimizer: Any, variables: list[Any]) -> None:

@@ -11,6 +11,7 @@ from kerasfleet.values import Array, same
 
 _SCALARS = {type(None), bool, int, float, str}
 _DEPTH = 20
+_MOST_BYTES_AS_TEXT = 1 << 12
 
 
 class NotPlainError(Exception):
@@ -58,7 +59,10 @@ def to_json(value: Any, arrays: list[Array]) -> Any:
     if isinstance(value, np.generic):
         return {"number": value.item(), "type": value.dtype.name}
     if isinstance(value, bytearray):
-        return {"bytes": value.hex()}
+        is_long = len(value) > _MOST_BYTES_AS_TEXT
+        return {
+            "bytes": to_json(np.frombuffer(value, np.uint8), arrays) if is_long else value.hex()
+        }
     if isinstance(value, dict):
         return {"dict": [[key, to_json(item, arrays)] for key, item in value.items()]}
     if isinstance(value, list | tuple):
@@ -78,7 +82,8 @@ def from_json(value: Any, arrays: Sequence[Array]) -> Any:
     if "number" in value:
         return np.dtype(value["type"]).type(value["number"])
     if "bytes" in value:
-        return bytearray.fromhex(value["bytes"])
+        stored = from_json(value["bytes"], arrays)
+        return bytearray.fromhex(stored) if isinstance(stored, str) else bytearray(stored)
     if "dict" in value:
         return {key: from_json(item, arrays) for key, item in value["dict"]}
     return tuple(from_json(value["tuple"], arrays))

@@ -23,6 +23,9 @@ from kerasfleet.program.state import State
 from kerasfleet.protocol import Kind, Predictions, Reading
 from kerasfleet.values import Array
 
+ONLY_METRICS = -1
+"""Stands for a step that ran on the other backend, whose outputs are of no use here."""
+
 _LAST_DIGITS = (
     "The seed fixes the batches and the noise, but on a GPU two runs may differ in their last "
     "digits, since deterministic operations could slow this model down a great deal. "
@@ -46,6 +49,7 @@ class Program:
         self.dialect = dialect_of(model)
         self.state = State(model, self.dialect, backend.variables)
         self.steps: list[Traced] = []
+        self.first_shapes: Sequence[tuple[int, ...]] = ()  # of the batch of the first trace
         self._target = target
         self._notices = notices
         self._exports = exports or Kept()
@@ -84,13 +88,13 @@ class Program:
         """
         attempt = self._attempt(kind, batch, fixed_rows)
         if not isinstance(attempt, Exception):
-            return self._add(attempt)
+            return self._add(attempt, batch)
         if batch.adaptation is not None:
             batch = batch.adapted()
             if traced := self.find(kind, batch):  # A resumed fit has such a step already.
                 return traced
             if not isinstance(retry := self._attempt(kind, batch, fixed_rows), Exception):
-                return self._add(retry)
+                return self._add(retry, batch)
         raise self._blame(kind, batch) from attempt
 
     def trace_signature(self, kind: Kind, signature: Signature) -> Traced:
@@ -115,6 +119,8 @@ class Program:
         """A step's logs, from the metrics' state in the session and the step's outputs."""
         if reading.step is None:
             return {}
+        if reading.step == ONLY_METRICS:
+            return self.dialect.order_logs(as_numbers(self.model.get_metrics_result()))
         sources = self.steps[reading.step].logs
         # Like Keras, prefer the metrics of the whole pass to a last batch's values.
         if at_end and any(isinstance(source, int) for source in sources.by_name.values()):
@@ -167,7 +173,9 @@ class Program:
         earlier = [traced.signature for traced in self.steps]
         return blame(self.model, self.layout(kind), kind, batch, earlier, traces)
 
-    def _add(self, draft: Draft) -> Traced:
+    def _add(self, draft: Draft, batch: Batch | None = None) -> Traced:
+        if batch is not None and not self.steps:
+            self.first_shapes = batch.shapes
         for key, variable in self.state.declared_variables().items():
             self.state.add(variable, key)
         self.steps.append(draft.export(len(self.steps)))

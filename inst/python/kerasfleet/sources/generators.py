@@ -9,7 +9,7 @@ from typing import Any
 from kerasfleet.requests import Call, Draw, FromR
 from kerasfleet.routines import Routine
 from kerasfleet.sources.reader import Drawn, Reader
-from kerasfleet.sources.stream import Source
+from kerasfleet.sources.stream import MarksOf, Source, token_of
 
 
 class RGenerator(Source):
@@ -27,6 +27,9 @@ class RGenerator(Source):
     def waiting(self) -> int:
         return self._drawn.batches
 
+    def marks(self, marks_of: MarksOf) -> list[str]:
+        return list(marks_of(self._source) or ())
+
     def close(self) -> None:
         self._drawn.clear()  # R's memory is let go here, on R's thread.
 
@@ -43,6 +46,9 @@ class PythonIterator(Source):
     def __init__(self, iterator: Iterator[Any], reader: Reader) -> None:
         self._iterator = iterator
         self._reader = reader
+
+    def marks(self, marks_of: MarksOf) -> list[str]:
+        return token_of(self._iterator)
 
     def draw(self, epoch: int, step: int, number: int, most: int = 1) -> Routine[Drawn | None]:
         raw = yield Call(lambda: next(self._iterator, None), f"the {self._reader.name} iterator")

@@ -13,7 +13,7 @@ from kerasfleet.requests import Call, Draw, FromR
 from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
 from kerasfleet.sources.reader import Drawn, Reader
-from kerasfleet.sources.stream import Source
+from kerasfleet.sources.stream import MarksOf, Source, token_of
 from kerasfleet.values import Array
 
 
@@ -128,6 +128,9 @@ class RIndexed(Indexed):
     def describe(self) -> str:
         return f"a batch_source() of {self.length}"
 
+    def marks(self, marks_of: MarksOf) -> list[str]:
+        return list(marks_of(self._source) or ())
+
     def close(self) -> None:
         self._drawn.clear()  # R's memory is let go here, on R's thread.
 
@@ -170,6 +173,9 @@ class KerasDataset(Indexed):
         self._dataset = dataset
         self._reader = reader
         self._name = f"the {reader.name} dataset"
+
+    def marks(self, marks_of: MarksOf) -> list[str]:
+        return token_of(self._dataset)
 
     def begin(self, epoch: int) -> Routine[None]:
         if hasattr(self._dataset, "on_epoch_begin"):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,6 +19,19 @@ from kerasfleet.routines import Routine
 from kerasfleet.sources.reader import Drawn, Reader
 
 T = TypeVar("T")
+
+MarksOf = Callable[[str], Sequence[str] | None]
+"""Gives the marks of an R function, by its id: digests of its code and of its variables."""
+
+_TOKENS: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
+
+def token_of(value: object) -> list[str]:
+    """A mark that only this very Python object has."""
+    try:
+        return [_TOKENS.setdefault(value, uuid.uuid4().hex)]
+    except TypeError:  # Not every object can be referred to weakly.
+        return []
 
 
 class Source:
@@ -36,6 +51,14 @@ class Source:
     def describe(self) -> str:
         """What must be the same on every worker of a cluster."""
         return "one that starts over" if self.restarts else "a generator"
+
+    def marks(self, marks_of: MarksOf) -> list[str]:
+        """What shows, without a draw, that a later call has the same source. There may be nothing.
+
+        Any but the first mark holds only for a later call on the same model, since it leaves out
+        how far the source has got.
+        """
+        return []
 
     @property
     def fixed_rows(self) -> int | None:
@@ -171,6 +194,10 @@ class Stream:
         if self.source.is_indexed:
             self.forget_ahead()
             self.drawn, self._in_mid_pass = 0, False
+
+    @property
+    def has_looked_ahead(self) -> bool:
+        return bool(self._ahead)
 
     def forget_ahead(self) -> None:
         """Drops what was drawn early, and the pass that it began."""

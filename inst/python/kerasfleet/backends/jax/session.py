@@ -11,19 +11,21 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import export
 
 from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.credentials import credentials_for
 from kerasfleet.backends.jax.platforms import local_devices, on_host
+from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.backends.jax.tracer import Tracer
 from kerasfleet.errors import ModelError, TrainerError
 from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
-from kerasfleet.program.backend import SessionDevices, Target
+from kerasfleet.program.backend import Inputs, SessionDevices, Target
 from kerasfleet.program.describing import is_r_function
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Start
+from kerasfleet.protocol import Start, Step, Variable
 from kerasfleet.randomness import Shared
 from kerasfleet.values import Array
 
@@ -104,6 +106,22 @@ class Session:
 
     def tracer(self, state: State, target: Target, notices: Notices, exports: Kept[Any]) -> Tracer:
         return Tracer(self._model, self._dialect, state, target, notices, exports)
+
+    def describe(self) -> str:
+        settings = jax.config.jax_default_matmul_precision, jax.config.jax_default_prng_impl
+        return f"JAX {jax.__version__} on {jax.default_backend()} with {settings}"
+
+    def digest(self, step: Step) -> str | None:
+        key = key_of(export.deserialize(bytearray(step.code)))
+        return key.hex() if key else None
+
+    def run_on_host(self, step: Step, inputs: Sequence[Inputs]) -> list[dict[str, Array]]:
+        call = export.deserialize(bytearray(step.code)).call
+        run = jax.jit(call, compiler_options={"xla_backend_optimization_level": 0})
+        keys = [each.key for each in step.captures if isinstance(each, Variable)]
+        written = [key for key in keys if key in step.writes]
+        results = (run([values[key] for key in keys], list(batch))[0] for values, batch in inputs)
+        return [dict(zip(written, map(np.asarray, each), strict=True)) for each in results]
 
     def random_streams(self) -> dict[str, Shared]:
         return {}

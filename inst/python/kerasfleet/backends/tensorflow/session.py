@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.backends.tensorflow import private
+from kerasfleet.backends.tensorflow import private, probing
 from kerasfleet.backends.tensorflow.op_libraries import loaded_op_libraries
 from kerasfleet.backends.tensorflow.tracing.scopes import strategy_of
 from kerasfleet.backends.tensorflow.tracing.tracer import Tracer
@@ -17,10 +17,10 @@ from kerasfleet.backends.tensorflow.variables import SessionVariables, first_cop
 from kerasfleet.kept import Kept
 from kerasfleet.notices import Notices
 from kerasfleet.program import keras_private
-from kerasfleet.program.backend import SessionDevices, Target
+from kerasfleet.program.backend import Inputs, SessionDevices, Target
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Start
+from kerasfleet.protocol import Start, Step
 from kerasfleet.randomness import Shared, of_python
 from kerasfleet.values import Array
 
@@ -71,6 +71,20 @@ class Session:
 
     def tracer(self, state: State, target: Target, notices: Notices, exports: Kept[Any]) -> Tracer:
         return Tracer(self._model, self._dialect, state, target, notices, exports)
+
+    def describe(self) -> str:
+        facts = {
+            "GPUs": bool(tf.config.get_visible_devices("GPU")),
+            "determinism": private.is_deterministic(),
+            "a strategy": strategy_of(self._model) is not None,
+        }
+        return " with ".join([f"TensorFlow {tf.__version__}", *filter(facts.get, facts)])
+
+    def digest(self, step: Step) -> str | None:
+        return probing.digest(step)
+
+    def run_on_host(self, step: Step, inputs: Sequence[Inputs]) -> list[dict[str, Array]]:
+        return [probing.run_on_host(step, each) for each in inputs]
 
     def random_streams(self) -> dict[str, Shared]:
         seeds = private.source_of_operation_seeds()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import math
 import queue
 import threading
 import time
@@ -21,13 +22,14 @@ from kerasfleet.routines import Routine
 from kerasfleet.settings import Data
 from kerasfleet.sources.pending import CALLER_THREAD
 from kerasfleet.sources.reader import Drawn, Reader
-from kerasfleet.sources.stream import Source
+from kerasfleet.sources.stream import MarksOf, Source, token_of
 from kerasfleet.sources.tf_data.bulk import BulkReader, can_read_in_bulk
-from kerasfleet.sources.tf_data.generator_dataset import Filler
+from kerasfleet.sources.tf_data.generator_dataset import Filler, graph_of
 
 _POLL = 0.001  # The main thread serves one call of R each time that it wakes.
 _CLOSE_SECONDS = 5
 _FEWEST_IN_BULK = 4
+_CALLS_OF_A_GENERATOR = 3  # from_generator() calls Python to begin, to draw and to end.
 
 
 class _Order(enum.Enum):
@@ -35,6 +37,11 @@ class _Order(enum.Enum):
 
     START_OVER = enum.auto()
     CLOSE = enum.auto()
+
+
+def _nodes(graph: bytes) -> list[Any]:
+    parsed = tf.compat.v1.GraphDef.FromString(graph)
+    return [*parsed.node, *(node for each in parsed.library.function for node in each.node_def)]
 
 
 def _check_dense(dataset: Any, name: str) -> None:
@@ -83,6 +90,21 @@ class TfDataset(Source):
             spec.shape[0] for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank
         }
         return rows.pop() if len(rows) == 1 else None
+
+    def marks(self, marks_of: MarksOf) -> list[str]:
+        """A pipeline's fingerprint covers its operations and its arrays, but not its seeds.
+
+        Nor does it cover code that the pipeline calls, so that must be a known generator's.
+        """
+        of_generators = [marks_of(source) for source in self._filler.sources]
+        graph = graph_of(self._dataset)
+        calls = sum(node.op.endswith("PyFunc") for node in _nodes(graph)) if graph else math.inf
+        with contextlib.suppress(tf.errors.OpError):
+            if all(of_generators) and calls <= _CALLS_OF_A_GENERATOR * len(of_generators):
+                firsts = [marks[0] for marks in of_generators if marks]
+                mark = " ".join([str(self._dataset.fingerprint().numpy()), *firsts])
+                return [mark, *token_of(self._dataset)]
+        return token_of(self._dataset)
 
     def begin(self, epoch: int) -> Routine[None]:
         if self._thread is None:

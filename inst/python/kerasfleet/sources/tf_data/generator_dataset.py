@@ -158,6 +158,11 @@ class Filler:
         return bool(self._inlets)
 
     @property
+    def sources(self) -> list[str]:
+        """The ids of the R generators."""
+        return [inlet.source for inlet in self._inlets]
+
+    @property
     def is_inspected(self) -> bool:
         """Whether R's thread is waiting for some iterator, and so cannot feed it."""
         return bool(self._inspecting)
@@ -197,17 +202,24 @@ class Filler:
             self._inlets.pop().detach(self)
 
 
-def _inlets_of(dataset: Any, inlets: list[Inlet]) -> list[Inlet]:
-    """Only the graph shows them all, such as one that an interleaved function has captured."""
-    if not inlets:
-        return []
+def graph_of(dataset: Any) -> bytes:
+    """Empty for a dataset that has none."""
     try:
-        graph = tf.raw_ops.DatasetToGraphV2(
+        graph: bytes = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(dataset),
             external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE.value,
         ).numpy()
     except tf.errors.OpError:
-        return inlets  # Not every dataset has a graph, and to feed too many does little harm.
+        return b""
+    return graph
+
+
+def _inlets_of(dataset: Any, inlets: list[Inlet]) -> list[Inlet]:
+    """Only the graph shows them all, such as one that an interleaved function has captured.
+
+    Without a graph all are taken, since to feed too many does little harm.
+    """
+    graph = graph_of(dataset) if inlets else b""
     return [inlet for inlet in inlets if not graph or inlet.mark.encode() in graph]
 
 

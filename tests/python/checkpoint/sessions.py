@@ -23,7 +23,7 @@ class Sampling(layers.Layer):
 
 
 def images():
-    noise = layers.RandomFlip(), layers.RandomZoom(0.2), layers.RandomCrop(6, 6)
+    noise = layers.RandomFlip(), layers.RandomZoom(0.2), layers.RandomContrast(0.2)
     convolution = layers.Conv2D(4, 3), layers.BatchNormalization(), layers.ReLU()
     return IMAGES, [*noise, *convolution, layers.MaxPooling2D(), layers.Flatten()]
 

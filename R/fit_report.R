@@ -21,12 +21,12 @@
 #'   waiting for `input`, `computing`, `snapshots` (checkpoints too) and
 #'   `callbacks`; and with a launcher, waiting for the `link`.
 #' * `devices`: the devices in use at the end.
-#' * `divergence`: `NULL`, unless the fit has stopped before a step that made the
-#'   weights not finite. It is then a list: the `epoch`; the `step`, counted from 1
-#'   over the whole fit; that step's `batch`, as the model got it; the `rows` of that
-#'   batch where a value was first not finite; and the name of the first `layer`
-#'   whose output was not. The last two are `NULL` where they cannot be told, and in
-#'   a cluster so is the batch.
+#' * `divergence`: `NULL`, unless the fit has diverged. It is then a list: the
+#'   `epoch`; the `step`, counted from 1 over the whole fit; that step's `batch`, as
+#'   the model got it; the `rows` of that batch where a value was first not finite;
+#'   for arrays and data frames, the numbers that those rows have there, as
+#'   `data_rows`; and the name of the first `layer` whose output was not finite. The
+#'   last three are `NULL` where they cannot be told, and in a cluster so is the batch.
 #' * `history`: the epochs that were finished.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
 #' library(keras3)
@@ -62,6 +62,7 @@ new_report <- function(outcome) {
   divergence <- outcome$divergence
   if (!is.null(divergence$rows)) {
     divergence$rows <- unlist(divergence$rows)
+    divergence["data_rows"] <- list(unlist(divergence$data_rows))
   }
   drawn <- c(outcome$drawn, 0L, 0L)
   report <- structure(

@@ -53,12 +53,13 @@
 #'   those of its own rows: the replicas wait less for each other, and the
 #'   result is not one device's. On JAX the statistics are always the whole
 #'   batch's.
-#' @param trusted_network Whether a cluster may open ports that other machines
-#'   can reach. They have no password, and on TensorFlow whoever reaches one can
+#' @param trusted_network Whether a cluster may open its ports, which other
+#'   machines or other users of the same machine can reach. They have no password, and on TensorFlow whoever reaches one can
 #'   run code as you. `NULL` is `TRUE` if the environment variable
 #'   `KERASFLEET_TRUSTED_NETWORK` is `true`, and otherwise `FALSE`. See
 #'   `vignette("clusters")`.
-#' @param on_nan What follows a step that leaves the weights not finite.
+#' @param on_nan What follows a step that leaves the weights or the optimizer's
+#'   state not finite, or that halves a loss scale to below `2^-24`.
 #'   `"stop"` puts the model and its checkpoint as they were before that step, and
 #'   raises an error of class `kerasfleet_error_divergence`, which says where the
 #'   first such value arose. With [keras3::callback_terminate_on_nan()], the fit

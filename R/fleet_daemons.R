@@ -6,14 +6,20 @@
 #' backend, and works as inside [with_fleet()] until it ends. Its trainer ends with it.
 #'
 #' The daemons of one machine divide its GPUs, and it is an error if there are too few.
-#' On a machine that has none, they all use the CPU. Daemons that connect later are not
+#' On a machine that has none, they all use the CPU. Daemons that connect more than two
+#' seconds after the others are not
 #' set up. [fleet_map()] needs none of this.
+#'
+#' mirai takes whoever connects for a daemon, and any user of the machine can reach its
+#' default address. So give it a socket in R's temporary folder, which only you can
+#' enter, as the example does.
 #'
 #' @param devices_each The number of GPUs for each daemon.
 #' @param .compute The name of a mirai compute profile. `NULL` is the default one.
 #' @returns A data frame with each daemon's `host`, `pid` and `gpus`, invisibly.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true") && rlang::is_installed("mirai")
-#' mirai::daemons(1)
+#' mirai::daemons(url = paste0("ipc://", tempfile()))
+#' mirai::launch_local(1)
 #' print(fleet_daemons())
 #' mirai::daemons(0)
 #' @export
@@ -28,6 +34,7 @@ fleet_daemons <- function(devices_each = 1, .compute = NULL) {
   } else {
     Sys.getenv("KERAS_BACKEND")
   }
+  await_launched_daemons(.compute)
   found <- on_each_daemon("describe_daemon", list(backend, python_wishes("keras3")), .compute)
   column <- function(name, type) vapply(found, `[[`, type, name)
   daemons <- data.frame(host = column("host", ""), pid = column("pid", 0L), gpus = "")
@@ -36,6 +43,24 @@ fleet_daemons <- function(devices_each = 1, .compute = NULL) {
   }
   on_each_daemon("open_daemon", list(daemons), .compute)
   invisible(daemons)
+}
+
+# mirai::launch_local() returns before its daemons have connected, and does not say how many it has
+# started. So this waits for the first, and then until no other has come for two seconds.
+await_launched_daemons <- function(compute, call = caller_env()) {
+  count <- \() mirai::status(compute)$connections
+  deadline <- elapsed() + 60
+  seen <- 0
+  while (elapsed() < deadline) {
+    if (count() > seen) {
+      seen <- count()
+      deadline <- elapsed() + 2
+    }
+    Sys.sleep(0.05)
+  }
+  if (!seen) {
+    abort_argument("No daemon has connected within a minute.", call = call)
+  }
 }
 
 # The value of CUDA_VISIBLE_DEVICES for each of some `daemons` that see the same GPUs.

@@ -24,8 +24,9 @@
 #' Any R value. Keras models may be anywhere in it, also in closures, environments
 #' and attributes. They come back with their optimizer, with losses, metrics and
 #' activations that are R functions, and with classes that `.setup` returns or that
-#' are registered. For those classes, the session runs `.setup` too. A model that
-#' cannot be loaded comes back as the raw bytes of its `.keras` file, and one that
+#' are registered. For those classes, the session runs `.setup` too. They keep the
+#' names of their columns and levels. A model that cannot be loaded, or that would
+#' compute something else with the session's classes, comes back as the raw bytes of its `.keras` file, and one that
 #' cannot be saved as the list of its weights, each with a warning of class
 #' `kerasfleet_warning_model`.
 #'
@@ -56,22 +57,29 @@
 #' * The code, the variables and the S3 methods that were sent.
 #' * `seed`, `devices_each`, the backend, Keras's settings, the kinds of random
 #'   numbers, and the options `contrasts` and `na.action`.
-#' * The options, environment variables, files and folders that a string in the
-#'   code, in its variables or in the item names. Of a longer vector, 10,000
-#'   strings are looked at, and of a folder 10,000 files.
+#' * The options and environment variables that a string in the code, in its
+#'   variables or in the item names. Of a longer vector, 10,000 strings are looked at.
+#' * The files that the item or `.setup` has read or asked about, in R or in Python,
+#'   and the entries of the folders that it has listed. A daemon checks its own.
+#' * The files that such a string names, and the first 10,000 in a folder that it
+#'   names, unless the item was seen to use that folder. That covers what loaders and
+#'   libraries in C open by themselves.
 #'
-#' A file that appears while the map runs is taken for its output, and is not
-#' compared. So is one that changes during every item that names it. The versions
-#' of packages are not compared.
+#' A file that the item writes before it reads it is an output, and does not count. A
+#' message names the packages that have changed version since a result was stored.
 #'
 #' To read a stored result can run code. So a folder or a file that another user
 #' can write to is refused.
 #'
 #' @section Other machines:
 #' With `.compute`, the items run on daemons that you have started with
-#' [mirai::daemons()], over ssh or as Slurm jobs. Connect them by TLS or through an
-#' ssh tunnel, as `vignette("tuning")` shows. Each needs this version of
+#' [mirai::daemons()], over ssh or as Slurm jobs. Each needs this version of
 #' kerasfleet, Python, and the packages that the code uses, but no shared disk.
+#'
+#' mirai takes whoever connects for a daemon, who is then sent items and can answer
+#' with code. Neither TLS nor a tunnel to a port prevents that. So the address must be
+#' a socket in a folder that only you can enter, as `vignette("tuning")` shows, unless
+#' you give `.trusted_network = TRUE`.
 #'
 #' A daemon runs one item at a time, on all the devices that it sees. It does so in
 #' a process of its own, so the daemon is left running and as it was. It gets only
@@ -103,6 +111,9 @@
 #' @param .logs A folder. Each item's printed text, messages and warnings are
 #'   added to a file there as they come, such as `item-3.log`. The printed text is
 #'   then not passed on.
+#' @param .trusted_network Whether the daemons of `.compute` may be at an address that
+#'   other users can reach. `NULL` is `TRUE` if the environment variable
+#'   `KERASFLEET_TRUSTED_NETWORK` is `true`, and otherwise `FALSE`.
 #' @returns A list with the length, order and names of `.x`.
 #' @seealso [with_fleet()], to run fits one after another in this session.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
@@ -128,7 +139,8 @@ fleet_map <- function(
   .setup = NULL,
   .globals = NULL,
   .compute = NULL,
-  .logs = NULL
+  .logs = NULL,
+  .trusted_network = NULL
 ) {
   if (!is.null(.x) && !is.list(.x) && !is.atomic(.x)) {
     abort_must_be(.x, "a list or a vector")
@@ -145,6 +157,7 @@ fleet_map <- function(
   map$devices_each <- as_count(devices_each, null_ok = FALSE)
   check_device_count(map$devices_each, arg = "devices_each")
   map$compute <- as_compute(.compute, !is.null(devices) || map$devices_each > 1)
+  check_daemons_address(map$compute, if (!is.null(.trusted_network)) as_flag(.trusted_network))
   map$checkpoint <- as_folder(checkpoint)
   map$logs <- as_folder(.logs)
   if (is.null(map$compute) && !is.null(devices)) {

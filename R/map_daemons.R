@@ -38,6 +38,37 @@ as_compute <- function(x, has_devices, call = caller_env()) {
   x
 }
 
+# mirai authenticates no daemon, so only the permissions of a folder can keep other users out.
+check_daemons_address <- function(compute, is_trusted, call = caller_env()) {
+  variable <- tolower(trimws(Sys.getenv("KERASFLEET_TRUSTED_NETWORK")))
+  if (is.null(compute) || is_trusted %||% (variable %in% c("true", "1"))) {
+    return()
+  }
+  url <- mirai::nextget("url", .compute = compute)
+  if (!is_private_socket(url)) {
+    abort_argument(
+      c(
+        "The daemons of {.val {compute}} connect at {.val {url}}, which needs a trusted network.
+         Whoever can reach that address can receive items, and answer with code.",
+        i = 'Give {.fn mirai::daemons} a socket in a folder of your own, as
+             {.code vignette("tuning")} shows.',
+        i = "If only people whom you trust can reach it, give {.code .trusted_network = TRUE}, or
+             set {.code KERASFLEET_TRUSTED_NETWORK=true}."
+      ),
+      call = call
+    )
+  }
+}
+
+is_private_socket <- function(url) {
+  if (is_windows() || !rlang::is_string(url) || !grepl("^(ipc|unix)://", url)) {
+    return(FALSE)
+  }
+  info <- file.info(dirname(sub("^[a-z]+://", "", url)))
+  is_closed <- bitwAnd(as.integer(info$mode), strtoi("077", 8)) == 0
+  isTRUE(is_closed && info$uid == file.info(tempdir())$uid)
+}
+
 # `running` has, for each item that is out, how long it has been `silent_for`, and its `patience`.
 daemon_pool <- function(map) {
   pool <- rlang::new_environment(list(map = map, plan = write_plan(map), id = new_id()))

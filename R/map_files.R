@@ -122,7 +122,9 @@ is_installed_file <- function(paths) {
 }
 
 is_within <- function(paths, folders) {
-  matches <- lapply(folders, \(folder) startsWith(paste0(paths, "/", recycle0 = TRUE), paste0(folder, "/")))
+  matches <- lapply(folders, \(folder) {
+    startsWith(paste0(paths, "/", recycle0 = TRUE), paste0(folder, "/"))
+  })
   Reduce(`|`, matches, logical(length(paths)))
 }
 

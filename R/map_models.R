@@ -18,31 +18,6 @@ pack_model <- function(model) {
   structure(packed, class = "kerasfleet_packed_model")
 }
 
-# A copy of `fn` that holds the variables that it names, the global ones too, and no others. Its own
-# frames may hold all of an item's data. `copies` has the functions that have been copied so far, by
-# their addresses.
-trimmed <- function(fn, copies = new.env(parent = emptyenv())) {
-  if (rlang::is_bare_list(fn)) {
-    return(map_elements(fn, \(part) trimmed(part, copies)))
-  }
-  if (typeof(fn) != "closure" || is.object(fn) || !is_scripts_environment(environment(fn))) {
-    return(fn)
-  }
-  address <- rlang::obj_address(fn)
-  if (is.null(copies[[address]])) {
-    env <- new.env(parent = topenv(environment(fn), NULL))
-    copies[[address]] <- rlang::set_env(fn, env)
-    for (name in outer_names(outer_variables(code_of(fn)))) {
-      home <- binding_env(name, environment(fn))
-      if (is_scripts_environment(home) && !bindingIsActive(name, home)) {
-        value <- tryCatch(mget(name, home), error = do_nothing)
-        list2env(lapply(value, trimmed, copies), env)
-      }
-    }
-  }
-  copies[[address]]
-}
-
 # An item's value, with its models loaded. After a second Ctrl-C, or a scheduler's signal, the rest
 # are left as bytes. A stand-in becomes its model's reference, unless it `is_bare`: not inside the
 # function by which R knows a model.

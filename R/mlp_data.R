@@ -1,9 +1,13 @@
 # Turns the tables that kerasfleet_mlp() is given into the numbers that its network gets.
 
+most_repeated_rows <- 1e5
+most_dense_values <- 2^28
+
 # Returns the matrices `x` and `y`, the case `weights`, and the numbers of the rows for `training`
-# and for `validation`. The rest is what a prediction needs: the `predictors` and the `outcomes`,
-# as from scaling_of(), and any `levels`.
-mlp_data <- function(x, y, weights, validation, normalize, call = caller_env()) {
+# and for `validation`, which may repeat. It also returns any `levels`, and the `time_units` of the
+# predictors.
+mlp_data <- function(x, y, weights, validation, class_weights, call = caller_env()) {
+  time_units <- time_units_of(x)
   x <- as_numbers(x, "predictor", call)
   levels <- if (is.factor(y)) y[0]
   y <- if (is.factor(y)) as_indicators(y, call) else as_outcomes(y, call)
@@ -19,6 +23,17 @@ mlp_data <- function(x, y, weights, validation, normalize, call = caller_env()) 
   check_finite(x, rows, "predictor", call)
   check_finite(y, rows, "outcome", call, is_named = is.null(levels))
 
+  if (is.integer(weights)) {
+    # parsnip passes frequency weights as integers. Where there would be too many repeated rows,
+    # each stands for several.
+    counts <- as.double(weights)
+    copies <- ceiling(counts / ceiling(sum(counts) / max(most_repeated_rows, length(rows))))
+    weights <- if (any(copies != counts)) counts / pmax(copies, 1)
+    rows <- rep(rows, copies[rows])
+  }
+  by_class <- class_weights_of(class_weights, y, rows, weights, is.factor(levels), call)
+  weights <- if (is.null(by_class)) weights else as.double(weights %||% 1) * by_class
+
   held_out <- ceiling(validation * length(rows))
   if (held_out >= length(rows)) {
     abort_argument(
@@ -29,18 +44,65 @@ mlp_data <- function(x, y, weights, validation, normalize, call = caller_env()) 
   is_held_out <- seq_along(rows) %in% sample.int(length(rows), held_out)
   training <- rows[!is_held_out]
   weights <- if (!is.null(weights)) as.double(weights) / mean(as.double(weights[training]))
-  predictors <- scaling_of(x, training, weights, normalize)
-  outcomes <- scaling_of(y, training, weights, normalize && is.null(levels))
   list(
-    x = scaled(x, predictors),
-    y = scaled(y, outcomes),
+    x = x,
+    y = y,
     weights = weights,
     training = training,
     validation = rows[is_held_out],
-    predictors = predictors,
-    outcomes = outcomes,
-    levels = levels
+    levels = levels,
+    time_units = time_units
   )
+}
+
+# Scales the `x` and the `y` of `data` as `is_wanted` says for each. Adds what a prediction needs:
+# the `predictors` and the `outcomes`, as from scaling_of().
+with_scaling <- function(data, is_wanted) {
+  data$predictors <- scaling_of(data$x, data$training, data$weights, is_wanted[["x"]])
+  data$predictors$time_unit <- data$time_units
+  is_numeric <- is.null(data$levels)
+  data$outcomes <- scaling_of(data$y, data$training, data$weights, is_wanted[["y"]] && is_numeric)
+  data$x <- scaled(data$x, data$predictors)
+  data$y <- scaled(data$y, data$outcomes)
+  data
+}
+
+# For each row, the weight of its class. A single weight is that of the rarest class.
+class_weights_of <- function(given, y, rows, weights, has_classes, call) {
+  if (is.null(given)) {
+    return(NULL)
+  }
+  classes <- colnames(y)
+  is_named <- !is.null(names(given))
+  fits <- if (is_named) setequal(names(given), classes) else length(given) %in% c(1, ncol(y))
+  if (!has_classes || !is.numeric(given) || !fits || !all(is.finite(given) & given > 0)) {
+    abort_argument(
+      c(
+        "{.arg class_weights} must be one number above 0, or one for each class of a factor.",
+        i = if (has_classes) "The classes are {.val {classes}}."
+      ),
+      call = call
+    )
+  }
+  if (length(given) == 1) {
+    counts <- colSums(y[rows, , drop = FALSE] * (weights[rows] %||% 1))
+    given <- replace(rep(1, ncol(y)), which.min(replace(counts, counts == 0, NA)), given)
+  }
+  as.vector(y %*% if (is_named) given[classes] else given)
+}
+
+# For each column, the seconds in its unit if it is a date or a time, and otherwise NA.
+time_units_of <- function(x) {
+  unit <- \(column) {
+    if (inherits(column, "Date")) {
+      86400
+    } else if (inherits(column, "POSIXt")) {
+      1
+    } else {
+      NA
+    }
+  }
+  if (is.data.frame(x)) as.double(lapply(x, unit)) else rep(NA_real_, NCOL(x))
 }
 
 # The scaled predictors of a `fit` in `new_data`.
@@ -49,10 +111,10 @@ mlp_inputs <- function(fit, new_data, call = caller_env()) {
   if (length(absent)) {
     abort_argument("{.arg new_data} lacks the predictor{?s} {.field {absent}}.", call = call)
   }
-  scaled(
-    as_numbers(new_data[, fit$predictors$name, drop = FALSE], "predictor", call),
-    fit$predictors
-  )
+  new_data <- new_data[, fit$predictors$name, drop = FALSE]
+  x <- as_numbers(new_data, "predictor", call)
+  factors <- time_units_of(new_data) / (fit$predictors$time_unit %||% NA)
+  scaled(x * rep(replace(factors, is.na(factors), 1), each = nrow(x)), fit$predictors)
 }
 
 # A matrix of doubles. `role` is what an error calls a column.
@@ -61,7 +123,17 @@ as_numbers <- function(x, role, call) {
   if (length(names) != NCOL(x) || anyDuplicated(names) || !all(nzchar(names))) {
     abort_argument("Each {role} must be a column with a name of its own.", call = call)
   }
-  x <- as.data.frame(x)
+  if (prod(dim(x)) > most_dense_values && (isS4(x) || has_sparse_columns(x))) {
+    abort_argument(
+      c(
+        "The sparse {role}s would be {nrow(x)} by {ncol(x)} numbers once dense, and at most
+         {most_dense_values} are taken.",
+        i = "{.fn fit_distributed} takes a sparse matrix of any size."
+      ),
+      call = call
+    )
+  }
+  x <- as.data.frame(if (inherits(x, "Matrix")) as.matrix(x) else x)
   is_numbers <- function(column) {
     is.null(dim(column)) &&
       (is.numeric(column) || is.logical(column) || inherits(column, c("Date", "POSIXt")))
@@ -78,6 +150,10 @@ as_numbers <- function(x, role, call) {
   }
   numbers <- as.double(unlist(lapply(x, as.double), use.names = FALSE))
   matrix(numbers, nrow(x), ncol(x), dimnames = list(NULL, names))
+}
+
+has_sparse_columns <- function(x) {
+  isNamespaceLoaded("sparsevctrs") && is.data.frame(x) && sparsevctrs::has_sparse_elements(x)
 }
 
 as_outcomes <- function(y, call) {
@@ -139,11 +215,20 @@ scaling_of <- function(x, rows, weights, is_wanted) {
   for (i in seq_len(ncol(x) * is_wanted)) {
     values <- x[rows, i]
     shares <- (weights[rows] %||% 1) / length(rows)
-    is_constant <- all(values == values[[1]])
+    is_constant <- is_constant_but_for_rounding(values)
     center[[i]] <- if (is_constant) values[[1]] else sum(shares * values)
     scale[[i]] <- if (is_constant) 1 else sqrt(sum(shares * (values - center[[i]])^2))
   }
   list(name = colnames(x), center = center, scale = scale)
+}
+
+# What is left of a subtraction may be all that a column has. Its values then differ by a few
+# multiples of a tiny power of two, as those of no measurement do.
+is_constant_but_for_rounding <- function(values) {
+  spread <- diff(range(values))
+  step <- 2^(floor(log2(spread)) - 16)
+  (spread < 1 && spread <= 1e-12 * max(abs(values))) ||
+    (spread < 1e-6 && all((values - min(values)) %% step == 0))
 }
 
 scaled <- function(x, scaling) {

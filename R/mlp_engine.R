@@ -15,7 +15,8 @@ mlp_ranges <- list(
   activation = list(values = c("relu", "elu", "gelu", "silu", "tanh")),
   learn_rate = list(range = c(-3.5, -1.5)),
   batch_size = list(range = c(4L, 8L)),
-  stop_iter = list()
+  stop_iter = list(),
+  class_weights = list()
 )
 
 register_mlp <- function() {
@@ -47,7 +48,7 @@ register_mlp_mode <- function(mode, types) {
     predictor_indicators = "traditional",
     compute_intercept = TRUE,
     remove_intercept = TRUE,
-    allow_sparse_x = FALSE
+    allow_sparse_x = TRUE
   )
   parsnip::set_encoding("mlp", mode, "kerasfleet", encoding)
   for (type in types) {
@@ -57,6 +58,50 @@ register_mlp_mode <- function(mode, types) {
   }
 }
 
+# Earlier releases of parsnip drop some of the engine's arguments. DESCRIPTION has the same versions.
+oldest_tidymodels <- c(parsnip = "1.6.1", tune = "2.1.0")
+
+check_tidymodels <- function(package, call = caller_env()) {
+  oldest <- oldest_tidymodels[[package]]
+  if (isNamespaceLoaded(package) && package_version(getNamespaceVersion(package)) < oldest) {
+    abort_argument(
+      c(
+        'The engine "kerasfleet" needs {package} {oldest} or later, and this is
+         {getNamespaceVersion(package)}.',
+        i = 'Call {.code install.packages("{package}")}, and restart R.'
+      ),
+      call = call
+    )
+  }
+}
+
+# A formula turns dates into days and times into seconds, before the engine sees them. So its terms
+# are made to give new data the unit that the fit's data had.
+#' @exportS3Method generics::fit
+fit.mlp <- function(object, formula, data, ...) {
+  fitted <- NextMethod()
+  terms <- fitted$preproc$terms
+  if (identical(object$engine, "kerasfleet") && !is.null(attr(terms, "predvars"))) {
+    units <- stats::na.omit(stats::setNames(time_units_of(data), colnames(data)))
+    converted <- Map(
+      lapply(rlang::set_names(names(units)), as.symbol),
+      units,
+      f = function(x, unit) {
+        if (unit == 1) {
+          bquote(if (inherits(.(x), "Date")) .POSIXct(unclass(.(x)) * 86400, "UTC") else .(x))
+        } else {
+          bquote(if (inherits(.(x), "POSIXt")) .Date(as.double(.(x)) / 86400) else .(x))
+        }
+      }
+    )
+    attr(fitted$preproc$terms, "predvars") <- do.call(
+      substitute,
+      list(attr(terms, "predvars"), converted)
+    )
+  }
+  fitted
+}
+
 # tune asks this which rows of a grid need a fit. It asks for every engine of mlp(). The largest
 # `epochs` carries the other values with it, so that its fit keeps the weights of those alone.
 #' @exportS3Method generics::min_grid
@@ -64,6 +109,7 @@ min_grid.mlp <- function(x, grid, ...) {
   if (!identical(x$engine, "kerasfleet")) {
     return(NextMethod())
   }
+  check_tidymodels("tune")
   fits <- tune::fit_max_value(x, grid, ...)
   tuned <- tune::tune_args(x)
   for (id in intersect(tuned$id[tuned$name == "epochs"], names(grid))) {

@@ -33,6 +33,13 @@ epoch_keeper <- function(model, callbacks, epochs, wanted) {
   list(callback = keras3::callback_lambda(on_epoch_end = on_epoch_end), finish = finish)
 }
 
+# Whether the first epochs of a fit may depend on how many will follow.
+goes_by_epochs <- function(design, callbacks) {
+  functions <- unlist(lapply(callbacks, core()$r_functions_of))
+  !is.null(design$arguments[["epochs"]]) ||
+    "params" %in% unlist(lapply(functions, \(fn) all.names(body(fn))))
+}
+
 # This leaves the weights in Python, where to convert them would copy them.
 has_best_weights <- function(callback) {
   reticulate::py_bool(reticulate::py_get_attr(callback, "best_weights"))
@@ -42,6 +49,9 @@ has_best_weights <- function(callback) {
 weights_after <- function(fit, epochs, call) {
   if (epochs == fit$epochs) {
     return(NULL)
+  }
+  if (!is.null(weights <- fit$refits[[as.character(epochs)]])) {
+    return(weights)
   }
   if (epochs > fit$epochs) {
     abort_argument(
@@ -54,8 +64,9 @@ weights_after <- function(fit, epochs, call) {
     abort_argument(
       c(
         "This fit cannot stand in for one with fewer {.arg epochs}.",
-        i = "Either {.arg model} takes {.arg epochs}, or a callback or the optimizer changed the
-             weights as the fit ended. Fit once for each value."
+        i = "Either {.arg model} or a callback goes by {.arg epochs}, or a callback or the optimizer
+             changed the weights as the fit ended.",
+        i = "Name the epochs that you need in {.code set_engine(keep_epochs =)}."
       ),
       call = call
     )

@@ -4,7 +4,7 @@
 #' regression or classification with [fit_distributed()], on either backend.
 #' `kerasfleet_mlp()` is the function that parsnip calls. Give its arguments from
 #' `hidden_units` to `learn_rate` to `mlp()`, and the later ones to `set_engine()`.
-#' See `vignette("tidymodels")`.
+#' See `vignette("tidymodels")`. The engine needs parsnip 1.6.1 and tune 2.1.0, or later.
 #'
 #' The network has dense layers, each followed by dropout, and is trained by Adam.
 #' Its loss is the mean squared error or the cross-entropy. [set.seed()] makes the
@@ -14,7 +14,13 @@
 #' `model` is called with the number of inputs and the number of outputs, which for
 #' classification is that of the classes. It also gets each argument that it names,
 #' among those of `mlp()`, `batch_size` and `...`. To give one that would have no
-#' effect is an error. For classes, it may return probabilities or logits.
+#' effect is an error. For classes, it may return logits, or the probabilities of a
+#' softmax or of sigmoids. Each row's probabilities are made to sum to 1.
+#'
+#' By default, its data is scaled only where that changes nothing that the network
+#' can express. The predictors are scaled if they go only into dense layers that have
+#' a bias, no constraint and fresh weights. The outcome is scaled if a linear layer of
+#' that kind is the last, and the loss is the mean squared or absolute error.
 #'
 #' A model that comes back compiled keeps its loss, its metrics and its optimizer.
 #' That gets `learn_rate` only if you have given one. The loss gets classes as one
@@ -27,18 +33,27 @@
 #' at most 32 MB, and otherwise of as many evenly spaced epochs as do. With
 #' `stop_iter`, only an epoch that improved needs any.
 #'
+#' One fit cannot serve a shorter one if `model` or a callback goes by `epochs`, or if
+#' the weights are averaged at the end. Each value that tune or `keep_epochs` asks for
+#' then gets a fit of its own.
+#'
 #' @section Saving:
 #' A fit is a plain R object, which [saveRDS()] keeps whole, and which later releases
 #' will read. It holds the model's `.keras` file, and loads that in Keras's safe mode,
 #' on either backend. If that is not possible, as for a layer written in R, it calls
-#' `model` again and sets the weights. The global variables that `model` uses must
-#' then exist. Predictions are made in the session, and start no trainer.
+#' `model` again and sets the weights. For that it holds the variables, functions and
+#' classes that `model` names, except Python objects. tune's workers get them too, if
+#' `model` was given to `set_engine()`. Predictions are made in the session, and start no trainer.
 #'
 #' @inheritParams fit_distributed
 #' @param x A data frame or a matrix of predictors with named columns: numbers,
-#'   logicals, dates or times.
+#'   logicals, dates or times. A date and a time may stand for each other in new data.
+#'   A sparse matrix is made dense, and may have up to `2^28` cells.
 #' @param y A factor, or else a vector, a matrix or a data frame of numbers.
-#' @param weights Case weights, of which only the ratios matter.
+#' @param weights Case weights. Integers, as which parsnip passes frequency weights,
+#'   stand for repeated rows. Of other weights only the ratios matter.
+#' @param class_weights What each class's loss is multiplied by: a number for each
+#'   level, in their order or by their names, or one number for the rarest class.
 #' @param hidden_units The units of each hidden layer.
 #' @param penalty What the sum of the layers' squared weights is multiplied by, before
 #'   it is added to the loss.
@@ -55,7 +70,7 @@
 #' @param model A function that returns a Keras model; see below.
 #' @param normalize Whether each predictor and each numeric outcome is centred and
 #'   scaled for the network. Predictions are in the outcome's units, and the history
-#'   is in the network's.
+#'   is in the network's. `NULL` is `TRUE`, except for your own `model`; see below.
 #' @param keep_epochs The epochs that `multi_predict()` is to serve, whatever their
 #'   size. `integer()` makes the smallest fit. For `NULL`, see below.
 #' @param ... Further arguments for `model`, by name.
@@ -91,12 +106,15 @@ kerasfleet_mlp <- function(
   control = fleet_control(),
   callbacks = NULL,
   model = NULL,
-  normalize = TRUE,
+  normalize = NULL,
   keep_epochs = NULL,
-  verbose = 0
+  verbose = 0,
+  class_weights = NULL
 ) {
-  keep_epochs <- keep_epochs %||% attr(epochs, "submodels")
+  check_tidymodels("parsnip")
   keep_epochs <- if (!is.null(keep_epochs)) as_counts(keep_epochs, empty_ok = TRUE)
+  keep_epochs <- unique(c(keep_epochs, attr(epochs, "submodels")))
+  normalize <- if (!is.null(normalize)) as_flag(normalize)
   settings <- list(
     hidden_units = as_counts(hidden_units),
     penalty = as_rate(penalty, zero_ok = TRUE),
@@ -110,12 +128,12 @@ kerasfleet_mlp <- function(
   validation <- as_fraction(validation %||% if (!is.null(stop_iter)) 0.1, arg = "validation")
   as_control(control)
   as_devices(devices)
-  design <- network_design(model, settings, names(match.call()), list(...))
-  data <- mlp_data(x, y, weights, validation, as_flag(normalize))
+  given <- names(match.call())
+  design <- network_design(model, settings, given, list(...))
+  data <- mlp_data(x, y, weights, validation, class_weights)
   check_not_forked()
 
   seed <- sample.int(.Machine$integer.max, 1)
-  network <- new_network(design, data, settings, "learn_rate" %in% names(match.call()), seed)
   callbacks <- as_callbacks(callbacks)
   if (!is.null(stop_iter)) {
     monitor <- if (validation > 0) "val_loss" else "loss"
@@ -126,23 +144,43 @@ kerasfleet_mlp <- function(
     )
     callbacks <- c(callbacks, list(stopping))
   }
-  keeper <- epoch_keeper(network$model, callbacks, settings$epochs, keep_epochs)
   control$on_interrupt <- "signal" # Otherwise half a fit would pass for a whole one.
-  history <- train_network(
-    network,
-    data,
-    batch_size = settings$batch_size,
-    epochs = settings$epochs,
-    callbacks = c(callbacks, list(keeper$callback)),
-    verbose = verbose,
-    devices = devices,
-    seed = seed,
-    control = control
-  )
-  new_mlp_fit(network, design, data, settings, history, keeper$finish())
+  call <- rlang::current_env()
+  train <- function(epochs, kept) {
+    if (!is.null(design$arguments[["epochs"]])) {
+      design$arguments$epochs <- epochs
+    }
+    network <- new_network(design, data, settings, "learn_rate" %in% given, normalize, seed, call)
+    keeper <- epoch_keeper(network$model, callbacks, epochs, kept)
+    history <- train_network(
+      network,
+      batch_size = settings$batch_size,
+      epochs = epochs,
+      callbacks = c(callbacks, list(keeper$callback)),
+      verbose = verbose,
+      devices = devices,
+      seed = seed,
+      control = control,
+      call = call
+    )
+    list(network = network, history = history, shorter = keeper$finish())
+  }
+  stream <- globalenv()$.Random.seed
+  can_serve <- !goes_by_epochs(design, callbacks)
+  longest <- train(settings$epochs, if (can_serve) keep_epochs else integer())
+  shorter <- if (can_serve) longest$shorter
+  unserved <- if (is.null(shorter)) keep_epochs[keep_epochs < settings$epochs]
+  refits <- lapply(rlang::set_names(as.integer(unserved)), function(epochs) {
+    keeping_random_stream({
+      random_stream_access()[[2]](stream)
+      train(epochs, integer())$network$model$get_weights()
+    })
+  })
+  new_mlp_fit(longest$network, design, settings, longest$history, shorter, refits)
 }
 
-train_network <- function(network, data, batch_size, ..., call = caller_env()) {
+train_network <- function(network, batch_size, ..., call = caller_env()) {
+  data <- network$data
   training <- keras_arrays(network, data, data$training, batch_size)
   validation <- if (length(data$validation)) {
     keras_arrays(network, data, data$validation, batch_size)
@@ -169,6 +207,9 @@ train_network <- function(network, data, batch_size, ..., call = caller_env()) {
       c(
         "The fit diverged in epoch {found$epoch %||% which.min(is_finite)}: its loss or its weights
          stopped being finite.",
+        i = if (length(rows <- stats::na.omit(data$training[found$data_rows]))) {
+          "The first such value was in {cli::qty(length(unique(rows)))}row{?s} {unique(rows)}."
+        },
         i = if (!is.null(found$layer)) "The layer {.val {found$layer}} gave the first such value.",
         i = "Lower {.arg learn_rate}, or choose another {.arg activation}."
       ),

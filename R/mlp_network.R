@@ -1,7 +1,8 @@
 # Builds and compiles the Keras model of kerasfleet_mlp().
 
 # A *design* says how to build the model: `build` is called with the numbers of inputs and outputs,
-# and then `arguments`. `given` names the `settings` that the user has chosen.
+# and then `arguments`. It may be a parcel; see mlp_parcel.R.
+# `given` names the `settings` that the user has chosen.
 network_design <- function(model, settings, given, dots, call = caller_env()) {
   if (is.null(model)) {
     check_no_dots(dots, call = call)
@@ -38,7 +39,9 @@ network_design <- function(model, settings, given, dots, call = caller_env()) {
     )
   }
   passed <- intersect(names(settings), c(needed, intersect(given, names(named))))
-  list(build = model, arguments = c(settings[passed], dots), is_own = TRUE)
+  parcel <- attr(model, "kerasfleet_parcel")
+  build <- if (is.null(parcel) || identical(parcel$process, process_name())) model else parcel$bytes
+  list(build = build, arguments = c(settings[passed], dots), is_own = TRUE)
 }
 
 shaping_settings <- c("hidden_units", "penalty", "dropout", "activation")
@@ -80,41 +83,75 @@ as_activations <- function(x, call) {
   found
 }
 
-# Returns the compiled `model`, and whether it `gives_logits`, `takes_labels` rather than a column
-# for each class, and `takes_spare_rows`; see keras_arrays().
-new_network <- function(design, data, settings, has_rate, seed, call = caller_env()) {
+# Returns the compiled `model`, and the `data` with the scaling that suits it. Also returns the `link`
+# that turns its outputs into predictions, whether it `takes_labels` rather than a column for each
+# class, and whether it `takes_spare_rows`; see keras_arrays().
+new_network <- function(design, data, settings, has_rate, normalize, seed, call = caller_env()) {
   suspendInterrupts(keras3::keras$utils$set_random_seed(seed))
   model <- built_model(design, ncol(data$x), ncol(data$y), call)
   has_classes <- !is.null(data$levels)
-  gives_logits <- has_classes
+  loss <- if (isTRUE(model$compiled)) core()$loss_of(model)
+  link <- if (has_classes) "softmax" else "identity"
+  is_harmless <- c(x = TRUE, y = TRUE)
   if (design$is_own) {
+    first_outputs(model, data, call)
+    ends <- suspendInterrupts(core()$dense_ends(model))
+    has_no_unit <- is.null(loss) || grepl(losses_without_unit, loss, ignore.case = TRUE)
+    is_harmless <- c(x = ends$inputs, y = ends$outputs && has_no_unit)
+  }
+  data <- with_scaling(
+    data,
+    if (is.null(normalize)) is_harmless else c(x = normalize, y = normalize)
+  )
+  if (design$is_own && has_classes) {
     first <- first_outputs(model, data, call)
-    gives_logits <- has_classes && !(all(first >= 0) && all(abs(rowSums(first) - 1) < 0.02))
+    link <- link_of(first, ends$linear, loss)
   }
   suspendInterrupts({
-    if (!isTRUE(model$compiled)) {
+    if (is.null(loss)) {
       losses <- keras3::keras$losses
       model$compile(
         optimizer = keras3::keras$optimizers$Adam(settings$learn_rate),
-        loss = if (has_classes) {
-          losses$CategoricalCrossentropy(from_logits = gives_logits)
-        } else {
+        loss = if (!has_classes) {
           "mse"
+        } else if (link == "identity" && !are_shares(first)) {
+          losses$BinaryCrossentropy()
+        } else {
+          losses$CategoricalCrossentropy(from_logits = link == "softmax")
         }
       )
     } else if (has_rate && is.null(design$arguments[["learn_rate"]])) {
       set_learning_rate(model, settings$learn_rate, call)
     }
   })
-  loss <- if (is.character(model$loss)) model$loss else reticulate::py_repr(model$loss)
-  takes_labels <- has_classes && any(grepl("sparse_?categorical", loss, ignore.case = TRUE))
   list(
     model = model,
-    gives_logits = gives_logits,
-    takes_labels = takes_labels,
+    data = data,
+    link = link,
+    takes_labels = has_classes && any(grepl("sparse_?categorical", loss, ignore.case = TRUE)),
     takes_spare_rows = !design$is_own
   )
 }
+
+# Their best prediction is the same in any unit of the outcome.
+losses_without_unit <- "^mean_?(squared|absolute)_?error"
+
+# How a classifier's outputs become probabilities: by a "softmax", by a "sigmoid" each, or as the
+# "identity". `first` has some outputs of the untrained model, and `loss` is from the core, or NULL.
+link_of <- function(first, ends_linear, loss) {
+  has <- \(pattern) any(grepl(pattern, loss, ignore.case = TRUE))
+  if (has("from_logits = True")) {
+    return(if (has("^binary")) "sigmoid" else "softmax")
+  }
+  is_bounded <- !ends_linear && isTRUE(all(first >= 0 & first <= 1) && any(first > 0))
+  if (is_bounded || has(losses_without_unit) || has("^[a-z_]*crossentropy")) {
+    "identity"
+  } else {
+    "softmax"
+  }
+}
+
+are_shares <- function(outputs) all(abs(rowSums(outputs) - 1) < 0.02)
 
 built_model <- function(design, inputs, outputs, call) {
   arguments <- c(list(inputs, outputs), design$arguments)
@@ -122,7 +159,8 @@ built_model <- function(design, inputs, outputs, call) {
     arguments$activation <- as_activations(arguments$activation, call)
     return(suspendInterrupts(do.call(design$build, arguments)))
   }
-  model <- rlang::try_fetch(rlang::exec(design$build, !!!arguments), error = function(error) {
+  build <- if (is.raw(design$build)) unserialize(design$build) else design$build
+  model <- rlang::try_fetch(rlang::exec(build, !!!arguments), error = function(error) {
     abort_network("The function in {.arg model} failed.", parent = error, call = call)
   })
   if (!is_keras_model(model)) {
@@ -136,7 +174,7 @@ built_model <- function(design, inputs, outputs, call) {
 
 # What the untrained model gives for a few rows. This also builds it.
 first_outputs <- function(model, data, call) {
-  x <- data$x[utils::head(data$training, 8), , drop = FALSE]
+  x <- unname(data$x[utils::head(unique(data$training), 8), , drop = FALSE])
   found <- rlang::try_fetch(run_model(model, x), error = function(error) {
     text <- "The result of {.arg model} does not turn {ncol(x)} input{?s} into a matrix of outputs."
     abort_network(text, parent = error, call = call)

@@ -33,10 +33,16 @@ mlp_outputs <- function(fit, x, epochs, call) {
       outputs[part, ] <- run_model(model, x[part, , drop = FALSE])
     }
   }
-  if (fit$gives_logits) {
-    outputs <- exp(outputs - outputs[cbind(seq_len(nrow(x)), max.col(outputs, "first"))])
+  if (!is.null(fit$levels)) {
+    outputs[] <- switch(
+      fit$link,
+      softmax = exp(outputs - outputs[cbind(seq_len(nrow(x)), max.col(outputs, "first"))]),
+      sigmoid = pmax(stats::plogis(outputs), .Machine$double.xmin),
+      identity = pmax(outputs, .Machine$double.xmin)
+    )
+    outputs <- outputs / rowSums(outputs)
   }
-  unscaled(if (is.null(fit$levels)) outputs else outputs / rowSums(outputs), fit$outcomes)
+  unscaled(outputs, fit$outcomes)
 }
 
 as_predictions <- function(outputs, fit, type) {

@@ -1,33 +1,41 @@
 # The plain R object that kerasfleet_mlp() returns. Users store it, so its form has a version.
 #
-# Version 1 has:
+# Version 2 has:
 # * `file`: the bytes of the model's .keras file, without its optimizer.
 # * `rebuild`: for the user's own `model`, its `design` (see mlp_network.R), and a `probe`: some
 #   rows `x`, and the model's outputs `y` for them. If there can be no `file`, it has the `weights`.
-# * `predictors`, `outcomes`, `levels`: see mlp_data().
-# * `gives_logits`: whether the outputs need a softmax to be probabilities.
+# * `predictors`, `outcomes`, `levels`: see mlp_data() and with_scaling().
+# * `link`: see link_of().
 # * `epochs`, and `shorter` from epoch_keeper(), or NULL if no shorter fit can be served.
+# * `refits`: by their `epochs`, the weights of the shorter fits that had to be made apart.
+# * `package`: this package's namespace, so that to read the fit registers its methods.
 # * `history`, and for printing, the `settings` and the numbers of `rows` and of `parameters`.
-mlp_version <- 1L
+#
+# Version 1 lacks `refits`, `package` and the predictors' `time_unit`. Its design has a function
+# and no parcel, and in place of a `link` it says whether the model `gives_logits`.
+mlp_version <- 2L
 
-new_mlp_fit <- function(network, design, data, settings, history, shorter) {
+new_mlp_fit <- function(network, design, settings, history, shorter, refits) {
   model <- network$model
+  data <- network$data
   fit <- list(
     version = mlp_version,
     file = model_file(model, may_fail = design$is_own),
     predictors = data$predictors,
     outcomes = data$outcomes,
     levels = data$levels,
-    gives_logits = network$gives_logits,
+    link = network$link,
     epochs = settings$epochs,
-    shorter = if (is.null(design$arguments[["epochs"]])) shorter,
+    shorter = shorter,
+    refits = refits,
+    package = topenv(),
     history = history,
     settings = if (design$is_own) design$arguments else settings[names(settings) != "epochs"],
     rows = c(training = length(data$training), validation = length(data$validation)),
     parameters = model$count_params()
   )
   if (design$is_own) {
-    design$build <- trimmed(design$build)
+    design$build <- as_parcel(design$build)
     # These are not the user's rows, which a model that is handed on should not reveal.
     x <- matrix(seq_len(3 * ncol(data$x)) %% 2, 3)
     probe <- list(x = x, y = run_model(model, x))
@@ -64,6 +72,7 @@ as_mlp_fit <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
       call = call
     )
   }
+  fit$link <- fit$link %||% if (fit$gives_logits) "softmax" else "identity"
   fit
 }
 
@@ -122,7 +131,7 @@ rebuilt <- function(fit, call) {
     abort_network(
       c(
         "The function in {.arg model} no longer builds the network that was fitted.",
-        i = "Define the global variables and functions that it uses as they were."
+        i = "Define the global variables that it uses as they were, and use the same packages."
       ),
       call = call
     )

@@ -27,12 +27,12 @@ others.
 waiting for \code{input}, \code{computing}, \code{snapshots} (checkpoints too) and
 \code{callbacks}; and with a launcher, waiting for the \code{link}.
 \item \code{devices}: the devices in use at the end.
-\item \code{divergence}: \code{NULL}, unless the fit has stopped before a step that made the
-weights not finite. It is then a list: the \code{epoch}; the \code{step}, counted from 1
-over the whole fit; that step's \code{batch}, as the model got it; the \code{rows} of that
-batch where a value was first not finite; and the name of the first \code{layer}
-whose output was not. The last two are \code{NULL} where they cannot be told, and in
-a cluster so is the batch.
+\item \code{divergence}: \code{NULL}, unless the fit has diverged. It is then a list: the
+\code{epoch}; the \code{step}, counted from 1 over the whole fit; that step's \code{batch}, as
+the model got it; the \code{rows} of that batch where a value was first not finite;
+for arrays and data frames, the numbers that those rows have there, as
+\code{data_rows}; and the name of the first \code{layer} whose output was not finite. The
+last three are \code{NULL} where they cannot be told, and in a cluster so is the batch.
 \item \code{history}: the epochs that were finished.
 }
 }

@@ -94,13 +94,14 @@ those of its own rows: the replicas wait less for each other, and the
 result is not one device's. On JAX the statistics are always the whole
 batch's.}
 
-\item{trusted_network}{Whether a cluster may open ports that other machines
-can reach. They have no password, and on TensorFlow whoever reaches one can
+\item{trusted_network}{Whether a cluster may open its ports, which other
+machines or other users of the same machine can reach. They have no password, and on TensorFlow whoever reaches one can
 run code as you. \code{NULL} is \code{TRUE} if the environment variable
 \code{KERASFLEET_TRUSTED_NETWORK} is \code{true}, and otherwise \code{FALSE}. See
 \code{vignette("clusters")}.}
 
-\item{on_nan}{What follows a step that leaves the weights not finite.
+\item{on_nan}{What follows a step that leaves the weights or the optimizer's
+state not finite, or that halves a loss scale to below \code{2^-24}.
 \code{"stop"} puts the model and its checkpoint as they were before that step, and
 raises an error of class \code{kerasfleet_error_divergence}, which says where the
 first such value arose. With \code{\link[keras3:callback_terminate_on_nan]{keras3::callback_terminate_on_nan()}}, the fit

@@ -22,12 +22,18 @@ backend, and works as inside \code{\link[=with_fleet]{with_fleet()}} until it en
 }
 \details{
 The daemons of one machine divide its GPUs, and it is an error if there are too few.
-On a machine that has none, they all use the CPU. Daemons that connect later are not
+On a machine that has none, they all use the CPU. Daemons that connect more than two
+seconds after the others are not
 set up. \code{\link[=fleet_map]{fleet_map()}} needs none of this.
+
+mirai takes whoever connects for a daemon, and any user of the machine can reach its
+default address. So give it a socket in R's temporary folder, which only you can
+enter, as the example does.
 }
 \examples{
 \dontshow{if (identical(Sys.getenv("NOT_CRAN"), "true") && rlang::is_installed("mirai")) withAutoprint(\{ # examplesIf}
-mirai::daemons(1)
+mirai::daemons(url = paste0("ipc://", tempfile()))
+mirai::launch_local(1)
 print(fleet_daemons())
 mirai::daemons(0)
 \dontshow{\}) # examplesIf}

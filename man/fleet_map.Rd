@@ -15,7 +15,8 @@ fleet_map(
   .setup = NULL,
   .globals = NULL,
   .compute = NULL,
-  .logs = NULL
+  .logs = NULL,
+  .trusted_network = NULL
 )
 }
 \arguments{
@@ -52,6 +53,10 @@ daemons are to run the items.}
 \item{.logs}{A folder. Each item's printed text, messages and warnings are
 added to a file there as they come, such as \verb{item-3.log}. The printed text is
 then not passed on.}
+
+\item{.trusted_network}{Whether the daemons of \code{.compute} may be at an address that
+other users can reach. \code{NULL} is \code{TRUE} if the environment variable
+\code{KERASFLEET_TRUSTED_NETWORK} is \code{true}, and otherwise \code{FALSE}.}
 }
 \value{
 A list with the length, order and names of \code{.x}.
@@ -84,8 +89,9 @@ progress bar shows the latest epoch of each running \code{\link[=fit_distributed
 Any R value. Keras models may be anywhere in it, also in closures, environments
 and attributes. They come back with their optimizer, with losses, metrics and
 activations that are R functions, and with classes that \code{.setup} returns or that
-are registered. For those classes, the session runs \code{.setup} too. A model that
-cannot be loaded comes back as the raw bytes of its \code{.keras} file, and one that
+are registered. For those classes, the session runs \code{.setup} too. They keep the
+names of their columns and levels. A model that cannot be loaded, or that would
+compute something else with the session's classes, comes back as the raw bytes of its \code{.keras} file, and one that
 cannot be saved as the list of its weights, each with a warning of class
 \code{kerasfleet_warning_model}.
 
@@ -120,14 +126,17 @@ place, and only if these are unchanged. A message says which have changed.
 \item The code, the variables and the S3 methods that were sent.
 \item \code{seed}, \code{devices_each}, the backend, Keras's settings, the kinds of random
 numbers, and the options \code{contrasts} and \code{na.action}.
-\item The options, environment variables, files and folders that a string in the
-code, in its variables or in the item names. Of a longer vector, 10,000
-strings are looked at, and of a folder 10,000 files.
+\item The options and environment variables that a string in the code, in its
+variables or in the item names. Of a longer vector, 10,000 strings are looked at.
+\item The files that the item or \code{.setup} has read or asked about, in R or in Python,
+and the entries of the folders that it has listed. A daemon checks its own.
+\item The files that such a string names, and the first 10,000 in a folder that it
+names, unless the item was seen to use that folder. That covers what loaders and
+libraries in C open by themselves.
 }
 
-A file that appears while the map runs is taken for its output, and is not
-compared. So is one that changes during every item that names it. The versions
-of packages are not compared.
+A file that the item writes before it reads it is an output, and does not count. A
+message names the packages that have changed version since a result was stored.
 
 To read a stored result can run code. So a folder or a file that another user
 can write to is refused.
@@ -136,9 +145,13 @@ can write to is refused.
 \section{Other machines}{
 
 With \code{.compute}, the items run on daemons that you have started with
-\code{\link[mirai:daemons]{mirai::daemons()}}, over ssh or as Slurm jobs. Connect them by TLS or through an
-ssh tunnel, as \code{vignette("tuning")} shows. Each needs this version of
+\code{\link[mirai:daemons]{mirai::daemons()}}, over ssh or as Slurm jobs. Each needs this version of
 kerasfleet, Python, and the packages that the code uses, but no shared disk.
+
+mirai takes whoever connects for a daemon, who is then sent items and can answer
+with code. Neither TLS nor a tunnel to a port prevents that. So the address must be
+a socket in a folder that only you can enter, as \code{vignette("tuning")} shows, unless
+you give \code{.trusted_network = TRUE}.
 
 A daemon runs one item at a time, on all the devices that it sees. It does so in
 a process of its own, so the daemon is left running and as it was. It gets only

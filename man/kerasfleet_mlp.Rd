@@ -23,22 +23,25 @@ kerasfleet_mlp(
   control = fleet_control(),
   callbacks = NULL,
   model = NULL,
-  normalize = TRUE,
+  normalize = NULL,
   keep_epochs = NULL,
-  verbose = 0
+  verbose = 0,
+  class_weights = NULL
 )
 
 extract_keras_model(object)
 }
 \arguments{
 \item{x}{A data frame or a matrix of predictors with named columns: numbers,
-logicals, dates or times.}
+logicals, dates or times. A date and a time may stand for each other in new data.
+A sparse matrix is made dense, and may have up to \code{2^28} cells.}
 
 \item{y}{A factor, or else a vector, a matrix or a data frame of numbers.}
 
 \item{...}{Further arguments for \code{model}, by name.}
 
-\item{weights}{Case weights, of which only the ratios matter.}
+\item{weights}{Case weights. Integers, as which parsnip passes frequency weights,
+stand for repeated rows. Of other weights only the ratios matter.}
 
 \item{hidden_units}{The units of each hidden layer.}
 
@@ -75,13 +78,16 @@ The most is 64 on each worker, so the numbers in names go up to 63.}
 
 \item{normalize}{Whether each predictor and each numeric outcome is centred and
 scaled for the network. Predictions are in the outcome's units, and the history
-is in the network's.}
+is in the network's. \code{NULL} is \code{TRUE}, except for your own \code{model}; see below.}
 
 \item{keep_epochs}{The epochs that \code{multi_predict()} is to serve, whatever their
 size. \code{integer()} makes the smallest fit. For \code{NULL}, see below.}
 
 \item{verbose}{\code{0} is silent, \code{1} shows a progress bar and \code{2} a line for
 each epoch. \code{"auto"} shows a bar on a console, and lines in a log.}
+
+\item{class_weights}{What each class's loss is multiplied by: a number for each
+level, in their order or by their names, or one number for the rarest class.}
 
 \item{object}{A fit of this engine, from parsnip or \code{kerasfleet_mlp()}.}
 }
@@ -96,7 +102,7 @@ are the scaled ones.
 regression or classification with \code{\link[=fit_distributed]{fit_distributed()}}, on either backend.
 \code{kerasfleet_mlp()} is the function that parsnip calls. Give its arguments from
 \code{hidden_units} to \code{learn_rate} to \code{mlp()}, and the later ones to \code{set_engine()}.
-See \code{vignette("tidymodels")}.
+See \code{vignette("tidymodels")}. The engine needs parsnip 1.6.1 and tune 2.1.0, or later.
 }
 \details{
 The network has dense layers, each followed by dropout, and is trained by Adam.
@@ -108,7 +114,13 @@ result repeatable. A fit that diverges is an error.
 \code{model} is called with the number of inputs and the number of outputs, which for
 classification is that of the classes. It also gets each argument that it names,
 among those of \code{mlp()}, \code{batch_size} and \code{...}. To give one that would have no
-effect is an error. For classes, it may return probabilities or logits.
+effect is an error. For classes, it may return logits, or the probabilities of a
+softmax or of sigmoids. Each row's probabilities are made to sum to 1.
+
+By default, its data is scaled only where that changes nothing that the network
+can express. The predictors are scaled if they go only into dense layers that have
+a bias, no constraint and fresh weights. The outcome is scaled if a linear layer of
+that kind is the last, and the loss is the mean squared or absolute error.
 
 A model that comes back compiled keeps its loss, its metrics and its optimizer.
 That gets \code{learn_rate} only if you have given one. The loss gets classes as one
@@ -122,6 +134,10 @@ column for each, unless it is Keras's sparse cross-entropy.
 the weights of those alone. Any other fit keeps those of every epoch if they take
 at most 32 MB, and otherwise of as many evenly spaced epochs as do. With
 \code{stop_iter}, only an epoch that improved needs any.
+
+One fit cannot serve a shorter one if \code{model} or a callback goes by \code{epochs}, or if
+the weights are averaged at the end. Each value that tune or \code{keep_epochs} asks for
+then gets a fit of its own.
 }
 
 \section{Saving}{
@@ -129,8 +145,9 @@ at most 32 MB, and otherwise of as many evenly spaced epochs as do. With
 A fit is a plain R object, which \code{\link[=saveRDS]{saveRDS()}} keeps whole, and which later releases
 will read. It holds the model's \code{.keras} file, and loads that in Keras's safe mode,
 on either backend. If that is not possible, as for a layer written in R, it calls
-\code{model} again and sets the weights. The global variables that \code{model} uses must
-then exist. Predictions are made in the session, and start no trainer.
+\code{model} again and sets the weights. For that it holds the variables, functions and
+classes that \code{model} names, except Python objects. tune's workers get them too, if
+\code{model} was given to \code{set_engine()}. Predictions are made in the session, and start no trainer.
 }
 
 \examples{

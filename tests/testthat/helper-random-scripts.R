@@ -73,10 +73,12 @@ script_code <- list(
     settings <- list2env(list(k = k))
     \(weight) keras3::op_sum(keras3::op_square(weight)) * settings$k / 100
   },
-  constraint = \(k) \(weight) keras3::op_clip(weight, -k, k),
+  constraint = \(k) keras3::Constraint("Own", call = \(w) keras3::op_clip(w, -k, k))(),
   metric = \(k) keras3::custom_metric("own", \(y, pred) keras3::op_abs(y - k * pred)),
   schedule = function(k) {
-    keras3::LearningRateSchedule("Own", call = \(step) 0.02 / (k + keras3::op_cast(step, "float32")))()
+    keras3::new_learning_rate_schedule_class("Own", call = \(step) {
+      0.02 / (k + keras3::op_cast(step, "float32"))
+    })()
   },
   train_step = function(k) {
     as_step(function(model, data) {

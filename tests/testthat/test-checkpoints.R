@@ -202,7 +202,11 @@ test_that("a checkpoint knows a loss in R by what it computes, and a data frame 
   folder <- withr::local_tempdir()
   shaped_by <- function(fn) \(y, pred) fn(op_abs(y - pred), 2)
   run(shaped_by(`*`))
-  expect_error(run(shaped_by(`^`)), "computes something else", class = "kerasfleet_error_checkpoint")
+  expect_error(
+    run(shaped_by(`^`)),
+    "computes something else",
+    class = "kerasfleet_error_checkpoint"
+  )
   expect_message(run(shaped_by(`*`)), "finished")
 })
 
@@ -521,7 +525,15 @@ test_that("a script of two phases that share a generator and a callback's variab
     })
     for (phase in 1:2) {
       saved <- if (!is.null(folder)) file.path(folder, phase)
-      fit_here(model, batches, steps_per_epoch = 3, epochs = 3, callbacks = noting, checkpoint = saved, seed = 1)
+      fit_here(
+        model,
+        batches,
+        steps_per_epoch = 3,
+        epochs = 3,
+        callbacks = noting,
+        checkpoint = saved,
+        seed = 1
+      )
       compile(model, "sgd", "mae")
     }
     list(flat_weights(model), losses, tally$epochs, stats::runif(1))

@@ -34,7 +34,10 @@ test_guarantee("a fit stops just before its first bad step, and says where that 
     }
     expect_divergence(
       rlang::exec(fit_here, model, !!!data, control = fleet_control()),
-      "step 33, in epoch 2.*NaN or Inf in row 4.*its gradient is not"
+      sprintf(
+        "step 33, in epoch 2.*NaN or Inf in row %s `x`.*its gradient is not",
+        if (is.function(source)) "4 of the batch's" else "164 of"
+      )
     )
     expect_identical(result_of(model)[1:2], result_of(good)[1:2])
     report <- fit_report()
@@ -184,7 +187,7 @@ test_that("an overflow that loss scaling absorbs, and a NaN metric, are no diver
   scaled <- optimizer_loss_scale(optimizer_sgd(0.1), initial_scale = 2^120)
   broken <- custom_metric("broken", \(y, pred) op_log(-op_abs(y) - 1))
   model <- small_model(optimizer = scaled, metrics = list(broken))
-  history <- fit_here(model, indexed(batches_with(3)))
+  expect_no_message(history <- fit_here(model, indexed(batches_with(3)), verbose = 0))
   expect_identical(fit_report()[c("status", "steps")], list(status = "completed", steps = 20L))
   expect_true(is.nan(history$metrics$broken))
 })
@@ -235,4 +238,63 @@ test_in_full("the workers of a cluster stop together, or skip together", {
     expect_same_weights(model, train_on_each(small_model(), together(rep(c(1:2, 4:6), 2))))
   })
   lapply(workers, expect_script_succeeds)
+})
+
+test_guarantee("a step that overflows the optimizer is the bad one, and its row of `y` is named", {
+  use_keras()
+  x <- numbers(32, 4)
+  y <- replace(numbers(32, 1), 10, 1e22)
+  model <- small_model()
+  expect_divergence(fit_here(model, x, y, batch_size = 4, seed = 1), "in row 10 of `y`")
+  found <- fit_report()$divergence
+  expect_identical(found$data_rows, 10L)
+  expect_equal(found$batch[[2]][found$rows], 1e22, tolerance = 1e-6)
+  expect_identical(steps_taken(model), found$step - 1L)
+  expect_true(all(is.finite(result_of(model)$slots)))
+
+  model <- small_model()
+  skipping <- on_thread(on_nan = "skip")
+  suppressMessages(fit_here(model, x, y, batch_size = 4, shuffle = FALSE, control = skipping))
+  reference <- small_model()
+  fit_here(reference, x[-(9:12), ], y[-(9:12), , drop = FALSE], batch_size = 4, shuffle = FALSE)
+  expect_identical(result_of(model)[1:2], result_of(reference)[1:2])
+})
+
+test_guarantee("loss scaling that cannot help is a divergence, however short the fit", {
+  use_keras()
+  x <- numbers(40, 4)
+  y <- numbers(40, 1)
+  unscaled <- x
+  unscaled[, 2] <- x[, 2] + 1e5
+  for (case in list(list(10, "stop"), list(10, "skip"), list(1, "stop"))) {
+    set_random_seed(1)
+    model <- keras_model_sequential(4) |>
+      layer_dense(5, "relu", dtype = "mixed_float16", name = "first") |>
+      layer_dense(1) |>
+      compile(optimizer_loss_scale(optimizer_sgd(0.01)), "mse")
+    before <- flat_weights(model)
+    fitting <- function(x) {
+      control <- on_thread(on_nan = case[[2]])
+      suppressMessages(fit_here(model, x, y, batch_size = 4, epochs = case[[1]], control = control))
+    }
+    expect_divergence(fitting(unscaled), "cannot help.*`first` is the first layer.*`x\\[[0-9]+, 2")
+    expect_identical(flat_weights(model), before)
+    fitting(x)
+    expect_false(identical(flat_weights(model), before))
+  }
+})
+
+test_guarantee("a loss that is not finite while the weights are gets one message, with its step", {
+  use_keras()
+  batches <- batches_with(NULL)
+  for (place in c(13, 17)) {
+    batches[[place]][[2]][5] <- 0 # The last row is the last replica's.
+  }
+  loss <- \(y, pred) op_square(y - pred) - op_log(op_abs(y))
+  model <- small_model(loss = loss)
+  heard <- hearing(fit_here(model, indexed(batches), epochs = 2, verbose = 0))
+  expect_length(heard$said, 1)
+  expect_match(heard$said, "The loss was not finite at step 13, in epoch 1")
+  expect_identical(heard$value$metrics$loss, c(Inf, Inf))
+  expect_same_weights(model, train_on_each(small_model(loss = loss), rep(batches, 2)))
 })

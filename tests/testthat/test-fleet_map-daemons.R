@@ -6,7 +6,7 @@ only_on("jax")
 test_that("items run on daemons, outlive a lost one, and leave the others clean", {
   skip_if_not(nzchar(system.file(package = "mirai")))
   expect_script({
-    mirai::daemons(url = "tcp://127.0.0.1:0", .compute = "far")
+    mirai::daemons(url = paste0("ipc://", tempfile()), .compute = "far")
     withr::with_envvar(c(CUDA_VISIBLE_DEVICES = "7"), mirai::launch_local(3, .compute = "far"))
     wait_until(\() mirai::status("far")$connections == 3)
     Sys.setenv(MY_SECRET = "hidden", MY_RATE = "0.5", CUDA_VISIBLE_DEVICES = "1")
@@ -66,7 +66,10 @@ test_that("items run on daemons, outlive a lost one, and leave the others clean"
     options(kerasfleet.daemon_wait = 1)
     mirai::daemons(0, .compute = "far")
     mirai::daemons(url = "tcp://127.0.0.1:0", .compute = "far")
-    expect_error(fleet_map(1, identity, .compute = "far"), class = "kerasfleet_error_process")
+    expect_error(
+      fleet_map(1, identity, .compute = "far", .trusted_network = TRUE),
+      class = "kerasfleet_error_process"
+    )
     expect_error(fleet_map(1, identity, .compute = "far", devices = 2), "cannot be given with")
     expect_error(fleet_map(1, identity, .compute = "near"), "has no daemons")
     mirai::daemons(0, .compute = "far")
@@ -77,6 +80,7 @@ test_in_full("the item of a frozen daemon runs on another", {
   skip_if_not(nzchar(system.file(package = "mirai")))
   expect_script({
     local_mocked_bindings(seconds_of_silence = 4, .package = "kerasfleet")
+    Sys.setenv(KERASFLEET_TRUSTED_NETWORK = "true")
     mirai::daemons(2)
     work <- function(i) {
       if (!file.exists("frozen")) {
@@ -91,5 +95,50 @@ test_in_full("the item of a frozen daemon runs on another", {
     expect_match(heard$said, "has fallen silent")
     expect_identical(fleet_map(1:3, sqrt, .compute = "default"), lapply(1:3, sqrt))
     mirai::daemons(0)
+  })
+})
+
+test_that("only a socket in a private folder is taken as it is", {
+  expect_script({
+    dir.create("open", mode = "0755")
+    Sys.chmod("open", "755")
+    for (url in c("tcp://127.0.0.1:0", mirai::local_url(), paste0("ipc://", getwd(), "/open/s"))) {
+      mirai::daemons(url = url, .compute = "far")
+      refusal <- "needs a trusted network.*`.trusted_network = TRUE`"
+      expect_error(fleet_map(1, identity, .compute = "far"), refusal, class = "kerasfleet_error")
+      mirai::daemons(0, .compute = "far")
+    }
+  })
+})
+
+test_that("a daemon behind a socket that ssh forwards checks its own files for a stored result", {
+  sshd <- local_sshd()
+  expect_script({
+    socket <- tempfile()
+    mirai::daemons(url = paste0("ipc://", socket), .compute = "far")
+    dir.create(home <- tempfile("far"))
+    far <- file.path(home, "s")
+    start <- sprintf("setwd('%s'); mirai::daemon('ipc://%s')", home, far)
+    variables <- paste0(names(its <- Sys.getenv(c("R_LIBS", "PATH"))), "=", its)
+    command <- c(!!sshd$command(), "env", variables, "Rscript", "-e", shQuote(start))
+    forwarding <- c("-o", "ExitOnForwardFailure=yes", "-R", paste0(far, ":", socket))
+    ssh <- processx::process$new(command[[1]], c(forwarding, command[-1]))
+    # The session's folder is gone, so the daemon's own stands for another machine's disk.
+    dir.create(gone <- tempfile())
+    kept <- file.path(getwd(), "kept")
+    setwd(gone)
+    unlink(gone, recursive = TRUE)
+    run <- function() {
+      work <- \(i) list(readLines(sprintf("fold%d", i)), Sys.time())
+      suppressMessages(fleet_map(1, work, .compute = "far", checkpoint = kept))[[1]]
+    }
+    writeLines("1", file.path(home, "fold1"))
+    first <- run()
+    expect_identical(run(), first)
+    writeLines("2", file.path(home, "fold1"))
+    expect_identical(c(first[[1]], run()[[1]]), c("1", "2"))
+    expect_identical(format(file.mode(far)), "600")
+    mirai::daemons(0, .compute = "far")
+    ssh$wait(10000)
   })
 })

@@ -88,7 +88,10 @@ test_that("a file counts however its path was made and whatever has read it, unl
     ran <- function() {
       unlink("out/ran")
       heard <- hearing(fleet_map(1:5, work, checkpoint = "out/kept", .setup = setup))
-      expect_identical(unlist(heard$value), vapply(sprintf("fold%d.txt", 1:5), readLines, "", USE.NAMES = FALSE))
+      expect_identical(
+        unlist(heard$value),
+        vapply(sprintf("fold%d.txt", 1:5), readLines, "", USE.NAMES = FALSE)
+      )
       if (file.exists("out/ran")) scan("out/ran", quiet = TRUE)
     }
     expect_equal(ran(), 1:5)

@@ -44,10 +44,16 @@ test_that("a stored fit predicts in a new session on the other backend, however 
     keras_model_sequential(inputs) |>
       layer_dense(4) |>
       layer_lambda(\(x) x * stretch) |>
+      layer_soft() |>
       layer_dense(outputs)
   }
   environment(with_r_layer) <- globalenv()
-  rlang::local_bindings(stretch = 2, .env = globalenv())
+  helpers <- quote(list(
+    stretch = 2,
+    soft = \(x) x / (stretch + op_abs(x)),
+    layer_soft = Layer("Soft", call = \(x) soft(x))
+  ))
+  rlang::local_bindings(!!!eval(helpers, globalenv()), .env = globalenv())
   fits <- list(
     mlp_fit(mpg ~ ., mtcars, epochs = 3, dropout = 0.1),
     mlp_fit(mpg ~ ., mtcars, epochs = 3, engine = list(model = with_r_layer))
@@ -59,27 +65,27 @@ test_that("a stored fit predicts in a new session on the other backend, however 
 
   script <- start_script(
     folder = folder,
-    packages = "keras3",
+    packages = "stats",
     env = c(KERAS_BACKEND = "tensorflow"),
     {
       loadNamespace("parsnip")
       stopifnot(!isNamespaceLoaded("kerasfleet"))
       saved <- readRDS("fits.rds")
       fits <- saved[[1]]
+      stretch <- 3
+      found <- lapply(fits, parsnip::multi_predict, mtcars, epochs = 2:3)
+      testthat::expect_equal(found, saved[[2]], tolerance = 1e-5)
       stopifnot(
         nrow(predict(fits[[1]], mtcars)) == 32,
         "kerasfleet" %in% parsnip::show_engines("mlp")$engine
       )
-      stretch <- 3
+      fits[[2]]$fit$rebuild$probe$y <- 9 + fits[[2]]$fit$rebuild$probe$y
       testthat::expect_error(
-        predict(fits[[2]], mtcars),
+        kerasfleet::extract_keras_model(fits[[2]]),
         "no longer builds",
         class = "kerasfleet_error"
       )
-      stretch <- 2
-      found <- lapply(fits, parsnip::multi_predict, mtcars, epochs = 2:3)
-      testthat::expect_equal(found, saved[[2]], tolerance = 1e-5)
-      fits[[1]]$fit$version <- 2L
+      fits[[1]]$fit$version <- 3L
       testthat::expect_error(
         predict(fits[[1]], mtcars),
         "later release",
@@ -88,6 +94,40 @@ test_that("a stored fit predicts in a new session on the other backend, however 
     }
   )
   expect_script_succeeds(script)
+})
+
+test_that("each value of `epochs` that one fit cannot serve gets a fit of its own", {
+  use_keras()
+  local_fleet()
+  linear <- function(inputs, outputs, optimizer) {
+    compile(layer_dense(keras_model_sequential(inputs), outputs), optimizer, "mse")
+  }
+  engines <- list(
+    list(model = function(inputs, outputs, epochs) {
+      linear(inputs, outputs, optimizer_adam(learning_rate_schedule_cosine_decay(0.1, epochs)))
+    }),
+    list(model = \(inputs, outputs) linear(inputs, outputs, optimizer_adam(0.1, use_ema = TRUE))),
+    list(keep_epochs = integer())
+  )
+  for (engine in engines) {
+    # This is the value that min_grid() gives the longest fit.
+    longest <- mlp_fit(
+      mpg ~ wt,
+      mtcars,
+      epochs = structure(5, submodels = c(2, 5)),
+      engine = engine
+    )
+    expect_identical(
+      at_epoch(parsnip::multi_predict(longest, mtcars, epochs = 2), 2),
+      predict(mlp_fit(mpg ~ wt, mtcars, epochs = 2, engine = engine), mtcars)
+    )
+  }
+})
+
+test_that("a release of parsnip that would drop arguments is refused", {
+  loadNamespace("parsnip")
+  local_mocked_bindings(oldest_tidymodels = c(parsnip = "99.0"))
+  expect_error(mlp_fit(mpg ~ wt, mtcars), "needs parsnip 99.0", class = "kerasfleet_error")
 })
 
 test_that("a stored file that would run code is not loaded", {
@@ -111,14 +151,24 @@ test_that("GPUs are divided among the daemons that share them", {
 
 test_in_full("each of mirai's daemons keeps a trainer, and gives the session's result", {
   expect_script_succeeds(start_script({
-    spec <- parsnip::set_engine(parsnip::mlp("regression", epochs = 3), "kerasfleet")
+    soft <- \(x) x / (1 + op_abs(x))
+    layer_soft <- Layer("Soft", call = \(x) soft(x))
+    network <- \(inputs, outputs) {
+      keras_model_sequential(inputs) |> layer_soft() |> layer_dense(outputs)
+    }
+    spec <- parsnip::set_engine(
+      parsnip::mlp("regression", epochs = 3),
+      "kerasfleet",
+      model = network
+    )
     folds <- withr::with_seed(1, rsample::vfold_cv(mtcars, 4))
     child <- function(...) ps::ps_pid(ps::ps_children()[[1]])
     resampled <- function() {
       control <- tune::control_resamples(extract = child)
       withr::with_seed(1, tune::fit_resamples(spec, mpg ~ ., folds, control = control))
     }
-    mirai::daemons(2)
+    mirai::daemons(url = paste0("ipc://", tempfile()))
+    mirai::launch_local(2)
     stopifnot(nrow(fleet_daemons()) == 2)
     parallel <- resampled()
     trainers <- lapply(unique(unlist(tune::collect_extracts(parallel)$.extracts)), ps::ps_handle)

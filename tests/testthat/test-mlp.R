@@ -184,3 +184,109 @@ test_that("neither a fit that diverged nor an interrupted one is taken for finis
   found <- tryCatch(suppressMessages(mlp_fit(mpg ~ ., mtcars, engine = engine)), interrupt = class)
   expect_true("interrupt" %in% found)
 })
+
+test_that("the user's own network gets scaled data only where that is harmless", {
+  use_keras()
+  data <- data.frame(id = rep(0:9, 4), count = rep(c(1, 5), 20))
+  is_scaled <- function(layers, loss = NULL, ...) {
+    model <- function(inputs, outputs) {
+      made <- layers(keras_input(inputs))
+      if (is.null(loss)) made else compile(made, "adam", loss)
+    }
+    fit <- mlp_fit(count ~ id, data, epochs = 1, engine = list(model = model, ...))$fit
+    c(fit$predictors$center, fit$outcomes$center) != 0
+  }
+  dense <- \(...) \(x) keras_model(x, layer_dense(layer_dense(x, 2), 1, ...))
+  ids <- \(x) keras_model(x, layer_dense(layer_flatten(layer_embedding(x, 10, 2)), 1))
+  offset <- \(x) keras_model(x, layer_dense(x, 1) + op_log(x + 1))
+  expect_identical(is_scaled(dense()), c(TRUE, TRUE))
+  expect_identical(is_scaled(dense(), "poisson"), c(TRUE, FALSE))
+  expect_identical(is_scaled(dense(activation = "sigmoid")), c(TRUE, FALSE))
+  expect_identical(is_scaled(ids), c(FALSE, TRUE))
+  expect_identical(is_scaled(offset), c(FALSE, FALSE))
+  expect_identical(is_scaled(dense(), normalize = FALSE), c(FALSE, FALSE))
+})
+
+test_that("sigmoids give their own probabilities, in the network or in its loss", {
+  use_keras()
+  data <- data.frame(a = rep(c(-1, 1), each = 40), kind = gl(2, 1, 80))
+  data$kind[1:80] <- rep(c(1, 2, 1, 2), c(36, 4, 4, 36))
+  cases <- list(
+    list("sigmoid", NULL),
+    list("sigmoid", "binary_crossentropy"),
+    list(NULL, loss_binary_crossentropy(from_logits = TRUE)),
+    list(NULL, "mse")
+  )
+  for (case in cases) {
+    model <- function(inputs, outputs) {
+      made <- layer_dense(keras_model_sequential(inputs), outputs, case[[1]])
+      if (is.null(case[[2]])) made else compile(made, "adam", case[[2]])
+    }
+    engine <- list(model = model, batch_size = 80)
+    fit <- mlp_fit(kind ~ a, data, epochs = 120, learn_rate = 0.1, engine = engine)
+    found <- predict(fit, data.frame(a = c(-1, 1)), type = "prob")$.pred_2
+    expect_equal(found, c(0.1, 0.9), tolerance = 0.02)
+  }
+})
+
+test_that("rounding is not scaled up, and small measurements are", {
+  a <- c(numbers(50))
+  for (noise in list((a + 0.3) - a, (a + 0.3) - a - 0.3, (1e6 * a + 0.3) - 1e6 * a)) {
+    expect_true(is_constant_but_for_rounding(noise))
+  }
+  for (values in list(1e-15 * a, 0.3 + 1e-7 * a, 1e15 + 0:9, 1.7e9 + 0:9 / 10, c(0, 1e-10))) {
+    expect_false(is_constant_but_for_rounding(values))
+  }
+})
+
+test_that("a date and a time stand for each other, with a formula or without", {
+  use_keras()
+  days <- data.frame(when = as.Date("2020-01-01") + 1:40, y = 1:40 + 0)
+  times <- transform(days, when = .POSIXct(unclass(when) * 86400, "UTC"))
+  for (data in list(days, times)) {
+    plain <- kerasfleet_mlp(data[1], data$y, epochs = 2, control = on_thread())
+    for (fit in list(plain, mlp_fit(y ~ when, data, epochs = 2))) {
+      expect_identical(predict(fit, days), predict(fit, times))
+    }
+  }
+})
+
+test_that("frequency weights are repeated rows, also for validation, and classes can be weighted", {
+  use_keras()
+  counts <- subset(as.data.frame(Titanic), Freq > 0)
+  people <- counts[rep(seq_len(nrow(counts)), counts$Freq), ]
+  probabilities <- function(data, engine, weights = NULL) {
+    fit <- mlp_fit(Survived ~ Class + Sex, data, epochs = 3, engine = engine, weights = weights)
+    predict(fit, counts, type = "prob")
+  }
+  expect_identical(
+    probabilities(counts, list(stop_iter = 2), parsnip::frequency_weights(as.integer(counts$Freq))),
+    probabilities(people, list(stop_iter = 2))
+  )
+  many <- mlp_data(counts[5], counts$Survived, as.integer(counts$Freq * 1e6), 0, NULL)
+  expect_lt(length(many$training), 1.01 * most_repeated_rows)
+  shares <- tapply(many$weights[many$training], many$training, sum) / length(many$training)
+  expect_equal(as.vector(shares), counts$Freq / sum(counts$Freq))
+
+  by_row <- parsnip::importance_weights(ifelse(people$Survived == "Yes", 4, 1))
+  expected <- probabilities(people, list(), by_row)
+  for (given in list(4, c(Yes = 4, No = 1))) {
+    expect_equal(probabilities(people, list(class_weights = given)), expected)
+  }
+  expect_error(
+    probabilities(people, list(class_weights = 1:3)),
+    class = "kerasfleet_error_argument"
+  )
+})
+
+test_that("a sparse matrix gives the fit of the dense one", {
+  use_keras()
+  x <- as.matrix(mtcars[c("vs", "am", "wt")])
+  spec <- parsnip::mlp("regression", epochs = 2) |>
+    parsnip::set_engine("kerasfleet", control = on_thread())
+  found <- lapply(list(x, Matrix::Matrix(x, sparse = TRUE)), function(x) {
+    fit <- withr::with_seed(1, parsnip::fit_xy(spec, x, mtcars$mpg))
+    list(predict(fit, x), parsnip::multi_predict(fit, x, epochs = 1))
+  })
+  expect_identical(found[[2]], found[[1]])
+})

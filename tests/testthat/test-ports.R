@@ -21,7 +21,7 @@ test_that("a cluster of several machines is refused before anything listens", {
   expect_error(fleet_control(trusted_network = "yes"), class = "kerasfleet_error_argument")
 })
 
-test_that("a cluster of one machine keeps to loopback, or else needs the network trusted", {
+test_that("a cluster of one machine needs the network trusted, and on JAX keeps to loopback", {
   # The workers name the machine, and not loopback.
   workers <- start_cluster(hosts = rep(Sys.info()[["nodename"]], 2), trusted = "", {
     look <- function(epoch, logs) {
@@ -35,17 +35,15 @@ test_that("a cluster of one machine keeps to loopback, or else needs the network
       outcome_of(small_model(), noisy_source(), callbacks = callback, ...)[c("class", "said")]
     }
     result$unasked <- attempt()
-    if (!on_jax()) {
-      result$asked <- attempt(control = fleet_control(trusted_network = TRUE))
-    }
+    result$asked <- attempt(control = fleet_control(trusted_network = TRUE))
   })
   for (result in results_of(workers)) {
+    expect_null(result$asked$class)
     if (on_jax()) {
-      expect_null(result$unasked$class)
+      expect_match(result$unasked$said, "this machine's other users.*change the gradients")
       expect_match(result$open, "127[.]0[.]0[.]1$")
     } else {
       expect_match(result$unasked$said, "even if all workers are on this one.*run any code as you")
-      expect_null(result$asked$class)
     }
   }
 })

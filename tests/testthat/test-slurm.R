@@ -69,8 +69,22 @@ test_in_full("a job leaves the queue at once, and resumes if cancelled or out of
   late <- example_job()
   run_out_of_time(slurm, late)
   await_empty_queue(slurm)
-  expect_match(log_of(late), "Ended by signal 10.*is resumed at epoch 2.*Epoch 4/4")
+  expect_match(log_of(late), "Ended by signal 15.*is resumed at epoch 2.*Epoch 4/4")
   expect_identical(saved_weights(late), saved_weights(unbroken))
+})
+
+test_that("a job whose warning comes outside a fit is requeued, and leaves .RData alone", {
+  slurm <- local_slurm()
+  for (whom in list("--batch", NULL)) {
+    folder <- example_job()
+    writeLines(c('cat("preparing\\n")', "Sys.sleep(120)"), file.path(folder, "train.R"))
+    writeLines("mine", file.path(folder, ".RData"))
+    job <- submit(slurm, folder)
+    wait_until(function() grepl("preparing", log_of(folder)))
+    slurm("scancel", whom, "--signal=USR1", job)
+    wait_until(function() grepl("Restarts=1", slurm("scontrol", "show", "job", job)), 30)
+    expect_identical(readLines(file.path(folder, ".RData")), "mine")
+  }
 })
 
 test_in_full("a job that fails is not requeued", {
@@ -118,7 +132,7 @@ test_that("a map's items run on daemons that are Slurm jobs, and outlive a cance
   env <- c(SLURM_CONF = attr(slurm, "settings"))
   expect_script(env = env, packages = c("keras3", "kerasfleet"), {
     jobs <- mirai::cluster_config("sbatch", rscript = file.path(R.home("bin"), "Rscript"))
-    mirai::daemons(2, url = "tcp://127.0.0.1:0", remote = jobs, .compute = "jobs")
+    mirai::daemons(2, url = paste0("ipc://", tempfile()), remote = jobs, .compute = "jobs")
     train <- function(rate) {
       model <- small_model(optimizer = optimizer_sgd(rate))
       fit_distributed(model, numbers(8, 4), numbers(8, 1), shuffle = FALSE, verbose = 0)

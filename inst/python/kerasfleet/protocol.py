@@ -16,9 +16,9 @@ trainer does nothing more.
 A trainer in a process has a second channel, the *side channel*. It may send a snapshot's large
 variables there, one `Piece` for each, and go on with its steps meanwhile.
 
-A training step *watches* the weights that it changes. Once they are not finite, every answer up to
-a `Clear` is `spoilt`, and a `Read` gets no variables. The trainer runs on all the same, so that
-those of a cluster stay in step.
+A training step *watches* the weights and the optimizer's state. Once they are not finite, every
+answer up to a `Clear` is `spoilt`, and a `Read` gets no variables. The trainer runs on all the
+same, so that those of a cluster stay in step.
 
 `Reset` makes a trainer as it was after `Start`, for another call, and is sent back as its
 own answer. That call begins with the same `Start`, which then does nothing.
@@ -38,6 +38,9 @@ import re
 from dataclasses import dataclass
 
 from kerasfleet.values import Array, Copies, Role
+
+LEAST_LOSS_SCALE = 2.0**-24
+"""The least float16. With a smaller scale, even a gradient of 1 is rounded to 0."""
 
 
 class Kind(enum.Enum):
@@ -119,6 +122,16 @@ class Step:
     # Whether the devices look at those after each step. Otherwise each `Read` does.
     watches_each_step: bool = False
     outputs: tuple[TensorType, ...] = ()  # for one batch; they limit what a far trainer may send
+    scale: str = (
+        ""  # the key of a watched loss scale, which must stay at `LEAST_LOSS_SCALE` or above
+    )
+    loss: str = ""  # the key of the loss's sum, which each `Read` looks at
+    searches_loss: bool = False  # whether the devices look at that sum instead, after each step
+
+    @property
+    def watched_by_devices(self) -> tuple[str, ...]:
+        loss = (self.loss,) if self.loss and self.searches_loss else ()
+        return (self.watched if self.watches_each_step else ()) + loss
 
 
 @dataclass(frozen=True)
@@ -284,9 +297,13 @@ class Reading:
 
 @dataclass(frozen=True)
 class Spoilt:
-    """The weights are not finite, from this counted `step` on. That is from 1, or not known."""
+    """The weights are not finite, from this counted `step` on. That is from 1, or not known.
+
+    With `only_loss`, the weights are finite and the loss is not.
+    """
 
     step: int | None
+    only_loss: bool = False
 
 
 @dataclass(frozen=True)

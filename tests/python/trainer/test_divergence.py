@@ -41,8 +41,8 @@ def as_on_a_gpu(monkeypatch):
     """The devices watch each step from the start, and no replay may be used to find the step."""
     watching = Engine._watching
 
-    def each_step(engine, step):
-        step = watching(engine, step)
+    def each_step(engine, traced):
+        step = watching(engine, traced)
         return replace(step, watches_each_step=bool(step.watched))
 
     monkeypatch.setattr(Engine, "_watching", each_step)

@@ -213,6 +213,11 @@ class Signature:
             self, types=tuple(replace(t, shape=(rows, *t.shape[1:])) for t in self.types)
         )
 
+    def closed(self) -> Signature:
+        """This signature, with some usual length for each axis that is open."""
+        shapes = (tuple(32 if size is None else size for size in t.shape) for t in self.types)
+        return replace(self, types=tuple(map(TensorType, self.dtypes, shapes)))
+
     def widened(self, batch: Batch) -> Signature:
         """This signature, with each axis on which a batch that resembles it differs left open."""
         types = []

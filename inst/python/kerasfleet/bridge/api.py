@@ -4,7 +4,7 @@
 from kerasfleet.bridge.link_check import check_link
 from kerasfleet.bridge.loading import load_checkpoint
 from kerasfleet.bridge.model_files import load_with_r_code, save_with_r_code
-from kerasfleet.bridge.questions import limits, properties, tensorboard
+from kerasfleet.bridge.questions import dense_ends, limits, loss_of, properties, tensorboard
 from kerasfleet.bridge.run import Run
 from kerasfleet.bridge.session import is_fork_without_jax_threads
 from kerasfleet.cluster.membership import place_in_cluster

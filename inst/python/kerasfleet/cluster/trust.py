@@ -1,4 +1,4 @@
-"""Keeps a cluster from opening a port to other machines, unless the user trusts the network."""
+"""Keeps a cluster from opening its ports, unless the user trusts the network."""
 
 from __future__ import annotations
 
@@ -16,18 +16,21 @@ def insist_on_trust(cluster: Cluster, backend: Backend, settings: Settings) -> N
     is_trusted = settings.control.trusted_network
     if is_trusted is None:
         is_trusted = settings.env.get(_VARIABLE, "").strip().lower() in ("true", "1")
-    if is_trusted or (cluster.is_on_one_machine and backend.can_keep_to_loopback):
+    if is_trusted:
         return
-    where = ", even if all workers are on this one" if cluster.is_on_one_machine else ""
+    where = "other machines can reach"
+    if cluster.is_on_one_machine:
+        where += ", even if all workers are on this one"
+        where = "this machine's other users can reach" if backend.can_keep_to_loopback else where
     raise ArgumentError(
         f"This cluster needs a trusted network. Its trainers on {backend.title} would listen at "
-        f"ports that other machines can reach{where}. Whoever reaches one can "
+        f"ports that {where}. Whoever reaches one can "
         f"{backend.open_port_risk}.",
-        "If only people whom you trust can reach these machines, use "
+        "If only people whom you trust can reach or use these machines, use "
         f"`fleet_control(trusted_network = TRUE)`, or set `{_VARIABLE}=true`.",
         *(
             ["For several devices of one machine, give `devices` to a single session."]
-            * bool(where)
+            * cluster.is_on_one_machine
         ),
         OPT_OUT_HINT,
     )

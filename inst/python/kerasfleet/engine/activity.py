@@ -30,3 +30,4 @@ class Activity(NamedTuple):
     latest: Reading  # the outputs of the last step in the snapshot
     skipped: tuple[int, ...]  # the bad steps that were left out; the counts of steps include them
     bad_step: BadStep | None  # the one before which the steps have stopped
+    bad_loss_at: int | None  # the first step whose loss was not finite, though its weights were

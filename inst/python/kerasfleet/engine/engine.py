@@ -22,7 +22,7 @@ from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Traced, UnsplittableError
 from kerasfleet.program.onlookers import has_plain_metrics
 from kerasfleet.program.program import Program
-from kerasfleet.program.watching import keys_to_watch
+from kerasfleet.program.watching import keys_to_watch, loss_scale_of
 from kerasfleet.protocol import Assign, Clear, Kind, Load, Read, Reading, RunStep, Step
 from kerasfleet.requests import OpenSources, Print, Wait
 from kerasfleet.routines import SLICE, Routine, at_once
@@ -92,10 +92,14 @@ class Engine:
             latest=snapshots.latest,
             skipped=self._divergences.skipped,
             bad_step=self._divergences.stopped_at,
+            bad_loss_at=self._divergences.bad_loss_at,
         )
 
     def snapshot(self) -> dict[str, Copies]:
         return self._supervisor.log.state()
+
+    def has_used_up_scale(self) -> bool:
+        return self._divergences.has_used_up_scale
 
     def running_logs(self) -> dict[str, Any]:
         """The logs as the trainer last told them, for a progress bar."""
@@ -245,7 +249,7 @@ class Engine:
         self._loaded |= new
         self._snapshots.expect(sum(state.known[key].nbytes for key in traced.step.writes))
         self._supervisor.stopwatch.skip()  # The time since the last answer went to tracing.
-        self._supervisor.submit(Load(self._watching(traced.step)))
+        self._supervisor.submit(Load(self._watching(traced)))
         self._assign({key: values[key] for key in new})
 
     def trace_again(
@@ -315,18 +319,23 @@ class Engine:
         if was_running:
             self._restarts.start()
 
-    def _watching(self, step: Step) -> Step:
+    def _watching(self, traced: Traced) -> Step:
         """A look at each step costs a small model some percent of its speed.
 
         So it is spared where a replay is sure to repeat the fault, and can look then.
         """
-        program, supervisor = self._program, self._supervisor
+        program, supervisor, step = self._program, self._supervisor, traced.step
         if self._on_nan == "continue":
             return step
-        watched = keys_to_watch(step, program.model, program.dialect, program.state)
+        watched = keys_to_watch(step, program.model, program.state)
         is_repeatable = supervisor.devices[0].startswith("CPU") and not step.raw_random
-        each = bool(watched) and (supervisor.log.watches_each_step or not is_repeatable)
-        return replace(step, watched=watched, watches_each_step=each)
+        each = supervisor.log.watches_each_step or not is_repeatable
+        if not watched:
+            return step
+        scale, total = loss_scale_of(program.model), getattr(traced.loss_tracker, "total", None)
+        scale, loss = ("" if its is None else program.state.key_of(its) for its in (scale, total))
+        step = replace(step, watched=watched, watches_each_step=each, scale=scale, loss=loss)
+        return self._divergences.watching(step)
 
     def _update_from(self, snapshot: dict[str, Copies]) -> None:
         state, began = self._program.state, time.monotonic()

@@ -82,7 +82,7 @@ class Snapshots:
                 return
             own = {k: v for k, v in reading.values.items() if self._roles[k] is not Role.SHARED}
             self._offered = True
-            offer = own, reading.outputs, [spoilt.step] if spoilt else []
+            offer = own, reading.outputs, [(spoilt.step, spoilt.only_loss)] if spoilt else []
             self._team.offer(offer, self._decide, f"snapshot {self._rounds}")
 
     def retake(self) -> None:
@@ -99,9 +99,12 @@ class Snapshots:
     def _decide(self, offers: list[Any]) -> None:
         parts, outputs, bad_steps = zip(*offers, strict=True)
         self._offered, self._rounds = False, self._rounds + 1
-        if not any(bad_steps):
+        # The workers have the same weights, but each has its own part of the loss.
+        found = [Spoilt(*each) for its in bad_steps for each in its]
+        found.sort(key=lambda spoilt: (spoilt.only_loss, spoilt.step is None, spoilt.step))
+        if not found:
             self._commit(parts, outputs)
-        elif read := self._divergences.rewind(Spoilt(max(bad_steps, key=len)[0])):
+        elif read := self._divergences.rewind(found[0]):
             self.pending.insert(0, read)
 
     def _commit(self, parts: Sequence[Any], outputs: Sequence[Any]) -> None:

@@ -11,8 +11,9 @@ from kerasfleet.batches.batch import Structure, pack
 from kerasfleet.batches.checks import values_of
 from kerasfleet.engine.divergences import MOST_IN_A_ROW
 from kerasfleet.errors import DivergenceError
+from kerasfleet.nesting import leaves
 from kerasfleet.program.inspection import Finding, Place, rows_not_finite
-from kerasfleet.values import Array
+from kerasfleet.values import Array, is_finite
 
 _LARGE_VALUE = 1000  # Data with larger values has hardly been scaled.
 _ROWS_SHOWN = 8
@@ -25,12 +26,17 @@ _SKIP = 'To leave out such batches, use `fleet_control(on_nan = "skip")`.'
 
 @dataclass(frozen=True)
 class DivergenceReport:
-    """`epoch` and `step` count from 1, over the whole fit. A cluster's report has no `arrays`."""
+    """`epoch` and `step` count from 1, over the whole fit. A cluster's report has no `arrays`.
+
+    If the data is arrays, `in_data` has the number there, from 0, of each row of the batch.
+    """
 
     epoch: int
     step: int
     structure: Structure
     arrays: tuple[Array, ...]
+    in_data: Array | None = None
+    has_used_up_scale: bool = False  # whether that is the cause, while all the state is finite
     finding: Finding = field(default_factory=Finding)
 
     @property
@@ -39,25 +45,43 @@ class DivergenceReport:
         rows = self._bad_data() or self.finding.rows
         return rows and [row + 1 for row in rows]
 
+    @property
+    def data_rows(self) -> list[int] | None:
+        """The same `rows`, as the user's arrays number them."""
+        if self.in_data is None or not self.rows:
+            return None
+        return sorted(int(self.in_data[row - 1]) + 1 for row in self.rows)
+
     def for_r(self) -> dict[str, Any]:
         batch = pack(self.structure, list(map(_for_r, self.arrays))) if self.arrays else None
         fields = {"epoch": self.epoch, "step": self.step, "batch": batch}
-        return fields | {"rows": self.rows, "layer": self.finding.layer}
+        return fields | {
+            "rows": self.rows,
+            "data_rows": self.data_rows,
+            "layer": self.finding.layer,
+        }
 
     def error(self, has_skipped: bool, has_checkpoint: bool) -> DivergenceError:
-        text = f"The weights stopped being finite at step {self.step}, in epoch {self.epoch}."
-        if has_skipped:
+        when = f"at step {self.step}, in epoch {self.epoch}"
+        text = f"The weights or the optimizer's state stopped being finite {when}."
+        if self.has_used_up_scale:
+            text = (
+                f"The training stopped {when}. Loss scaling has left out step after step, since "
+                "their gradients were not finite, and a smaller scale cannot help."
+            )
+        elif has_skipped:
             text += f" That made {MOST_IN_A_ROW} such steps in a row."
         kept = "The model is as it was before that step"
         kept += ", and so is its checkpoint." if has_checkpoint else "."
         if self.finding.has_exploded:
             kept += " Its weights had grown huge by then, so it is best to build it anew"
             kept += ', and to give `fleet_control(resume = "never")`.' if has_checkpoint else "."
-        elif has_checkpoint:
+        elif has_checkpoint and not self.has_used_up_scale:
             kept += " Run again, the script goes on from there."
         if self.arrays:
             kept += " `fit_report()$divergence` has the batch."
-        fixes = [fix for fix in self._fixes() if not (has_skipped and fix == _SKIP)]
+        may_skip = not (has_skipped or self.has_used_up_scale)
+        fixes = [fix for fix in self._fixes() if fix != _SKIP or may_skip]
         return DivergenceError(" ".join([text, *self._causes()]), *fixes, kept)
 
     def _bad_data(self) -> list[int] | None:
@@ -65,7 +89,7 @@ class DivergenceReport:
 
     def _causes(self) -> list[str]:
         causes, finding, in_data = [], self.finding, self._bad_data()
-        where = f" in {self._name_rows()}" if self.rows else ""
+        where = f" in {self._name_rows()} of {self._name_parts()}" if self.rows else ""
         if in_data:
             causes, where = [f"Its batch has NaN or Inf{where}."], ""
         if finding.place is Place.LAYER:
@@ -77,26 +101,63 @@ class DivergenceReport:
         elif finding.place is Place.GRADIENT:
             causes.append(f"The loss is finite, but its gradient is not{where}.")
         elif finding.place is Place.UPDATE:
-            causes.append("The loss and its gradient are finite, but the update is not.")
+            causes.append(f"The loss and its gradient are finite, but the update is not{where}.")
         return causes
 
     def _name_rows(self) -> str:
-        rows, count = self.rows or [], len(self.arrays[0])
-        if len(rows) == count > 1:
+        rows, count = self.data_rows or self.rows or [], len(self.arrays[0])
+        if len(rows) == count > 1 and self.in_data is None:
             return f"all {count} rows"
         more = f" and {len(rows) - _ROWS_SHOWN} more" if len(rows) > _ROWS_SHOWN else ""
         return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_ROWS_SHOWN]))}{more}"
+
+    def _part_of(self, index: int) -> str:
+        """The argument that an array of the batch is in."""
+        parts = self.structure if isinstance(self.structure, list) else [self.structure]
+        names = zip(("x", "y", "sample_weight"), parts, strict=False)
+        return next((name for name, part in names if index in leaves(part)), "x")
+
+    def _name_parts(self) -> str:
+        """Where the cause lies. A layer sees only `x`, and finite predictions leave only `y`."""
+        parts = [self._part_of(i) for i, array in enumerate(self.arrays) if not is_finite(array)]
+        if not parts and self.finding.place in (Place.LAYER, Place.LOSS):
+            has_targets = isinstance(self.structure, list) and len(self.structure) > 1
+            parts = ["y" if self.finding.place is Place.LOSS and has_targets else "x"]
+        elif not parts and (largest := self._largest()):
+            parts = [self._part_of(largest[0])]
+        named = " and ".join(f"`{part}`" for part in dict.fromkeys(parts)) or "the data"
+        return named if self.in_data is not None else f"the batch's {named.removeprefix('the ')}"
+
+    def _largest(self) -> tuple[int, tuple[int, ...], float] | None:
+        """The array, the place and the size of the batch's largest value, if that is large."""
+        found = None
+        for i, array in enumerate(self.arrays):
+            if array.dtype.kind in "fV" and array.size:
+                sizes = np.abs(values_of(array))
+                if sizes.max() > (found[2] if found else _LARGE_VALUE):
+                    place = tuple(map(int, np.unravel_index(sizes.argmax(), sizes.shape)))
+                    found = i, place, float(sizes.max())
+        return found
+
+    def _advice_on_scale(self) -> list[str]:
+        if (largest := self._largest()) is None:
+            return []
+        index, (row, *others), size = largest
+        row = row if self.in_data is None else int(self.in_data[row])
+        place = f"{self._part_of(index)}[{', '.join(str(i + 1) for i in (row, *others))}]"
+        limit = " The largest float16 is 65504." * self.has_used_up_scale
+        return [f"The batch has values up to {size:.3g}, at `{place}`, so scale the data.{limit}"]
 
     def _fixes(self) -> list[str]:
         if self._bad_data():
             return ["Remove or impute those values.", _SKIP]
         place = self.finding.place
-        numbers = [values_of(array) for array in self.arrays if array.dtype.kind in "fV"]
-        largest = max((float(np.abs(array).max(initial=0)) for array in numbers), default=0)
-        scale = [f"The batch has values up to {largest:.3g}, so scale the data."]
-        scale = scale * (largest > _LARGE_VALUE)
+        scale = self._advice_on_scale()
+        if scale and self.has_used_up_scale:
+            return scale
         if self.finding.has_exploded or place in (None, Place.UPDATE):
-            return [_RATE, *scale]
+            is_of_some_rows = self.rows and len(self.rows) < len(self.arrays[0])
+            return [*scale, _SKIP] if scale and is_of_some_rows else [_RATE, *scale]
         assert place is not None
         code = {Place.LAYER: "that layer", Place.LOSS: "the loss"}.get(place, "the model or loss")
         look = (

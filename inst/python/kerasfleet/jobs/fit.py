@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kerasfleet.checkpoint.record import Position, Record, Stage
+from kerasfleet.errors import DivergenceError
 from kerasfleet.jobs.checkpointing import Checkpointer, Progress
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.divergence_report import DivergenceReport
@@ -23,11 +24,13 @@ from kerasfleet.program import first_weights
 from kerasfleet.program.inspection import inspect_step
 from kerasfleet.program.layout import keep_fitted_names
 from kerasfleet.program.onlookers import has_plain_metrics
+from kerasfleet.program.watching import loss_scale_of
 from kerasfleet.protocol import Kind
 from kerasfleet.randomness import SEEDS, States
 from kerasfleet.requests import Call, ShowEpoch
 from kerasfleet.routines import Routine, Status
 from kerasfleet.sources import choose
+from kerasfleet.sources.arrays import Arrays
 from kerasfleet.values import Role
 
 
@@ -61,6 +64,7 @@ class Fit(Job):
         self._pass: Pass | None = None  # the latest pass over the training data
         self._noted = 0, False  # the count of snapshots and `awaits_hook`, when last acted on
         self._ran_out = False
+        self._first_updates = 0  # those that the optimizer had made before this call's first step
         self._divergence: DivergenceReport | None = None  # once its batch has been looked into
         self._steps_by_epoch: dict[int, int] = {}  # this call's steps up to each epoch's end
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them
@@ -98,6 +102,7 @@ class Fit(Job):
         yield from self.callbacks.attach(model, self.params())
         yield from self.passes.call("on_train_begin", {})
         yield from self._checkpointer.begin_training(self._work_left())
+        self._first_updates = int(model.optimizer.iterations)
         while self._work_left():
             yield from self._epoch()
         if self._pass is not None and self.engine.activity.has_steps_in_flight:
@@ -106,6 +111,8 @@ class Fit(Job):
             self.engine.update_model()
         # The checkpoint is from before the last hooks, so a call that loads it runs them again.
         self._checkpointer.write_before_end()
+        if self._pass is not None:
+            yield from self._insist_on_any_update(self._pass)
         if progress.logs:
             self.program.dialect.finish_training(model)
         model.history.history = self._series
@@ -308,6 +315,7 @@ class Fit(Job):
             if self.engine.activity.bad_step is not None:
                 yield from self._stop_at_bad_step(this)
                 return this
+            self._tell_of_bad_loss(this)
             self.check_not_empty(this)
             stops = not this.step or not self._training.source.restarts
             short = self.warn_if_short(this, "The fit stops here." if stops else "")
@@ -318,26 +326,38 @@ class Fit(Job):
         return this
 
     def _report_divergence(self) -> DivergenceReport | None:
-        if (bad := self.engine.activity.bad_step) is None or self._pass is None:
-            return None
-        return self._divergence or DivergenceReport(
-            self._pass.epoch + 1,
+        bad, this, source = self.engine.activity.bad_step, self._pass, self._training.source
+        if self._divergence or bad is None or this is None:
+            return self._divergence
+        arrays, in_data = bad.arrays if self.context.team.size == 1 else (), None
+        if arrays and isinstance(source, Arrays) and source.is_plain_data:
+            in_data = source.rows_of(this.epoch, bad.number - 1 + this.offset)
+        return DivergenceReport(
+            this.epoch + 1,
             self._progress.earlier_steps + bad.number,
             self.program.steps[bad.traced].signature.structure,
-            bad.arrays if self.context.team.size == 1 else (),
+            arrays,
+            in_data,
+            self.engine.has_used_up_scale(),
         )
+
+    def _explain(self, report: DivergenceReport) -> Routine[DivergenceError]:
+        if report.arrays:
+            look = partial(inspect_step, self.program, report.structure, report.arrays)
+            finding = yield Call(look, "the search for the first value that is not finite")
+            report = replace(report, finding=finding)
+        self._divergence = report
+        if report.has_used_up_scale:  # Otherwise a fit on mended data would learn nothing.
+            loss_scale_of(self.model).assign(self.model.optimizer.initial_scale)
+        has_checkpoint = self.settings.checkpoint is not None and report.step > 1
+        return report.error(self.settings.control.on_nan == "skip", has_checkpoint)
 
     def _stop_at_bad_step(self, this: Pass) -> Routine[None]:
         """Raises, unless callback_terminate_on_nan() is to end the fit as it would under fit()."""
         self._checkpointer.write_for_good()
         report = self._report_divergence()
         assert report is not None
-        if report.arrays:
-            look = partial(inspect_step, self.program, report.structure, report.arrays)
-            finding = yield Call(look, "the search for the first value that is not finite")
-            report = self._divergence = replace(report, finding=finding)
-        has_checkpoint = self.settings.checkpoint is not None and report.step > 1
-        error = report.error(self.settings.control.on_nan == "skip", has_checkpoint)
+        error = yield from self._explain(report)
         if not self.callbacks.watches_for_nan:
             raise error
         self.notices.inform("divergence", " ".join([error.message, *error.hints]))
@@ -345,6 +365,42 @@ class Fit(Job):
         this.logs, this.step = logs | {"loss": math.nan}, this.step + 1
         yield from self.passes.call("on_train_batch_end", this.step - 1, this.logs)
         self.model.stop_training = True
+
+    def _insist_on_any_update(self, this: Pass) -> Routine[None]:
+        """A short fit may end before its scale is used up. No scale mends a loss of NaN or Inf."""
+        is_watched = self.settings.control.on_nan != "continue" and not self._divergence
+        if not is_watched or self.callbacks.watches_for_nan or loss_scale_of(self.model) is None:
+            return
+        is_hopeless = not np.isfinite(this.logs.get("loss", 0)).all()
+        if not (is_hopeless and int(self.model.optimizer.iterations) == self._first_updates):
+            return
+        step = self._progress.earlier_steps + self.engine.activity.steps_held
+        report = DivergenceReport(this.epoch + 1, step, 0, (), has_used_up_scale=True)
+        source = self._training.source
+        if isinstance(source, Arrays) and source.is_plain_data and self.context.team.size == 1:
+            rows = source.rows_of(this.epoch, this.step - 1)
+            batch = self.program.as_taken(Kind.TRAIN, source.all_data.take(rows))
+            arrays = tuple(map(np.array, batch.arrays, (each.dtype for each in batch.types)))
+            report = replace(report, structure=batch.structure, arrays=arrays, in_data=rows)
+        raise (yield from self._explain(report))
+
+    def _tell_of_bad_loss(self, this: Pass) -> None:
+        """The trainer cannot find the step of a loss that the user's own step sums up."""
+        step, when = self.engine.activity.bad_loss_at, f"in epoch {this.epoch + 1}"
+        if step is not None:
+            when = f"at step {self._progress.earlier_steps + step}, {when}"
+        elif (
+            self.settings.control.on_nan == "continue"
+            or self._divergence
+            or np.isfinite(this.logs.get("loss", 0)).all()
+        ):
+            return
+        self.notices.inform_once(
+            "divergence",
+            f"The loss was not finite {when}, though the weights have stayed finite. The fit goes "
+            "on, and the history has that loss.",
+            topic="loss",
+        )
 
     def _tell_of_skipped_steps(self) -> None:
         if skipped := self.engine.activity.skipped:

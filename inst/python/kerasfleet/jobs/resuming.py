@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kerasfleet.batches.batch import Signature
 from kerasfleet.checkpoint.identity import (
     Identity,
     call_differences,
@@ -23,9 +24,9 @@ def for_backend(record: Record, backend: str) -> Record:
     """The backends number their steps differently, and only TensorFlow leaves an axis open."""
     if record.backend == backend:
         return record
-    signatures = record.signatures[:1]
-    if record.identity and record.identity.computation:
-        signatures = [(Kind.TRAIN.value, record.identity.computation.batch)]
+    computation = record.identity and record.identity.computation
+    first = Signature.from_json(computation.batch if computation else record.signatures[0][1])
+    signatures = [(Kind.TRAIN.value, first.closed().to_json())]
     return replace(record, signatures=signatures, latest=(ONLY_METRICS, []))
 
 

@@ -168,12 +168,12 @@ def _enclosed(function: Any) -> list[Any]:
 
 
 def r_function_in(function: Any, wrappers: int = 2) -> Any:
-    """reticulate keeps an R function in a closure, and keras3 puts another around that."""
+    """reticulate keeps an R function in a closure, and keras3 puts others around that."""
     match _enclosed(function):
+        case [only] if inspect.isfunction(only):
+            return r_function_in(only, wrappers - 1) if wrappers else None
         case [only] if function.__module__ == "rpytools.call":
             return only
-        case [only] if wrappers and inspect.isfunction(only):
-            return r_function_in(only, wrappers - 1)
     return None
 
 

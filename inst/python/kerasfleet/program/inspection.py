@@ -96,7 +96,9 @@ class _Inspection:
         if not _are_finite(gradients):
             rows = self._search(lambda rows: not _are_finite(self._gradients(rows)))
             return Finding(Place.GRADIENT, rows=rows)
-        return Finding(Place.UPDATE if self._is_update_bad(gradients) else None)
+        if not self._is_update_bad(everything):
+            return Finding()
+        return Finding(Place.UPDATE, rows=self._search(self._is_update_bad))
 
     def _batch(self, rows: range) -> tuple[Any, Any, Any]:
         arrays = (array[rows.start : rows.stop] for array in self._arrays)
@@ -124,15 +126,17 @@ class _Inspection:
         with _keeping_variables(self._program):
             return self._program.backend.gradients(loss, self._model.trainable_weights)
 
-    def _is_update_bad(self, gradients: list[Any]) -> bool:
+    def _is_update_bad(self, rows: range) -> bool:
         """Normalisation updates its statistics as the model runs."""
-        model = self._model
-        before = list(map(_are_finite, model.weights))
-        model(self._batch(range(self._rows))[0], training=True)
-        pairs = zip(gradients, model.trainable_weights, strict=True)
-        optimizer = self._program.dialect.optimizers_in(model.optimizer)[-1]
-        optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
-        return before != list(map(_are_finite, model.weights))
+        model, dialect = self._model, self._program.dialect
+        state = [*model.weights, *dialect.optimizer_variables(model.optimizer)]
+        before = list(map(_are_finite, state))
+        pairs = zip(self._gradients(rows), model.trainable_weights, strict=True)
+        with _keeping_variables(self._program):
+            model(self._batch(rows)[0], training=True)
+            optimizer = dialect.optimizers_in(model.optimizer)[-1]
+            optimizer.apply_gradients([pair for pair in pairs if pair[0] is not None])
+            return before != list(map(_are_finite, state))
 
     def _search(self, is_bad: Callable[[range], bool]) -> list[int] | None:
         """The rows that are bad by themselves, found by halving."""

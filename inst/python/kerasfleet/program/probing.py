@@ -34,7 +34,6 @@ from kerasfleet.values import Array, count_values, digest
 _MOST_WEIGHTS = 1 << 24
 _MOST_IN_A_BATCH = 1 << 20
 _ROWS = 4
-_OPEN_SIZE = 32  # for an axis whose length no batch has shown
 _SCHEDULE_STEPS = (0, 1, 2, 5, *(3**power for power in range(2, 14)))
 _NAMES = {Kind.TRAIN: "training step", Kind.TEST: "validation step"}
 _ONE_CPU = Target(
@@ -93,10 +92,7 @@ class Prober:
         """That of the fit's first batch, with a few rows and then with all."""
         program = self._program
         first = next(each.signature for each in program.steps if each.step.kind is Kind.TRAIN)
-        shapes = program.first_shapes or [
-            tuple(_OPEN_SIZE if size is None else size for size in type_.shape)
-            for type_ in first.types
-        ]
+        shapes = program.first_shapes or [type_.shape for type_ in first.closed().types]
         exact = replace(first, types=tuple(map(TensorType, first.dtypes, shapes)))
         return [exact.with_rows(_ROWS), exact]
 

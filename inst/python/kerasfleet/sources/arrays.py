@@ -121,6 +121,12 @@ class Arrays(Indexed):
         places = np.add.outer(start + rows * np.arange(count), share).ravel()
         return (yield from self._take(place, places, count))
 
+    def rows_of(self, epoch: int, step: int) -> Array:
+        """The numbers, from 0, that a step's rows have in the user's arrays."""
+        place = self.locate(epoch, step)
+        order = self.order(self.size, place.epoch) if place.shuffled else np.arange(self.size)
+        return self._rows.start + order[place.offset : place.offset + self.width]
+
     def share_of(self, processed: Batch) -> Batch | None:
         share = self._share(processed.rows)
         return processed.take(slice(share.start, share.stop)) if share else None

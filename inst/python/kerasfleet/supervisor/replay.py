@@ -16,6 +16,7 @@ from kerasfleet.protocol import (
     Reading,
     RunStep,
     Spoilt,
+    Step,
     Ticket,
 )
 from kerasfleet.values import Copies
@@ -99,15 +100,15 @@ class ReplayLog:
 
     def watch_each_step(self) -> None:
         """Has a replay, and all later steps, tell which step leaves the weights not finite."""
-
-        def watching(load: Load) -> Load:
-            return Load(replace(load.step, watches_each_step=bool(load.step.watched)))
-
         self.watches_each_step = True
-        self._loads = list(map(watching, self._loads))
+        self.change_steps(lambda step: replace(step, watches_each_step=bool(step.watched)))
+
+    def change_steps(self, change: Callable[[Step], Step]) -> None:
+        """Holds for the next replay."""
+        self._loads = [Load(change(load.step)) for load in self._loads]
         for entry in self.entries:
             if isinstance(entry.command, Load):
-                entry.command = watching(entry.command)
+                entry.command = Load(change(entry.command.step))
 
     def find_step(self, number: int) -> tuple[Entry, int]:
         """The run that has the counted step of this number, and how many batches precede it."""

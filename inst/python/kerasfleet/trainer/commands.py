@@ -33,6 +33,8 @@ class Commands:
         self._metrics: list[str] = []  # the keys of the variables that are summed
         self._changed: set[str] = set()  # the variables that have changed since the last snapshot
         self._unchecked: set[str] = set()  # the watched variables that the next `Read` looks at
+        self._unchecked_loss = ""  # likewise
+        self._scale = ""
         self._steps_held = 0
         self._guard_tripped = False
 
@@ -56,7 +58,7 @@ class Commands:
                 self._metrics = [k for k, v in self._variables.items() if v.role is Role.SUMMED]
             case protocol.Clear():
                 self._steps, self._variables, self._metrics, self._changed = {}, {}, [], set()
-                self._runs, self._unchecked = Runs(self._replicas), set()
+                self._runs, self._unchecked, self._unchecked_loss = Runs(self._replicas), set(), ""
                 self._guard_tripped = False
                 self._replicas.clear()
             case protocol.Assign(values, steps):
@@ -74,6 +76,8 @@ class Commands:
         step, loaded = self._steps[run.step]
         self._changed |= step.writes
         self._unchecked.update(() if step.watches_each_step else step.watched)
+        if step.watched:
+            self._scale, self._unchecked_loss = step.scale, "" if step.searches_loss else step.loss
         started = self._runs.start(run, step, loaded, self._metrics, self._steps_held)
         self._steps_held += run.batches * run.counted
         if run.guard is None:
@@ -87,8 +91,11 @@ class Commands:
 
     def _read(self, read: Read) -> Done:
         unchecked, self._unchecked = sorted(self._unchecked), set()
-        if not all(is_finite(self._replicas.read([key])[key][0]) for key in unchecked):
+        loss, self._unchecked_loss = self._unchecked_loss, ""
+        if not all(map(self._is_good, unchecked)):
             self._runs.spoilt = self._runs.spoilt or Spoilt(None)
+        if loss and not self._is_good(loss):
+            self._runs.spoilt = self._runs.spoilt or Spoilt(None, only_loss=True)
         if self._runs.spoilt:
             return Done(0, Reading({}, None, ()))
         keys, pieces = set(self._metrics), 0
@@ -99,6 +106,12 @@ class Commands:
         step, started = self._runs.latest or (None, None)
         values, outputs = self._replicas.read(keys), started.outputs() if started else ()
         return Done(0, Reading(values, step, outputs, self._steps_held), pieces=pieces)
+
+    def _is_good(self, key: str) -> bool:
+        copies = self._replicas.read([key])[key]
+        if key == self._scale and copies[0] < protocol.LEAST_LOSS_SCALE:
+            return False
+        return all(map(is_finite, copies))
 
     def _send_aside(self, read: Read) -> int:
         """Takes the variables that it sends out of those that have changed, and counts them."""

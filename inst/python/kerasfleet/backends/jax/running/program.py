@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from kerasfleet import bundles
 from kerasfleet.backends.jax.running.staging import Form
 from kerasfleet.backends.jax.running.state import Placement, along
-from kerasfleet.protocol import Kind, Step, Variable
+from kerasfleet.protocol import LEAST_LOSS_SCALE, Kind, Step, Variable
 from kerasfleet.values import count_values
 
 # A step on small batches runs in a compiled loop, unless its variables have more values than this.
@@ -47,7 +47,8 @@ class ShardedProgram:
         self.placements = {v.key: Placement.of(v, mesh, shard) for v in variables}
         self.written = [key for key in self.placements if key in step.writes]
         self.constant = [key for key in self.placements if key not in step.writes]
-        watched = step.watched if step.watches_each_step else ()
+        watched = step.watched_by_devices
+        self._scale = self.written.index(step.scale) if step.scale in watched else None
         self.watched = [place for place, key in enumerate(self.written) if key in watched]
         self.count_good = jax.jit(self._count_good, out_shardings=along(mesh, None))
         inputs = self._exported.in_avals
@@ -86,6 +87,8 @@ class ShardedProgram:
     def _count_good(self, written: list[Any], good: Any, batches: Any) -> Any:
         """How many of so many `batches` were good, if `good` of all but the last were."""
         is_good = (good == batches - 1) & _are_finite([written[place] for place in self.watched])
+        if self._scale is not None:
+            is_good &= written[self._scale] >= LEAST_LOSS_SCALE
         return jnp.where(is_good, batches, good)
 
     def _one_batch(

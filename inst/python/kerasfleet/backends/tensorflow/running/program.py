@@ -18,7 +18,8 @@ from kerasfleet.backends.tensorflow.running.predictions import PackedRows
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.backends.tensorflow.running.xla import XlaStep
-from kerasfleet.protocol import Kind, Step, Variable, Xla
+from kerasfleet.protocol import LEAST_LOSS_SCALE, Kind, Step, Variable, Xla
+from kerasfleet.values import Role
 
 # Batches are cut up here, so that each replica's rows go straight to its own device.
 # TensorFlow would put an operation without a device on the first GPU.
@@ -46,12 +47,12 @@ class ReplicatedProgram:
             for seed in seeds
         ]
         self._predicts = step.kind is Kind.PREDICT
-        watched = step.watched if step.watches_each_step else ()
         self._watched = {
-            place: captured.type.dtype
+            place: captured
             for place, captured in enumerate(step.captures)
-            if isinstance(captured, Variable) and captured.key in watched
+            if isinstance(captured, Variable) and captured.key in step.watched_by_devices
         }
+        self._scale = step.scale
         self._count_good_once: Any = None  # `_count_good` as a graph, for the steps that XLA runs
         self._graph: Any = None  # traced for the first model, unless XLA runs the step
         self._xla: XlaStep | None = None
@@ -99,18 +100,22 @@ class ReplicatedProgram:
                     good = private.call_with_tensors(self._count_good_once, [good, *own])
         return count if good is None else good[0], outputs if self._predicts else outputs[-1:]
 
-    def _count_good(self, good: Any, own: list[Any]) -> Any:
+    def _count_good(self, good: Any, own: list[Any], captures: Captures | None = None) -> Any:
         """Adds a step to `good`: the number of good steps so far, and 1 for as long as all were.
 
         These are floats, since TensorFlow keeps whole numbers on the host, which would then wait.
+        `own` has the first replica's captures. Of a sum, all `captures` have a part.
         """
         with tf.device(self._replicas.devices[0]):
-            values = [
-                tf.raw_ops.ReadVariableOp(resource=own[place], dtype=dtype)
-                for place, dtype in self._watched.items()
-            ]
-            are_finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(v)) for v in values])
-            still_good = good[1] * tf.cast(are_finite, tf.float32)
+            are_good = []
+            for place, variable in self._watched.items():
+                is_sum = variable.role is Role.SUMMED
+                for handle in captures[place] if captures and is_sum else [own[place]]:
+                    value = tf.raw_ops.ReadVariableOp(resource=handle, dtype=variable.type.dtype)
+                    are_good.append(tf.reduce_all(tf.math.is_finite(value)))
+                    if variable.key == self._scale:
+                        are_good.append(value >= LEAST_LOSS_SCALE)
+            still_good = good[1] * tf.cast(tf.reduce_all(are_good), tf.float32)
             return tf.stack([good[0] + still_good, still_good])
 
     def _one_batch(self, arrays: list[Any], own: list[Any]) -> list[Any]:
@@ -158,7 +163,7 @@ class ReplicatedProgram:
 
         def body(i: Any, _: Any, good: list[Any]) -> tuple[Any, Any, list[Any]]:
             outputs = self._on_replicas(schedule[i], arrays, captures)
-            return i + 1, outputs, [self._count_good(each, own) for each in good]
+            return i + 1, outputs, [self._count_good(each, own, captures) for each in good]
 
         good = [tf.constant([0.0, 1.0])] if self._watched else []
         count, outputs, good = tf.while_loop(

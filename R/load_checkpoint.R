@@ -10,9 +10,8 @@
 #' columns and levels that it was fitted on. Its optimizer is left as it is: to
 #' go on training, give the folder to [fit_distributed()].
 #'
-#' A checkpoint is from before the end of its fit. So it has the last weights
-#' that were trained, and not those that early stopping or an optimizer's
-#' moving average put in their place at the end.
+#' Of a finished fit, the weights are those that it ended with, such as early
+#' stopping's best or an optimizer's moving average.
 #'
 #' @param object A Keras model, with weights of the same shapes as in the fit.
 #' @param checkpoint The folder that was given to [fit_distributed()].

@@ -28,9 +28,8 @@ built is built for the batches of the fit. It also gets the names of the
 columns and levels that it was fitted on. Its optimizer is left as it is: to
 go on training, give the folder to \code{\link[=fit_distributed]{fit_distributed()}}.
 
-A checkpoint is from before the end of its fit. So it has the last weights
-that were trained, and not those that early stopping or an optimizer's
-moving average put in their place at the end.
+Of a finished fit, the weights are those that it ended with, such as early
+stopping's best or an optimizer's moving average.
 }
 \examples{
 \dontshow{if (identical(Sys.getenv("NOT_CRAN"), "true")) withAutoprint(\{ # examplesIf}

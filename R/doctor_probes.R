@@ -1,6 +1,6 @@
 # A probe is a check of fleet_doctor() that needs Python, and so runs in a disposable process.
 # If a `vital` one fails, the later ones are skipped. Its `fix` is for a failure that brings no
-# advice of its own, such as a hang. The fix of a probe `for_gpus` is only given where there are some.
+# advice of its own, such as a hang. A probe `for_gpus` gives its fix only where there are GPUs.
 doctor_probes <- function(backend = chosen_backend(), has_launcher = !is.null(the$launcher)) {
   probe <- function(run, fix, vital = FALSE, for_gpus = !vital) {
     list(run = run, fix = fix, vital = vital, for_gpus = for_gpus)
@@ -126,7 +126,7 @@ probe_python <- function(devices) {
 }
 
 report_fix <- paste(
-  "Unless the message names a cause, kerasfleet may not suit these versions of Keras and the backend.",
+  "Unless the message names a cause, kerasfleet may not suit this Keras or this backend.",
   "Update kerasfleet. If that does not help, please report this output."
 )
 

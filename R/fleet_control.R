@@ -54,8 +54,9 @@
 #'   result is not one device's. On JAX the statistics are always the whole
 #'   batch's.
 #' @param trusted_network Whether a cluster may open its ports, which other
-#'   machines or other users of the same machine can reach. They have no password, and on TensorFlow whoever reaches one can
-#'   run code as you. `NULL` is `TRUE` if the environment variable
+#'   machines or other users of the same machine can reach. They have no
+#'   password, and on TensorFlow whoever reaches one can run code as you.
+#'   `NULL` is `TRUE` if the environment variable
 #'   `KERASFLEET_TRUSTED_NETWORK` is `true`, and otherwise `FALSE`. See
 #'   `vignette("clusters")`.
 #' @param on_nan What follows a step that leaves the weights or the optimizer's

@@ -26,9 +26,9 @@
 #' activations that are R functions, and with classes that `.setup` returns or that
 #' are registered. For those classes, the session runs `.setup` too. They keep the
 #' names of their columns and levels. A model that cannot be loaded, or that would
-#' compute something else with the session's classes, comes back as the raw bytes of its `.keras` file, and one that
-#' cannot be saved as the list of its weights, each with a warning of class
-#' `kerasfleet_warning_model`.
+#' compute something else with the session's classes, comes back as the raw bytes of
+#' its `.keras` file, and one that cannot be saved as the list of its weights, each
+#' with a warning of class `kerasfleet_warning_model`.
 #'
 #' In a list, tensors and NumPy arrays come back as R arrays, and any other Python
 #' object is an error.

@@ -5,7 +5,7 @@
 # that gets no help from R, and a loader, open files unseen. So a file or a folder that a string in
 # the code names also counts as touched.
 #
-# A file's stamp tells its content. A folder's stamp tells its entries, and its path ends in a slash.
+# A file's stamp tells its content. A folder's tells its entries, and its path ends in a slash.
 
 most_files_in_folder <- 10000
 most_bytes_in_checksum <- 2^26

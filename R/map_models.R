@@ -1,7 +1,7 @@
 # Carries a Keras model from a runner to the session, as the bytes of its .keras file.
 
-# Also has what the core's save_with_r_code() returns. A model that cannot be saved has its `weights`
-# instead, and the `problem`.
+# Also has what the core's save_with_r_code() returns. A model that cannot be saved has its
+# `weights` instead, and the `problem`.
 pack_model <- function(model) {
   path <- withr::local_tempfile(fileext = ".keras")
   packed <- tryCatch(

@@ -58,7 +58,7 @@ register_mlp_mode <- function(mode, types) {
   }
 }
 
-# Earlier releases of parsnip drop some of the engine's arguments. DESCRIPTION has the same versions.
+# Earlier releases of parsnip drop some of the engine's arguments. DESCRIPTION has these too.
 oldest_tidymodels <- c(parsnip = "1.6.1", tune = "2.1.0")
 
 check_tidymodels <- function(package, call = caller_env()) {

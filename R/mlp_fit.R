@@ -42,8 +42,8 @@
 #' will read. It holds the model's `.keras` file, and loads that in Keras's safe mode,
 #' on either backend. If that is not possible, as for a layer written in R, it calls
 #' `model` again and sets the weights. For that it holds the variables, functions and
-#' classes that `model` names, except Python objects. tune's workers get them too, if
-#' `model` was given to `set_engine()`. Predictions are made in the session, and start no trainer.
+#' classes that `model` names, except Python objects. tune's workers get them too.
+#' Predictions are made in the session, and start no trainer.
 #'
 #' @inheritParams fit_distributed
 #' @param x A data frame or a matrix of predictors with named columns: numbers,
@@ -203,12 +203,13 @@ train_network <- function(network, batch_size, ..., call = caller_env()) {
   found <- fit_report(history)$divergence
   is_finite <- is.finite(history$metrics$loss)
   if (!is.null(found) || !all(utils::tail(is_finite, 1))) {
+    rows <- unique(stats::na.omit(data$training[found$data_rows]))
     cli::cli_abort(
       c(
         "The fit diverged in epoch {found$epoch %||% which.min(is_finite)}: its loss or its weights
          stopped being finite.",
-        i = if (length(rows <- stats::na.omit(data$training[found$data_rows]))) {
-          "The first such value was in {cli::qty(length(unique(rows)))}row{?s} {unique(rows)}."
+        i = if (length(rows)) {
+          "The first such value was in {cli::qty(length(rows))}row{?s} {rows}."
         },
         i = if (!is.null(found$layer)) "The layer {.val {found$layer}} gave the first such value.",
         i = "Lower {.arg learn_rate}, or choose another {.arg activation}."

@@ -39,9 +39,7 @@ network_design <- function(model, settings, given, dots, call = caller_env()) {
     )
   }
   passed <- intersect(names(settings), c(needed, intersect(given, names(named))))
-  parcel <- attr(model, "kerasfleet_parcel")
-  build <- if (is.null(parcel) || identical(parcel$process, process_name())) model else parcel$bytes
-  list(build = build, arguments = c(settings[passed], dots), is_own = TRUE)
+  list(build = model, arguments = c(settings[passed], dots), is_own = TRUE)
 }
 
 shaping_settings <- c("hidden_units", "penalty", "dropout", "activation")
@@ -83,9 +81,9 @@ as_activations <- function(x, call) {
   found
 }
 
-# Returns the compiled `model`, and the `data` with the scaling that suits it. Also returns the `link`
-# that turns its outputs into predictions, whether it `takes_labels` rather than a column for each
-# class, and whether it `takes_spare_rows`; see keras_arrays().
+# Returns the compiled `model`, and the `data` with the scaling that suits it. Also returns the
+# `link` that turns its outputs into predictions, whether it `takes_labels` rather than a column for
+# each class, and whether it `takes_spare_rows`; see keras_arrays().
 new_network <- function(design, data, settings, has_rate, normalize, seed, call = caller_env()) {
   suspendInterrupts(keras3::keras$utils$set_random_seed(seed))
   model <- built_model(design, ncol(data$x), ncol(data$y), call)

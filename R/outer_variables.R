@@ -13,10 +13,9 @@ outer_names <- function(found) {
 code_of <- function(fn) call("function", formals(fn), body(fn))
 
 # Returns what `code` may `read`, as paths: `a$b` gives `c("a", "b")`. Also returns the names that
-# it may `set` with `<<-`, and the `setters` that it calls, such as `names<-`. `fields` are the paths
-# that it assigns to.
-# `values` are the names that it reads other than to call them. `packages` stand before its `::`,
-# and `strings` are its constants of that type.
+# it may `set` with `<<-`, and the `setters` that it calls, such as `names<-`. `fields` are the
+# paths that it assigns to. `values` are the names that it reads other than to call them. `packages`
+# stand before its `::`, and `strings` are its constants of that type.
 # The search of `format_2` checkpoints passed over what is assigned to a field, as in `a$b <- c`.
 outer_variables <- function(code, format_2 = FALSE) {
   found <- new.env(parent = emptyenv())

@@ -13,7 +13,8 @@ trimmed <- function(fn, keeps = \(value) TRUE, copies = new.env(parent = emptyen
   address <- rlang::obj_address(fn)
   if (is.null(copies[[address]])) {
     env <- new.env(parent = topenv(environment(fn), NULL))
-    copies[[address]] <- rlang::set_env(fn, env)
+    # A source reference holds the text of the whole script.
+    copies[[address]] <- rlang::set_env(utils::removeSource(fn), env)
     if (is_keras_class(fn)) {
       copy_keras_class(environment(fn), env, keeps, copies)
     } else {

@@ -95,8 +95,9 @@ result is not one device's. On JAX the statistics are always the whole
 batch's.}
 
 \item{trusted_network}{Whether a cluster may open its ports, which other
-machines or other users of the same machine can reach. They have no password, and on TensorFlow whoever reaches one can
-run code as you. \code{NULL} is \code{TRUE} if the environment variable
+machines or other users of the same machine can reach. They have no
+password, and on TensorFlow whoever reaches one can run code as you.
+\code{NULL} is \code{TRUE} if the environment variable
 \code{KERASFLEET_TRUSTED_NETWORK} is \code{true}, and otherwise \code{FALSE}. See
 \code{vignette("clusters")}.}
 

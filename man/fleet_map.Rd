@@ -91,9 +91,9 @@ and attributes. They come back with their optimizer, with losses, metrics and
 activations that are R functions, and with classes that \code{.setup} returns or that
 are registered. For those classes, the session runs \code{.setup} too. They keep the
 names of their columns and levels. A model that cannot be loaded, or that would
-compute something else with the session's classes, comes back as the raw bytes of its \code{.keras} file, and one that
-cannot be saved as the list of its weights, each with a warning of class
-\code{kerasfleet_warning_model}.
+compute something else with the session's classes, comes back as the raw bytes of
+its \code{.keras} file, and one that cannot be saved as the list of its weights, each
+with a warning of class \code{kerasfleet_warning_model}.
 
 In a list, tensors and NumPy arrays come back as R arrays, and any other Python
 object is an error.

@@ -146,8 +146,8 @@ A fit is a plain R object, which \code{\link[=saveRDS]{saveRDS()}} keeps whole, 
 will read. It holds the model's \code{.keras} file, and loads that in Keras's safe mode,
 on either backend. If that is not possible, as for a layer written in R, it calls
 \code{model} again and sets the weights. For that it holds the variables, functions and
-classes that \code{model} names, except Python objects. tune's workers get them too, if
-\code{model} was given to \code{set_engine()}. Predictions are made in the session, and start no trainer.
+classes that \code{model} names, except Python objects. tune's workers get them too.
+Predictions are made in the session, and start no trainer.
 }
 
 \examples{

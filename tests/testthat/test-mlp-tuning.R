@@ -161,6 +161,7 @@ test_in_full("each of mirai's daemons keeps a trainer, and gives the session's r
       "kerasfleet",
       model = network
     )
+    soft <- \(x) x / (2 + op_abs(x)) # The workers get it as it is when the tuning starts.
     folds <- withr::with_seed(1, rsample::vfold_cv(mtcars, 4))
     child <- function(...) ps::ps_pid(ps::ps_children()[[1]])
     resampled <- function() {

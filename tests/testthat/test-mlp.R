@@ -200,7 +200,7 @@ test_that("the user's own network gets scaled data only where that is harmless",
   ids <- \(x) keras_model(x, layer_dense(layer_flatten(layer_embedding(x, 10, 2)), 1))
   offset <- \(x) keras_model(x, layer_dense(x, 1) + op_log(x + 1))
   expect_identical(is_scaled(dense()), c(TRUE, TRUE))
-  expect_identical(is_scaled(dense(), "poisson"), c(TRUE, FALSE))
+  expect_identical(is_scaled(dense(), "huber"), c(TRUE, FALSE))
   expect_identical(is_scaled(dense(activation = "sigmoid")), c(TRUE, FALSE))
   expect_identical(is_scaled(ids), c(FALSE, TRUE))
   expect_identical(is_scaled(offset), c(FALSE, FALSE))

@@ -92,7 +92,8 @@ class Prober:
         """That of the fit's first batch, with a few rows and then with all."""
         program = self._program
         first = next(each.signature for each in program.steps if each.step.kind is Kind.TRAIN)
-        shapes = program.first_shapes or [type_.shape for type_ in first.closed().types]
+        closed = [type_.shape for type_ in first.closed().types]
+        shapes = program.first_shapes or closed
         exact = replace(first, types=tuple(map(TensorType, first.dtypes, shapes)))
         return [exact.with_rows(_ROWS), exact]
 

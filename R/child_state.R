@@ -6,7 +6,7 @@
 enter_state <- function(child) {
   old <- child$state
   new <- c(child$roots$state, list(methods = child$roots$methods))
-  if (isTRUE(dir.exists(new$folder))) {
+  if (dir.exists(new$folder %||% "")) {
     setwd(new$folder)
   }
   set_locale(new$locale)

@@ -64,12 +64,13 @@ test_that("a backend that crashes on import is a finding", {
 test_that("a library that is there but cannot be imported is named, with NumPy's version", {
   use_keras()
   folder <- withr::local_tempdir()
-  writeLines("raise AttributeError('no _tf_api_names')", file.path(folder, "tensorflow.py"))
+  backend <- chosen_backend()
+  writeLines("raise AttributeError('no such name')", file.path(folder, paste0(backend, ".py")))
   withr::local_envvar(PYTHONPATH = folder)
   expect_output(findings <- fleet_doctor())
   failed <- findings[findings$verdict == "failed", ]
-  versions <- lapply(c("tensorflow", "numpy"), \(name) reticulate::import(name)$`__version__`)
-  expected <- "TensorFlow %s is installed, but cannot be imported with NumPy %s"
+  versions <- lapply(c(backend, "numpy"), \(name) reticulate::import(name)$`__version__`)
+  expected <- paste(backend_title(), "%s is installed, but cannot be imported with NumPy %s")
   expect_match(failed$detail, do.call(sprintf, c(expected, versions)), fixed = TRUE)
   expect_match(failed$fix, "^Install a NumPy")
 })
@@ -90,7 +91,7 @@ test_that("an error in tracing is not blamed on the devices", {
   )
   expect_output(findings <- fleet_doctor())
   failed <- findings[findings$verdict == "failed", ]
-  expect_match(failed$detail, "ZeroDivisionError")
+  expect_match(failed$detail, "division by zero")
   expect_identical(failed$fix, rep(report_fix, 3))
 })
 

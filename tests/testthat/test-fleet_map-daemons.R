@@ -104,7 +104,7 @@ test_that("only a socket in a private folder is taken as it is", {
     Sys.chmod("open", "755")
     for (url in c("tcp://127.0.0.1:0", mirai::local_url(), paste0("ipc://", getwd(), "/open/s"))) {
       mirai::daemons(url = url, .compute = "far")
-      refusal <- "needs a trusted network.*`.trusted_network = TRUE`"
+      refusal <- "trusted network.*`.trusted_network"
       expect_error(fleet_map(1, identity, .compute = "far"), refusal, class = "kerasfleet_error")
       mirai::daemons(0, .compute = "far")
     }

@@ -29,11 +29,12 @@ class SignalSocket:
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
         self._writer.setblocking(False)
+        self._is_waiting = True
+        if sys.platform == "linux":
+            self._reader.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        if sys.platform == "linux":
-            self._reader.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
         before = signal.set_wakeup_fd(self._writer.fileno(), warn_on_full_buffer=False)
         try:
             yield
@@ -41,19 +42,15 @@ class SignalSocket:
             signal.set_wakeup_fd(before)
 
     def wait(self, timeout: float) -> bool:
-        """Waits for a signal. Returns False after `hang_up`."""
+        """Waits for a signal. Returns False after `end_waiting`."""
         wait_for({self._reader: selectors.EVENT_READ}, timeout)
-        with contextlib.suppress(BlockingIOError):
-            return bool(self._reader.recv(1, socket.MSG_PEEK))
-        return True
+        return self._is_waiting
 
     def take(self) -> list[int]:
         """The signals that the session has got since the last call, in order."""
         own: list[int] = []
         with contextlib.suppress(BlockingIOError):
             for _ in range(_READS_AT_ONCE):
-                if not self._reader.recv(1, socket.MSG_PEEK):
-                    break
                 own += self._read()
         return own
 
@@ -70,8 +67,12 @@ class SignalSocket:
                 os.kill(writer, signal.SIGKILL)
         return []
 
-    def hang_up(self) -> None:
-        hang_up(self._writer)
+    def end_waiting(self) -> None:
+        """The socket stays open, since a signal that Python cannot write would raise a SIGPIPE."""
+        self._is_waiting = False
+        with contextlib.suppress(BlockingIOError):
+            self._writer.send(bytes(1))  # No signal has the number 0.
 
     def close(self) -> None:
+        hang_up(self._writer)
         self._reader.close()

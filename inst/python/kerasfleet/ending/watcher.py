@@ -72,7 +72,7 @@ class Watcher:
             thread = threading.Thread(target=self._watch, args=(signals,), daemon=True)
             thread.start()
             stack.callback(thread.join, 2)
-            stack.callback(signals.hang_up)
+            stack.callback(signals.end_waiting)
             yield
 
     def events(self, in_user_code: bool = False) -> list[Event]:

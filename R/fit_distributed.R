@@ -47,7 +47,7 @@
 #' * `kerasfleet_error_batch`: a batch cannot be used.
 #' * `kerasfleet_error_model`: the model cannot be used, or its code failed. An
 #'   error in a callback also has the class `kerasfleet_error_callback`.
-#' * `kerasfleet_error_divergence`: a step made the weights not finite. See
+#' * `kerasfleet_error_divergence`: a step left the training state not finite. See
 #'   `on_nan` in [fleet_control()].
 #' * `kerasfleet_error_trainer`: the trainer failed, and was not recovered, or
 #'   there are too few file descriptors.

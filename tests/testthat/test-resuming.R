@@ -15,8 +15,9 @@ broken_folders <- function(seeds, frame = parent.frame()) {
           dir.create(as.character(seed))
           tryCatch(
             run_script(random_script(seed), as.character(seed), breaks = TRUE),
-            error = \(error) {
-              stopifnot(grepl("broken off", conditionMessage(error)))
+            error = function(error) {
+              text <- conditionMessage(error)
+              if (!grepl("broken off", text)) stop("Script ", seed, ": ", text)
             }
           )
         }

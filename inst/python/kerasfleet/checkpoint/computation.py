@@ -48,6 +48,11 @@ class Computation:
         return cls(**{**fields, "probes": probes})
 
     @property
+    def versions(self) -> str:
+        """The `libraries` without their last part, which is the kind of the learning rate."""
+        return self.libraries.rpartition(", ")[0]
+
+    @property
     def was_run(self) -> bool:
         return all(probe.effects is not None for probe in self.probes.values())
 
@@ -64,10 +69,13 @@ def differences(stored: Computation, ours: Computation) -> list[str]:
         else:
             differs = stored.r_code != ours.r_code
         if differs:
-            return [
+            text = (
                 f"Its {name} computes something else. The code of a layer, a loss, a metric or "
                 "another part of the model has changed, or a value that such code uses."
-            ]
+            )
+            if stored.versions != ours.versions:
+                text += f" The change may be a library's: that fit ran on {stored.versions}."
+            return [text]
     return []
 
 

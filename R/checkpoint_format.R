@@ -40,8 +40,9 @@
 #'   `blur` by rounding
 #' * `identity.marks`: For each generator or dataset, digests of its code and variables
 #' * `identity.random_seed`: The seed of `set_random_seed()`, or null
-#' * `identity.call`, `.earlier_calls`: The `epochs`, `rate`, `rows` of a batch, `steps` and
-#'   `workers` of this call, and of those that the script made before it on the same model
+#' * `identity.call`, `.earlier_calls`: The `epochs`, `rate`, `rows` of a batch, `steps`,
+#'   `workers` and `steering` callbacks of this call,
+#'   and of those that the script made before it on the same model
 #' * `identity.class_weight`, `.shuffle`: Those arguments
 #' * `names`: The `columns` and `levels` that the model was first fitted on, by their place
 #'   in a batch, such as `x` or `y[[2]]`
@@ -69,8 +70,8 @@
 #' by what they have.
 #'
 #' **Version 3** lacks `starts`, `lock_step`, `log_bytes`, `surroundings`, `final`, and of
-#' `identity` the `computation`, `marks` and `random_seed`. Its `loss` has a digest of the
-#' text of each function.
+#' `identity` the `computation`, `marks`, `random_seed` and `steering`. Its `loss` has a
+#' digest of the text of each function.
 #'
 #' **Version 2** also lacks `steps`, `passages`, `names`, `awaits_hook`, `randomness`, and
 #' all of `identity` but `setup`, `class_weight`, `training` and `validation`. A rebuild has

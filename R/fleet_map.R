@@ -65,8 +65,9 @@
 #'   names, unless the item was seen to use that folder. That covers what loaders and
 #'   libraries in C open by themselves.
 #'
-#' A file that the item writes before it reads it is an output, and does not count. A
-#' message names the packages that have changed version since a result was stored.
+#' A file that the item writes before it reads it is an output, and does not count,
+#' nor does another item's output that is only named. A message names the
+#' packages that have changed version since a result was stored.
 #'
 #' To read a stored result can run code. So a folder or a file that another user
 #' can write to is refused.

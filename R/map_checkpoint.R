@@ -3,9 +3,9 @@
 # A file is named `item-<number>-<key>-<checksum>.result`. The key is a checksum of the item's
 # description (see map_digest.R), and the other is the MD5 of the whole file. The file has a
 # serialized record, and then the item's outcome (see map_outcome.R). The record is a list of the
-# format's `version`, the description as `parts`, the `inputs` and `written` of files_used(), the
-# versions of the `packages`, and whether the item ran `on_daemon`. Version 2 lacks the last two,
-# and has only the files that a string has named.
+# format's `version`, the description as `parts`, the fields of files_used(), the versions of the
+# `packages`, and whether the item ran `on_daemon`. Version 2 lacks the last two, and has only the
+# `inputs` and `written` files that a string has named.
 
 map_format <- 3L
 
@@ -22,6 +22,8 @@ open_map_checkpoint <- function(map) {
   numbers <- as.integer(sub("^item-([0-9]+)-.*", "\\1", basename(stored)))
   stored <- split(stored, factor(numbers, seq_along(map$items)))
   records <- lapply(stored, function(paths) lapply(paths[endsWith(paths, ".result")], read_record))
+  outputs <- as.character(unlist(lapply(unlist(records, recursive = FALSE), `[[`, "outputs")))
+  records <- lapply(records, lapply, without_guesses, with_folders(outputs))
   inputs <- unlist(lapply(unlist(records, recursive = FALSE), function(record) {
     names(record$inputs)
   }))
@@ -35,6 +37,22 @@ open_map_checkpoint <- function(map) {
   if (length(numbers)) {
     report_stored(map, reasons)
   }
+}
+
+# What an item writes, or writes into, is no input of another that only has its name in the code.
+without_guesses <- function(record, outputs) {
+  if (length(record$guessed)) {
+    record$inputs <- record$inputs[!names(record$inputs) %in% intersect(record$guessed, outputs)]
+  }
+  record
+}
+
+with_folders <- function(paths) {
+  folders <- unique(dirname(paths))
+  while (length(above <- setdiff(dirname(folders), folders))) {
+    folders <- c(folders, above)
+  }
+  c(paths, paste0(folders, "/", recycle0 = TRUE))
 }
 
 describe_items <- function(map) {

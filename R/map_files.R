@@ -3,7 +3,7 @@
 # A runner notes each path that R's own functions or Python's are given, with its use: to "read",
 # "write" or "list" it, or only to "touch" it, as a reader in C does with path.expand(). Code in C
 # that gets no help from R, and a loader, open files unseen. So a file or a folder that a string in
-# the code names also counts as touched.
+# the code names is noted too, as a "guess".
 #
 # A file's stamp tells its content. A folder's tells its entries, and its path ends in a slash.
 
@@ -59,7 +59,7 @@ start_noting_files <- function(strings = character()) {
   }
   without_tracing({
     named <- strings[suppressWarnings(file.exists(strings))]
-    note_files(named[!dir.exists(named)], "touch")
+    note_files(named[!dir.exists(named)], "guess")
     folders <- short_paths(named[dir.exists(named)])
     watch$guesses <- lapply(rlang::set_names(folders), function(folder) {
       paths <- c(paste0(folder, "/"), entries_of(folder))
@@ -161,14 +161,16 @@ changed_files <- function(stamps) {
 }
 
 # Ends an item's notes. Returns the stamps of its `inputs`, and the paths of the files that were
-# `written` while it ran. Those are inputs only if they have stayed the same for another item.
+# `written` while it ran. Those are inputs only if they have stayed the same for another item. Also
+# returns the paths of its own `outputs`, and of the inputs that are only `guessed`.
 files_used <- function() {
   watch <- the$watch
   without_tracing({
     note_pythons_files(watch)
     files <- as.list(watch$files, all.names = TRUE, sorted = TRUE)
     stamps <- vapply(files, `[[`, "", "stamp")
-    uses <- lapply(files, function(file) setdiff(file$uses, "touch"))
+    uses <- lapply(files, function(file) setdiff(file$uses, c("touch", "guess")))
+    seen <- names(Filter(\(file) !identical(file$uses, "guess"), files))
     for (folder in names(watch$guesses)) {
       is_seen <- any(is_within(names(stamps)[names(stamps) != folder], folder))
       stamps <- c(stamps, if (!is_seen) watch$guesses[[folder]])
@@ -182,7 +184,13 @@ files_used <- function() {
     # What was missing has been made by the item, and what it has read stays an input.
     is_made <- is_changed & stamps == "absent"
     is_written <- is_changed & !is_made & !first_uses[!is_output] %in% c("read", "list")
-    list(inputs = stamps[!is_made & !is_written], written = names(stamps)[is_written])
+    inputs <- stamps[!is_made & !is_written]
+    list(
+      inputs = inputs,
+      written = names(stamps)[is_written],
+      outputs = c(paths[first_uses %in% "write"], names(stamps)[is_made]),
+      guessed = setdiff(names(inputs), seen)
+    )
   })
 }
 

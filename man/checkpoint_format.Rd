@@ -45,8 +45,9 @@ and the \code{probes}: for each step its \code{digest}, its \code{effects} on th
 \code{blur} by rounding
 \item \code{identity.marks}: For each generator or dataset, digests of its code and variables
 \item \code{identity.random_seed}: The seed of \code{set_random_seed()}, or null
-\item \code{identity.call}, \code{.earlier_calls}: The \code{epochs}, \code{rate}, \code{rows} of a batch, \code{steps} and
-\code{workers} of this call, and of those that the script made before it on the same model
+\item \code{identity.call}, \code{.earlier_calls}: The \code{epochs}, \code{rate}, \code{rows} of a batch, \code{steps},
+\code{workers} and \code{steering} callbacks of this call,
+and of those that the script made before it on the same model
 \item \code{identity.class_weight}, \code{.shuffle}: Those arguments
 \item \code{names}: The \code{columns} and \code{levels} that the model was first fitted on, by their place
 in a batch, such as \code{x} or \code{y[[2]]}
@@ -75,8 +76,8 @@ Earlier versions resume, and are followed by checkpoints of version 4. They are 
 by what they have.
 
 \strong{Version 3} lacks \code{starts}, \code{lock_step}, \code{log_bytes}, \code{surroundings}, \code{final}, and of
-\code{identity} the \code{computation}, \code{marks} and \code{random_seed}. Its \code{loss} has a digest of the
-text of each function.
+\code{identity} the \code{computation}, \code{marks}, \code{random_seed} and \code{steering}. Its \code{loss} has a
+digest of the text of each function.
 
 \strong{Version 2} also lacks \code{steps}, \code{passages}, \code{names}, \code{awaits_hook}, \code{randomness}, and
 all of \code{identity} but \code{setup}, \code{class_weight}, \code{training} and \code{validation}. A rebuild has

@@ -153,7 +153,7 @@ Every error has the class \code{kerasfleet_error}, and one that gives its cause:
 \item \code{kerasfleet_error_batch}: a batch cannot be used.
 \item \code{kerasfleet_error_model}: the model cannot be used, or its code failed. An
 error in a callback also has the class \code{kerasfleet_error_callback}.
-\item \code{kerasfleet_error_divergence}: a step made the weights not finite. See
+\item \code{kerasfleet_error_divergence}: a step left the training state not finite. See
 \code{on_nan} in \code{\link[=fleet_control]{fleet_control()}}.
 \item \code{kerasfleet_error_trainer}: the trainer failed, and was not recovered, or
 there are too few file descriptors.

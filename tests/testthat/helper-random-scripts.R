@@ -114,6 +114,10 @@ random_script <- function(seed) {
     if ("schedule" %in% script$code) {
       script$callbacks <- intersect(script$callbacks, c("averaging", "early", "swap"))
     }
+    if ("train_step" %in% script$code) {
+      # It updates no metric, which fit() would refuse too.
+      script$code <- setdiff(script$code, "metric")
+    }
     script[script$code] <- 0.5
     in_code <- script$source %in% setdiff(script_sources, c("arrays", "dataset"))
     script$place <- pick(c("epoch", "batch", if (in_code) c("source", "source")))

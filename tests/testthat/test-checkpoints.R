@@ -559,3 +559,28 @@ test_that("a checkpoint sets only the plain variables that a callback's code ass
   access[[2]](lapply(list(count = 1, other = 1, action = 1), as_parts))
   expect_identical(list(count, other, action), list(1, 0, sum))
 })
+
+test_that("a finished fit is not loaded for another scheduler or another early stopping", {
+  use_keras()
+  folder <- withr::local_tempdir()
+  run <- function(decay = 0.5, patience = 5, epochs = 2) {
+    callbacks <- list(
+      callback_learning_rate_scheduler(\(epoch, rate) rate * decay),
+      callback_early_stopping("loss", min_delta = 0.01, patience = patience)
+    )
+    small_model() |>
+      fit_here(
+        numbers(12, 4),
+        numbers(12, 1),
+        epochs = epochs,
+        callbacks = callbacks,
+        checkpoint = folder,
+        devices = 1
+      )
+  }
+  run()
+  expect_message(run(), "finished")
+  expect_error(run(decay = 0.9), "callbacks that steer", class = "kerasfleet_error_checkpoint")
+  expect_error(run(patience = 1), "patience = 1", class = "kerasfleet_error_checkpoint")
+  expect_length(suppressMessages(run(decay = 0.9, epochs = 3))$metrics$loss, 3)
+})

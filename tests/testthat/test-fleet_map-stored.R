@@ -106,6 +106,24 @@ test_that("a file counts however its path was made and whatever has read it, unl
   })
 })
 
+test_that("what one item writes makes no other item's result stale", {
+  expect_script({
+    dir.create("models")
+    work <- function(i) {
+      if (i == 2) {
+        saveRDS(i, file.path("models", i))
+      }
+      if (i != 1) {
+        cat(i, file = "notes.log", append = TRUE)
+      }
+      Sys.time()
+    }
+    file.create("notes.log")
+    run <- \() suppressMessages(fleet_map(1:3, work, checkpoint = "kept"))
+    expect_identical(run(), run())
+  })
+})
+
 test_that("a package that has changed version is named", {
   use_keras()
   versions <- c(cli = "0.1", rlang = format(utils::packageVersion("rlang")), "jax (Python)" = "0.2")

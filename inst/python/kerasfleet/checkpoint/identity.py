@@ -52,6 +52,7 @@ class Call:
     rows: int | None
     steps: int | None
     workers: int
+    steering: str | None = field(default=None, compare=False)  # see `steering_of`
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,8 @@ def call_differences(stored: Identity, ours: Identity, epochs_begun: int) -> lis
     """What makes `ours` another fit if it has no step left to train."""
     before, now = stored.call, ours.call
     if now in stored.earlier_calls:
-        return []
-    found = []
+        return _steering_differences(stored.earlier_calls[stored.earlier_calls.index(now)], now)
+    found = _steering_differences(before, now)
     if stored.setup.rate != ours.setup.rate:
         found.append(_change("The learning rate", stored.setup.rate, ours.setup.rate))
     if before and now and before.rows != now.rows:
@@ -134,6 +135,12 @@ def call_differences(stored: Identity, ours: Identity, epochs_begun: int) -> lis
     if before and now and epochs_begun > now.epochs:
         found.append(f"It has been trained in epoch {epochs_begun}, and `epochs` is {now.epochs}.")
     return found
+
+
+def _steering_differences(before: Call | None, now: Call | None) -> list[str]:
+    if not (before and now and before.steering) or before.steering == now.steering:
+        return []
+    return [f"The callbacks that steer it were {before.steering}, and are now {now.steering}."]
 
 
 def settings_differences(stored: Settings, ours: Settings) -> list[str]:

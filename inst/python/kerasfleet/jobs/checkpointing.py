@@ -349,7 +349,7 @@ class Checkpointer:
         else:
             record = folder.read()
         identifier = self._identifier = Identifier(
-            self._context, streams, self._trail, str(folder.path), bool(self._callbacks.of_user)
+            self._context, streams, self._trail, str(folder.path), self._callbacks
         )
         if record and record.identity:
             stored = identifier.in_todays_words(record.identity)

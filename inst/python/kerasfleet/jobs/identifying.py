@@ -17,13 +17,14 @@ from kerasfleet.checkpoint.computation import Computation
 from kerasfleet.checkpoint.identity import Call, FirstWeights, Identity, Samples
 from kerasfleet.checkpoint.record import Record
 from kerasfleet.errors import BatchError, GeneratorError
+from kerasfleet.jobs.callbacks import Callbacks
 from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.passing_over import begins_with
 from kerasfleet.jobs.resuming import is_finished
 from kerasfleet.jobs.setups import Setups
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program import first_weights, keras_private
-from kerasfleet.program.describing import Describer, digest_of_r_code
+from kerasfleet.program.describing import Describer, digest_of_r_code, steering_of
 from kerasfleet.program.probing import Prober
 from kerasfleet.program.reports import reporting_parts, settings_of
 from kerasfleet.requests import OpenSources
@@ -51,7 +52,7 @@ class _LastCall:
 
 
 class Identifier:
-    """With `has_user_callbacks`, code of the user's may change a source while the fit runs."""
+    """If there are callbacks of the user's, they may change a source while the fit runs."""
 
     def __init__(
         self,
@@ -59,14 +60,15 @@ class Identifier:
         streams: Sequence[Stream],
         trail: Trail,
         folder: str,
-        has_user_callbacks: bool,
+        callbacks: Callbacks,
     ) -> None:
         self._context = context
         self._program, self._settings = context.program, context.settings
         self._streams = streams
         self._trail = trail
         self._folder = folder
-        self._has_user_callbacks = has_user_callbacks
+        self._has_user_callbacks = bool(callbacks.of_user)
+        self._steering = steering_of(callbacks.all, self._settings.r_state.texts_of)
         last: _LastCall | None = vars(self._program.model).get(_LAST_CALL)
         self._last = last if last and last.folder == folder else None
         self._reported: dict[str, Any] = {}  # each part's settings, as they were when first seen
@@ -82,6 +84,7 @@ class Identifier:
         steps = None if settings.data.capped else settings.data.steps
         rows = training.width if isinstance(training, Arrays) else None
         reordered = settings.data.is_reordered if isinstance(training, RIndexed) else None
+        workers = self._context.team.size
         self.note_new_parts()
         marks_of = settings.r_state.marks_of
         self._marks = {stream.name: stream.source.marks(marks_of) for stream in self._streams}
@@ -91,7 +94,7 @@ class Identifier:
             (yield from fingerprint(training)),
             validation,
             shuffle=settings.data.shuffle if is_arrays else reordered,
-            call=Call(settings.epochs, setups.setup.rate, rows, steps, self._context.team.size),
+            call=Call(settings.epochs, setups.setup.rate, rows, steps, workers, self._steering),
             settings=self._reported,
             first_weights=self._first_weights(),
             samples=self._trail.samples,

@@ -1,4 +1,4 @@
-"""A loss or a schedule in words that are the same in every session.
+"""A loss, a schedule or a callback in words that are the same in every session.
 
 Names are left out, since Keras numbers them anew, and so is anything that prints as an address.
 """
@@ -23,6 +23,12 @@ TextsOf = Callable[[Any], Sequence[str]]
 """Gives R's two texts for an R function; see R/fingerprint.R."""
 
 _DEPTH = 8
+_WATCHING = "monitor", "min_delta", "patience"
+_STEERING = {
+    "EarlyStopping": (*_WATCHING, "baseline", "restore_best_weights", "start_from_epoch"),
+    "LearningRateScheduler": ("schedule",),
+    "ReduceLROnPlateau": (*_WATCHING, "cooldown", "factor", "min_lr"),
+}
 # The line by which R describes a variable whose value is one of its built-in functions.
 _PRIMITIVE = re.compile(r'^\.Primitive\("(.+)"\)$', re.MULTILINE)
 
@@ -42,6 +48,19 @@ def digest_of_r_code(model: Any, texts_of: TextsOf) -> str:
     for part in filter(is_keras_object, parts):
         functions += [] if is_of_keras(type(part)) else r_functions_of(part)
     return _digest(repr(sorted({texts_of(each)[0] for each in functions if each is not None})))
+
+
+def steering_of(callbacks: Sequence[Any], texts_of: TextsOf) -> str:
+    """Describes those of Keras's callbacks that set the learning rate or the end of a fit."""
+    found = []
+    for callback in callbacks:
+        for cls in (cls for cls in type(callback).__mro__ if is_of_keras(cls)):
+            if names := _STEERING.get(cls.__name__):
+                settings = {name: getattr(callback, name) for name in names}
+                if "min_delta" in settings:  # Early stopping gives it a sign as it runs.
+                    settings["min_delta"] = abs(settings["min_delta"])
+                found.append(cls.__name__ + Describer(texts_of).describe(settings))
+    return " and ".join(sorted(found)) or "none"
 
 
 def parts_of(model: Any) -> Iterator[Any]:

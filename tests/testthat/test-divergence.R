@@ -298,3 +298,17 @@ test_guarantee("a loss that is not finite while the weights are gets one message
   expect_identical(heard$value$metrics$loss, c(Inf, Inf))
   expect_same_weights(model, train_on_each(small_model(loss = loss), rep(batches, 2)))
 })
+
+test_that("a huge value is named, also if the weights overflow only some steps after it", {
+  use_keras()
+  x <- replace(numbers(40, 4), cbind(3, 2), 999999)
+  set_random_seed(1)
+  model <- keras_model_sequential(4) |> layer_dense(1) |> compile("sgd", "mse")
+  y <- numbers(40, 1)
+  expect_error(
+    fit_here(model, x, y, batch_size = 4, shuffle = FALSE, epochs = 5, devices = 1),
+    "x[3, 2]",
+    fixed = TRUE,
+    class = "kerasfleet_error_divergence"
+  )
+})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,22 @@ _RATE = (
 )
 _SKIP = 'To leave out such batches, use `fleet_control(on_nan = "skip")`.'
 
+Largest = tuple[int, tuple[int, ...], float]
+"""Of a value: the index of its array, its place there, and its size."""
+
+
+def largest_in(arrays: Sequence[Array]) -> Largest | None:
+    """The largest value, if that is large."""
+    found = None
+    for i, array in enumerate(arrays):
+        if isinstance(array, np.ndarray) and array.dtype.kind in "fV" and array.size:
+            values = values_of(array)
+            extreme = max(values.max(), values.min(), key=abs)
+            if abs(extreme) > (found[2] if found else _LARGE_VALUE):
+                place = np.unravel_index((values == extreme).argmax(), values.shape)
+                found = i, tuple(map(int, place)), float(abs(extreme))
+    return found
+
 
 @dataclass(frozen=True)
 class DivergenceReport:
@@ -37,6 +54,7 @@ class DivergenceReport:
     arrays: tuple[Array, ...]
     in_data: Array | None = None
     has_used_up_scale: bool = False  # whether that is the cause, while all the state is finite
+    largest_in_data: Largest | None = None
     finding: Finding = field(default_factory=Finding)
 
     @property
@@ -123,30 +141,22 @@ class DivergenceReport:
         if not parts and self.finding.place in (Place.LAYER, Place.LOSS):
             has_targets = isinstance(self.structure, list) and len(self.structure) > 1
             parts = ["y" if self.finding.place is Place.LOSS and has_targets else "x"]
-        elif not parts and (largest := self._largest()):
+        elif not parts and (largest := largest_in(self.arrays)):
             parts = [self._part_of(largest[0])]
         named = " and ".join(f"`{part}`" for part in dict.fromkeys(parts)) or "the data"
         return named if self.in_data is not None else f"the batch's {named.removeprefix('the ')}"
 
-    def _largest(self) -> tuple[int, tuple[int, ...], float] | None:
-        """The array, the place and the size of the batch's largest value, if that is large."""
-        found = None
-        for i, array in enumerate(self.arrays):
-            if array.dtype.kind in "fV" and array.size:
-                sizes = np.abs(values_of(array))
-                if sizes.max() > (found[2] if found else _LARGE_VALUE):
-                    place = tuple(map(int, np.unravel_index(sizes.argmax(), sizes.shape)))
-                    found = i, place, float(sizes.max())
-        return found
-
     def _advice_on_scale(self) -> list[str]:
-        if (largest := self._largest()) is None:
+        """A huge value may also have spoilt the weights some steps before they overflowed."""
+        in_batch = largest_in(self.arrays)
+        if (largest := in_batch or self.largest_in_data) is None:
             return []
         index, (row, *others), size = largest
-        row = row if self.in_data is None else int(self.in_data[row])
+        row = int(self.in_data[row]) if in_batch and self.in_data is not None else row
         place = f"{self._part_of(index)}[{', '.join(str(i + 1) for i in (row, *others))}]"
         limit = " The largest float16 is 65504." * self.has_used_up_scale
-        return [f"The batch has values up to {size:.3g}, at `{place}`, so scale the data.{limit}"]
+        subject = "The batch" if in_batch else "The data"
+        return [f"{subject} has values up to {size:.3g}, at `{place}`, so scale the data.{limit}"]
 
     def _fixes(self) -> list[str]:
         if self._bad_data():
@@ -157,14 +167,15 @@ class DivergenceReport:
             return scale
         if self.finding.has_exploded or place in (None, Place.UPDATE):
             is_of_some_rows = self.rows and len(self.rows) < len(self.arrays[0])
-            return [*scale, _SKIP] if scale and is_of_some_rows else [_RATE, *scale]
+            is_of_batch = is_of_some_rows and largest_in(self.arrays)
+            return [*scale, _SKIP] if is_of_batch else [*scale, _RATE]
         assert place is not None
         code = {Place.LAYER: "that layer", Place.LOSS: "the loss"}.get(place, "the model or loss")
         look = (
             f"Look in {code} for a log, a root or a division that can meet 0 or less, or for an "
             "exponential that can overflow."
         )
-        return [look, *scale, _SKIP]
+        return [*scale, look, _SKIP]
 
 
 def _for_r(array: Array) -> Any:

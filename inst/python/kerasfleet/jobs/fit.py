@@ -14,7 +14,7 @@ from kerasfleet.checkpoint.record import Position, Record, Stage
 from kerasfleet.errors import DivergenceError
 from kerasfleet.jobs.checkpointing import Checkpointer, Progress
 from kerasfleet.jobs.context import RunContext
-from kerasfleet.jobs.divergence_report import DivergenceReport
+from kerasfleet.jobs.divergence_report import DivergenceReport, largest_in
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass, Update
 from kerasfleet.jobs.passing_over import PassingOver
@@ -330,8 +330,10 @@ class Fit(Job):
         if self._divergence or bad is None or this is None:
             return self._divergence
         arrays, in_data = bad.arrays if self.context.team.size == 1 else (), None
+        largest = None
         if arrays and isinstance(source, Arrays) and source.is_plain_data:
             in_data = source.rows_of(this.epoch, bad.number - 1 + this.offset)
+            largest = largest_in(source.all_data.arrays)
         return DivergenceReport(
             this.epoch + 1,
             self._progress.earlier_steps + bad.number,
@@ -339,6 +341,7 @@ class Fit(Job):
             arrays,
             in_data,
             self.engine.has_used_up_scale(),
+            largest,
         )
 
     def _explain(self, report: DivergenceReport) -> Routine[DivergenceError]:

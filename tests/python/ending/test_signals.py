@@ -13,6 +13,8 @@ import psutil
 import pytest
 
 import kerasfleet
+from kerasfleet import posix
+from kerasfleet.ending.signals import SignalSocket
 
 # The session prints its trainer's id. At a signal it prints the event, and the trainer's status.
 SESSION = """
@@ -64,3 +66,14 @@ def test_a_signal_ends_the_run_and_spares_the_trainer_until_the_session_dies(num
         while trainer.status() != psutil.STATUS_ZOMBIE:
             assert time.monotonic() < deadline
             time.sleep(0.01)
+
+
+def test_a_signal_can_still_be_written_while_the_watcher_ends():
+    signals = SignalSocket()
+    handling = posix.handling(signal.SIGINT, signal.default_int_handler)
+    with contextlib.closing(signals), signals.listening(), handling:
+        signals.end_waiting()
+        assert not signals.wait(30)
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        assert signal.SIGINT in signals.take()

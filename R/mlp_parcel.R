@@ -36,7 +36,7 @@ set_engine.mlp <- function(object, engine, ...) with_place_for_parcel(NextMethod
 #' @rawNamespace S3method(parsnip::set_args, mlp)
 set_args.mlp <- function(object, ...) with_place_for_parcel(NextMethod())
 
-# tune asks what its workers require just before it sends them their work, so the parcel is made now.
+# tune asks what its workers require just before it sends their work, so the parcel is made now.
 #' @exportS3Method generics::required_pkgs
 required_pkgs.mlp <- function(x, ...) {
   model <- if (identical(x$engine, "kerasfleet")) x$eng_args[["model"]]

@@ -42,6 +42,8 @@ test_guarantee("a batch_source() resumes in mid-epoch, bit for bit, with the cal
   expect_identical(resumed, unbroken)
   expect_message(loaded <- resumable(folder, epochs = 9, callbacks = callbacks()), "finished")
   expect_identical(loaded, unbroken)
+  expect_message(longer <- resumable(folder, epochs = 12, callbacks = callbacks()), "`patience`")
+  expect_identical(longer, unbroken)
 })
 
 test_that("shuffled arrays resume bit for bit, from training and from validation", {

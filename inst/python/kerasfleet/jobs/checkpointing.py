@@ -21,7 +21,13 @@ from kerasfleet.jobs.context import RunContext
 from kerasfleet.jobs.identifying import Identifier
 from kerasfleet.jobs.rebuilds import Rebuilds
 from kerasfleet.jobs.restoring import Restorer, Terms, rate_key
-from kerasfleet.jobs.resuming import announcement, another_fit, decide, for_backend
+from kerasfleet.jobs.resuming import (
+    announcement,
+    another_fit,
+    decide,
+    for_backend,
+    with_lasting_stop,
+)
 from kerasfleet.jobs.setups import Setups
 from kerasfleet.jobs.trail import Trail
 from kerasfleet.program.callback_state import CallbackStates
@@ -359,6 +365,7 @@ class Checkpointer:
         self.writer.schedule()
         if record is not None:
             record = for_backend(record, self._program.backend.title)
+            record = with_lasting_stop(record, self._identity)
             differences = yield from identifier.differences(record, self._identity)
             found, seed = (
                 decide(record, self._identity, differences, settings, self._notices),

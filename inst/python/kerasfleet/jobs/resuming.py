@@ -68,6 +68,21 @@ def another_fit(folder: str, differences: list[str]) -> CheckpointError:
     )
 
 
+def with_lasting_stop(record: Record, ours: Identity) -> Record:
+    """The same early stopping would end a longer fit where it has ended this one."""
+    before, now = record.identity and record.identity.call, ours.call
+    if before and now and before.steering == now.steering and _has_stopped_early(record):
+        return replace(record, epochs=max(record.epochs, now.epochs))
+    return record
+
+
+def _has_stopped_early(record: Record) -> bool:
+    return record.stopped and any(
+        key.startswith("EarlyStopping-") and state.get("stopped_epoch") == record.position.epoch - 1
+        for key, state in record.callbacks.items()
+    )
+
+
 def is_finished(record: Record, settings: Settings) -> bool:
     epochs = settings.epochs
     return record.position.epoch >= epochs or (record.stopped and epochs <= record.epochs)
@@ -78,7 +93,8 @@ def announcement(record: Record, settings: Settings) -> str:
     if position.epoch + bool(position.step) > settings.epochs:
         text = "has been trained beyond this call's `epochs`, and is loaded as it is."
     elif is_finished(record, settings):
-        text = "holds a finished fit, and its result is loaded. A larger `epochs` continues it."
+        more = " and more `patience` continue" if _has_stopped_early(record) else " continues"
+        text = f"holds a finished fit, and its result is loaded. A larger `epochs`{more} it."
     else:
         text = f"is resumed at epoch {position.epoch + 1}, after {position.step} of its steps."
     return f"The checkpoint in {settings.checkpoint} {text}"

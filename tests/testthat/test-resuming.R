@@ -1,7 +1,7 @@
 sample_on("jax")
 
 # KERASFLEET_SCRIPTS=1:100 runs the scripts with those seeds, in place of a few.
-seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SCRIPTS", "c(sampled(1:23, 1:7), 43)")))
+seeds <- eval(str2lang(Sys.getenv("KERASFLEET_SCRIPTS", "c(sampled(1:23, 1:7), 43, 75)")))
 
 # Breaks off each script in another process, which is only replaced where a script has killed it.
 broken_folders <- function(seeds, frame = parent.frame()) {

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kerasfleet.checkpoint.record import Passage, Record, Stage
 from kerasfleet.errors import BatchError, GeneratorError
@@ -68,7 +68,7 @@ class PassingOver:
             return False
         passages, self._earlier, self._has_matched = self._earlier, [], True
         if _repeats(self._training, [*own, *filter(None, [self._current])]):
-            self._earlier = [each for each in passages if each not in own]
+            self._earlier = passages
             if self._training.source.is_indexed:
                 self._training.forget_ahead()
             return False
@@ -98,15 +98,18 @@ class PassingOver:
 
     def validation_passes(self) -> Routine[None]:
         """Call before a validation. It does what `earlier_passes` has left."""
-        passages = [each for each in self._earlier if each.data != self._training.name]
+        training = {self._training.name}
+        passages = self._earlier if {each.data for each in self._earlier} - training else []
         self._earlier, self.has_gone_back = [], False
         present = self._surroundings.read() if passages else {}
-        yield from self._repeat(passages, preprocesses=False)
+        yield from self._repeat(passages, preprocesses=False, without=training)
         if self.has_gone_back:
             self._surroundings.write(present)
 
-    def _repeat(self, passages: Sequence[Passage], preprocesses: bool) -> Routine[None]:
-        left_alone = {
+    def _repeat(
+        self, passages: Sequence[Passage], preprocesses: bool, without: Iterable[str] = ()
+    ) -> Routine[None]:
+        left_alone = set(without) | {
             name
             for name, stream in self._streams.items()
             if _repeats(stream, [each for each in passages if each.data == name])
@@ -114,7 +117,8 @@ class PassingOver:
         }
         begun = {self._training.name} if self._has_matched else set()
         for passage in passages:
-            if passage.data in left_alone:
+            if passage.data in left_alone:  # The next pass may have begun as this one did.
+                self.has_gone_back |= self._surroundings.go_back(self._numbers[id(passage)], False)
                 continue
             stream = self._streams[passage.data]
             # Where a callback sets a source back, its later passes do not follow by themselves.

@@ -57,7 +57,7 @@ class Job:
         self.randomness = Randomness(self.program.dialect.seed_methods(), shared)
         self.names = fitted_names(self.model).copy()
         optimizer = getattr(self.model, "optimizer", None)
-        self._had_steps = bool(int(getattr(optimizer, "iterations", 0)))
+        self._had_steps = hasattr(optimizer, "iterations") and bool(optimizer.iterations.numpy())
         self.open_stream(self.name, self.kind, self.settings.data)
 
     @property

@@ -82,14 +82,10 @@ soak_training <- function() {
   })
 }
 
-soak_fit <- function() {
+soak_fit <- function(fixtures) {
   fragile_model()
-  os <- reticulate::import("os", convert = FALSE)
-  sync <- os$fsync
-  os$fsync <- function(descriptor) {
-    soak_reach("checkpoint")
-    sync(descriptor)
-  }
+  held_sync <- reticulate::import_from_path("held_sync", fixtures)
+  held_sync$hold_when_awaited(paste("awaited checkpoint", fleet_rank()))
   control <- fleet_control(
     on_interrupt = "return",
     step_timeout = 8,
@@ -166,7 +162,7 @@ soak_run <- function(size, faults = list(), bad_steps = NULL, is_far = FALSE) {
 soak_await <- function(run, faults) {
   for (fault in Filter(Negate(is.null), faults)) {
     draft <- file.path(run$folder, "draft")
-    saveRDS(fault, draft)
+    if (fault$moment == "checkpoint") cat(fault$pass, file = draft) else saveRDS(fault, draft)
     file.rename(draft, file.path(run$folder, paste("awaited", fault$moment, fault$rank)))
   }
 }
@@ -212,8 +208,9 @@ soak_wait <- function(run, ready) {
       stop("The fit ended more often than it was struck:\n", logs())
     }
     unlink(file.path(run$folder, "reached"))
+    fixtures <- normalizePath(testthat::test_path("fixtures"))
     run$workers <- start_cluster(
-      result <- soak_fit(), # nolint: object_usage_linter. The worker saves it.
+      result <- soak_fit(!!fixtures), # nolint: object_usage_linter. The worker saves it.
       size = run$size,
       folder = run$folder,
       frame = run$frame

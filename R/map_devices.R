@@ -43,7 +43,8 @@ visible_gpus <- function() {
     return(character())
   }
   found <- NULL
-  run_probes(doctor_probes()["Devices"], NULL, seconds_to_start_runner, \(name, its) found <<- its)
+  note <- \(name, its, ...) found <<- its
+  run_probes(doctor_probes()["Devices"], NULL, seconds_to_start_runner, note)
   if (found$verdict == "failed") {
     cli::cli_abort(
       c("The GPUs could not be counted: {found$detail}", i = "{.fn fleet_doctor} checks more."),

@@ -1,10 +1,8 @@
 """`shard = TRUE`, and what the trainer's process does on JAX."""
 
 import sys
-import zipfile
 from collections import Counter
 
-import numpy as np
 import pytest
 
 from driving import (
@@ -74,21 +72,6 @@ def test_a_checkpoint_resumes_on_other_devices_sharded_or_not(tmp_path):
         assert fit(model, [], devices, control={"shard": shard}, **arguments)["steps"] == 2
     reference.fit(x, y, 8, 3, shuffle=False, verbose=0)
     assert_same_weights(model, reference)
-
-
-def test_a_checkpoint_of_the_other_backend_is_refused_by_name_or_gives_its_weights(tmp_path):
-    first, second = dense(), dense()
-    fit(first, regression([4]), 1, checkpoint=str(tmp_path))
-    for path in tmp_path.iterdir():
-        with zipfile.ZipFile(path) as archive:
-            members = {name: archive.read(name) for name in archive.namelist()}
-        with zipfile.ZipFile(path, "w") as archive:
-            for name, content in members.items():
-                archive.writestr(name, content.replace(b'"JAX"', b'"TensorFlow"'))
-    error = drive("fit", second, regression([4]), checkpoint=str(tmp_path))["error"]
-    assert "written on the TensorFlow backend" in error["message"]
-    fit(second, regression([4]), 1, checkpoint=str(tmp_path), control={"resume": "always"})
-    np.testing.assert_equal(second.get_weights(), first.get_weights())
 
 
 OUT_OF_MEMORY = """

@@ -32,6 +32,7 @@ _SPECIAL = {
     "ActivityRegularization": lambda cls: cls(l1=0.01, l2=0.01),
     # Keras 3.16 traces every augmentation at each place, which takes fit() minutes by default.
     "AugMix": lambda cls: cls((0, 9), num_chains=1, chain_depth=1),
+    "RandAugment": lambda cls: cls(num_ops=1),  # as for AugMix
     "Bidirectional": lambda cls: cls(layers.LSTM(2, return_sequences=True, **_NOISY)),
     "CategoryEncoding": lambda cls: cls(9, "count"),
     "Discretization": lambda cls: cls([2.0, 5.0], output_mode="one_hot"),

@@ -120,9 +120,9 @@ def test_what_was_not_asked_for_is_refused(sent, question):
 def test_only_a_release_that_can_read_the_step_is_taken(backend, version, is_good, monkeypatch):
     monkeypatch.setattr(Machine, "own_version", "1.2.3")
     try:
-        Machine(backend, "box", "python", version, 0, "").check()
+        Machine(backend, "box", "python", version, 0, "", "").check()
     except LauncherError as error:
         hints = error.hints
     else:
         hints = ()
-    assert [hint.endswith('==1.2.3"') for hint in hints] == [True] * (not is_good)
+    assert ['==1.2.3" "numpy<=' in hint for hint in hints] == [True] * (not is_good)

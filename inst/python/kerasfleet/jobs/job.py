@@ -56,8 +56,8 @@ class Job:
             shared["r"] = of_r(*stream)
         self.randomness = Randomness(self.program.dialect.seed_methods(), shared)
         self.names = fitted_names(self.model).copy()
-        optimizer = getattr(self.model, "optimizer", None)
-        self._had_steps = hasattr(optimizer, "iterations") and bool(optimizer.iterations.numpy())
+        steps = getattr(getattr(self.model, "optimizer", None), "iterations", None)
+        self._had_steps = steps is not None and bool(steps.numpy())
         self.open_stream(self.name, self.kind, self.settings.data)
 
     @property

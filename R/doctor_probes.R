@@ -196,7 +196,7 @@ gpu_count <- function() {
 
 probe_devices <- function(devices) {
   if (gpu_count()) {
-    return(finding("ok", paste(gpu_count(), "GPU(s)")))
+    return(structure(finding("ok", paste(gpu_count(), "GPU(s)")), gpus = gpu_count()))
   }
   fix <- "If there are GPUs, check CUDA_VISIBLE_DEVICES and that the backend was built for CUDA."
   finding("warning", paste(backend_title(), "sees no GPU, so replicas run on the CPU"), fix)

@@ -17,7 +17,7 @@ open_map_checkpoint <- function(map) {
   map$checkpoint <- private_folder(map$checkpoint, map$call)
   stored <- dir(map$checkpoint, "^item-[0-9]+-[-0-9a-f]+[.](result|rds)$", full.names = TRUE)
   stored <- stored[order(file.mtime(stored), decreasing = TRUE)]
-  check_private(stored, map$call)
+  check_private(c(stored, Filter(file.exists, made_files_path(map))), map$call)
   describe_items(map)
   numbers <- as.integer(sub("^item-([0-9]+)-.*", "\\1", basename(stored)))
   stored <- split(stored, factor(numbers, seq_along(map$items)))
@@ -149,11 +149,13 @@ named_files <- function(map, item) {
 # The named files that have appeared since. Format 2 has a list of those that its items made, and a
 # folder with such a file is one for results.
 files_since_format_2 <- function(map, item, record) {
-  listed <- file.path(map$checkpoint, ".kerasfleet-made")
+  listed <- made_files_path(map)
   outputs <- c(record$written, if (file.exists(listed)) readLines(listed, warn = FALSE))
   files <- setdiff(named_files(map, item), c(names(record$inputs), outputs))
   files[files %in% item_strings(map, item) | !dirname(files) %in% dirname(as.character(outputs))]
 }
+
+made_files_path <- function(map) file.path(map$checkpoint, ".kerasfleet-made")
 
 python_packages <- c("jax", "keras", "keras_hub", "numpy", "tensorflow", "tf_keras")
 

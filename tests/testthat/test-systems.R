@@ -107,3 +107,17 @@ test_that("fleet_map() counts the GPUs in another process, so that the session o
   })
   expect_script_succeeds(script)
 })
+
+test_that("fleet_map() gets the number of GPUs that the doctor's probe has counted", {
+  folder <- withr::local_tempdir()
+  file.symlink(Sys.which("true"), file.path(folder, "nvidia-smi"))
+  withr::local_path(folder)
+  withr::local_envvar(CUDA_VISIBLE_DEVICES = NA)
+  local_mocked_bindings(
+    gpu_count = \() 2,
+    run_probes = function(probes, devices, timeout, note) {
+      note("Devices", probes$Devices$run(devices), probes$Devices)
+    }
+  )
+  expect_identical(visible_gpus(), c("0", "1"))
+})

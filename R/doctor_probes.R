@@ -1,10 +1,8 @@
 # A probe is a check of fleet_doctor() that needs Python, and so runs in a disposable process.
 # If a `vital` one fails, the later ones are skipped. Its `fix` is for a failure that brings no
-# advice of its own, such as a hang. A probe `for_gpus` gives its fix only where there are GPUs.
+# advice of its own, such as a hang. One that is not vital gives it only where there are GPUs.
 doctor_probes <- function(backend = chosen_backend(), has_launcher = !is.null(the$launcher)) {
-  probe <- function(run, fix, vital = FALSE, for_gpus = !vital) {
-    list(run = run, fix = fix, vital = vital, for_gpus = for_gpus)
-  }
+  probe <- function(run, fix, vital = FALSE) list(run = run, fix = fix, vital = vital)
   probes <- list(
     Python = probe(
       probe_python,

@@ -36,7 +36,7 @@ fleet_doctor <- function(devices = NULL, timeout = 300, launcher = NULL) {
   note <- function(check, found, probe = NULL) {
     if (found$verdict == "failed" && !nzchar(found$fix)) {
       has_gpus <- "ok" %in% findings$verdict[findings$check == "Devices"]
-      found$fix <- if (probe$for_gpus && !has_gpus) report_fix else probe$fix
+      found$fix <- if (!probe$vital && !has_gpus) report_fix else probe$fix
     }
     row <- data.frame(check = check, found)
     show_finding(row)

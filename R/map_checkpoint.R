@@ -138,9 +138,7 @@ item_strings <- function(map, item) union(map$strings, named_strings(item_variab
 
 # The files that an item's strings name, or that are in a folder that they name.
 named_files <- function(map, item) {
-  strings <- item_strings(map, item)
-  strings <- strings[!grepl("^[./\\\\~]*$|\n", strings, useBytes = TRUE)]
-  strings <- strings[suppressWarnings(file.exists(strings))]
+  strings <- existing_paths(item_strings(map, item))
   files <- c(strings[!dir.exists(strings)], entries_of(strings[dir.exists(strings)]))
   own <- normalizePath(c(map$checkpoint, map$logs, map$folder), mustWork = FALSE)
   files[!is_within(normalizePath(files), own)]

@@ -53,12 +53,11 @@ start_noting_files <- function(strings = character()) {
   watch$files <- rlang::new_environment()
   watch$own <- character()
   watch$budget <- most_bytes_in_checksums
-  strings <- strings[!grepl("^[./\\\\~]*$|\n", strings, useBytes = TRUE)]
   if (!is.null(watch$take)) {
     watch$take()
   }
   without_tracing({
-    named <- strings[suppressWarnings(file.exists(strings))]
+    named <- existing_paths(strings)
     note_files(named[!dir.exists(named)], "guess")
     folders <- short_paths(named[dir.exists(named)])
     watch$guesses <- lapply(rlang::set_names(folders), function(folder) {
@@ -66,6 +65,12 @@ start_noting_files <- function(strings = character()) {
       rlang::set_names(file_stamps(paths, FALSE), paths)
     })
   })
+}
+
+# The `strings` that name a file or a folder, other than by dots and slashes alone.
+existing_paths <- function(strings) {
+  strings <- strings[!grepl("^[./\\\\~]*$|\n", strings, useBytes = TRUE)]
+  strings[suppressWarnings(file.exists(strings))]
 }
 
 without_tracing <- function(code) {

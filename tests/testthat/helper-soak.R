@@ -162,7 +162,11 @@ soak_run <- function(size, faults = list(), bad_steps = NULL, is_far = FALSE) {
 soak_await <- function(run, faults) {
   for (fault in Filter(Negate(is.null), faults)) {
     draft <- file.path(run$folder, "draft")
-    if (fault$moment == "checkpoint") cat(fault$pass, file = draft) else saveRDS(fault, draft)
+    if (fault$moment == "checkpoint") {
+      cat(fault$pass, file = draft)
+    } else {
+      saveRDS(fault, draft)
+    }
     file.rename(draft, file.path(run$folder, paste("awaited", fault$moment, fault$rank)))
   }
 }

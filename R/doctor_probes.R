@@ -129,7 +129,7 @@ report_fix <- paste(
 )
 
 probe_import <- function(library) {
-  tried <- import_core("kerasfleet.importing")$try_import(library)
+  tried <- import_core("kerasfleet.system.importing")$try_import(library)
   if (is.null(tried$problem)) {
     return(finding("ok", tried$version))
   }

@@ -87,7 +87,7 @@ stop_if_unfinished <- function(state) {
 }
 
 # Asks the core for its next request and carries it out, until the run is done. Each kind of
-# request is a class in inst/python/kerasfleet/requests.py, which lists its fields.
+# request is a class in inst/python/kerasfleet/r_protocol/requests.py, which lists its fields.
 answer_requests <- function(state, display) {
   advance <- state$run$advance
   drawn <- NULL

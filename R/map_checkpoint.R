@@ -167,7 +167,7 @@ loaded_versions <- function() {
 
 python_versions <- function(modules) {
   if (length(modules)) {
-    versions <- import_core("kerasfleet.importing")$installed_versions(as.list(modules))
+    versions <- import_core("kerasfleet.system.importing")$installed_versions(as.list(modules))
     rlang::set_names(as.character(versions), sprintf("%s (Python)", modules))
   }
 }

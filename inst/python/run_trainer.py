@@ -4,17 +4,18 @@ import os
 import socket
 import sys
 
-from kerasfleet import posix
+from kerasfleet.system import posix
 
 
 def main(parent: int, channel_fd: int, side_fd: int, *feed_fds: int) -> None:
     posix.become_child(parent)
     posix.print_stacks_on_request()
 
-    from kerasfleet.channel import Channel, Pickled
     from kerasfleet.trainer.loop import serve
+    from kerasfleet.wire.channel import Pickled, SocketChannel
 
-    channel, side = (Channel(socket.socket(fileno=fd), Pickled()) for fd in (channel_fd, side_fd))
+    sockets = (socket.socket(fileno=fd) for fd in (channel_fd, side_fd))
+    channel, side = (SocketChannel(each, Pickled()) for each in sockets)
     serve(channel, feed_fds, side, on_close=lambda: os._exit(0))
 
 

@@ -4,6 +4,7 @@ That run needs only JAX, flatbuffers, Keras, pytest, cryptography and grpcio, an
 TensorFlow.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -32,6 +33,9 @@ ANY_BACKEND = {
     "test_snapshots.py",
     "test_whole_batch.py",
 }
+
+# A trace makes very many objects, and with its usual threshold the collector keeps visiting them.
+gc.set_threshold(100_000)
 
 
 class NoTensorflow:

@@ -1,6 +1,6 @@
 """The settings that R would send. It needs no backend."""
 
-from kerasfleet.settings import Control, Data, Settings
+from kerasfleet.r_protocol.settings import Control, Data, Settings
 
 CONTROL = {
     "isolation": "auto",

@@ -61,7 +61,7 @@ import keras  # noqa: E402
 
 from defaults import CONTROL  # noqa: E402
 from kerasfleet.bridge.api import Run  # noqa: E402
-from kerasfleet.supervisor import hosts  # noqa: E402
+from kerasfleet.hosts import near  # noqa: E402
 
 ROWS = (7, 8, 1, 5, 6)
 
@@ -149,8 +149,8 @@ def kill_trainer():
 
 
 def patched_trainer(code):
-    """Stands in for `hosts.script_command`. The real trainer runs `code` first."""
-    *python, script, session = hosts.script_command("run_trainer.py")
+    """Stands in for `near.script_command`. The real trainer runs `code` first."""
+    *python, script, session = near.script_command("run_trainer.py")
     start = f"import runpy, sys; sys.path.insert(0, {os.path.dirname(script)!r})"
     run = f"runpy.run_path({script!r}, run_name='__main__')"
     return lambda _: [*python, "-c", f"{start}\n{code}\n{run}", session]

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from kerasfleet import collector
+from kerasfleet.system import collector
 
 
 class Garbage:

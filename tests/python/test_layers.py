@@ -13,22 +13,25 @@ import kerasfleet
 ROOT = Path(kerasfleet.__file__).parent
 MODULES = {path.relative_to(ROOT).as_posix(): path for path in sorted(ROOT.rglob("*.py"))}
 
-# A folder imports only those on later lines. The modules at the top come last.
+# A folder imports only those on later lines.
 LAYERS = [
     {"bridge"},
     {"ending"},
     {"jobs"},
+    {"resuming"},
     {"engine"},
-    {"cluster"},
+    {"hosts"},
+    {"cluster", "launcher"},
     {"supervisor"},
-    {"launcher"},
     {"far"},
     {"trainer"},
     {"backends"},
     {"program"},
     {"sources"},
     {"batches", "feed", "checkpoint"},
-    {path.stem for path in ROOT.glob("*.py")},
+    {"wire", "system"},
+    {"r_protocol"},
+    {"arrays", "__init__"},
 ]
 LIBRARIES = {
     "tensorflow": ("backends/tensorflow/", "sources/tf_data/"),
@@ -60,8 +63,7 @@ def test_imports_go_down_the_layers():
     for module in MODULES:
         own = module.removesuffix(".py").split("/")[0]
         for other in {name[1] for name in imports(module) if name[0] == "kerasfleet"} - {own}:
-            both_at_top = layer(own) == layer(other) == len(LAYERS) - 1
-            assert both_at_top or layer(other) > layer(own), f"{module} imports {other}"
+            assert layer(other) > layer(own), f"{module} imports {other}"
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -100,10 +102,12 @@ def test_the_core_and_its_policies_need_no_backend():
     tests = Path(__file__).parent
     policies = ["supervisor/test_policies", "supervisor/test_diagnosis", "ending/test_states"]
     policies += ["cluster/test_membership", "sources/test_cursor", "feed/test_store"]
+    policies += ["engine/test_policies", "ending/test_any_order", "supervisor/test_ladder"]
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({list(LIBRARIES)}));"
         "import pytest, kerasfleet.bridge.api; sys.exit(pytest.main(sys.argv[1:]))"
     )
     command = [sys.executable, "-B", "-c", code, *(f"{tests / name}.py" for name in policies)]
+    command += ["-k", "not real_processes and not each_step and not AnyOrder"]  # the slowest
     run = subprocess.run(command, cwd=ROOT.parent, capture_output=True, text=True, timeout=120)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -406,7 +406,7 @@ test_that("a callback's private values come back with their types and attributes
   expect_false(is_plain(list(1, structure(1, code = sum))))
   use_keras()
   json <- reticulate::import("json", convert = FALSE)
-  plain <- reticulate::import_from_path("kerasfleet.program.plain", python_dir(), FALSE)
+  plain <- reticulate::import_from_path("kerasfleet.resuming.plain", python_dir(), FALSE)
   text <- json$dumps(plain$to_json(as_parts(values), list()))
   parts <- reticulate::py_to_r(plain$from_json(json$loads(text), list()))
   expect_identical(from_parts(parts), values)

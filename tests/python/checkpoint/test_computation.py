@@ -15,8 +15,7 @@ from driving import dense, drive, keras, regression, tf
 from kerasfleet.bridge.loading import load_checkpoint
 from kerasfleet.checkpoint import archive
 from kerasfleet.checkpoint.folder import Folder
-from kerasfleet.jobs import checkpoint_writer
-from kerasfleet.program import probing
+from kerasfleet.resuming import checkpoint_writer, probing
 
 layers, ops = keras.layers, keras.ops
 

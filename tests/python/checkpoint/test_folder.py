@@ -13,7 +13,7 @@ import pytest
 from kerasfleet.checkpoint import archive
 from kerasfleet.checkpoint.folder import Folder
 from kerasfleet.checkpoint.record import Position, Record
-from kerasfleet.errors import CheckpointError
+from kerasfleet.r_protocol.errors import CheckpointError
 
 
 def record(epoch, size=50):

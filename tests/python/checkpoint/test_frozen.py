@@ -10,7 +10,7 @@ import pytest
 
 from kerasfleet.checkpoint.folder import Folder
 from kerasfleet.checkpoint.record import Position, Record
-from kerasfleet.errors import CheckpointError
+from kerasfleet.r_protocol.errors import CheckpointError
 
 LARGE = np.arange(1 << 21, dtype="f4")
 

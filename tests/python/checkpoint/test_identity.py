@@ -12,11 +12,11 @@ from checkpointed import SGD, Adam, X, Y, at_epoch_end, contents, fail, run, tra
 from driving import ON_JAX, dense, keras
 from kerasfleet.backends.choose import backend_of
 from kerasfleet.checkpoint.identity import settings_differences
-from kerasfleet.notices import Notices
-from kerasfleet.program import first_weights
 from kerasfleet.program.backend import Target
 from kerasfleet.program.program import Program
 from kerasfleet.program.reports import reporting_parts, settings_of
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.resuming import first_weights
 
 layers = keras.layers
 

@@ -13,13 +13,14 @@ from kerasfleet.backends.choose import backend_of
 from kerasfleet.batches.batch import Signature
 from kerasfleet.checkpoint import archive
 from kerasfleet.engine import snapshots
-from kerasfleet.engine.engine import Engine
-from kerasfleet.jobs import checkpoint_writer
+from kerasfleet.engine.mirror import Mirror
 from kerasfleet.jobs.passes import Passes
-from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Target
 from kerasfleet.program.program import Program
-from kerasfleet.protocol import Kind, TensorType
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.resuming import checkpoint_writer
+from kerasfleet.supervisor.host import Host
+from kerasfleet.wire.protocol import Kind, TensorType
 
 callbacks = keras.callbacks
 VALIDATION = {"kind": "arrays", "value": [X[:8], Y[:8]], "batch_size": 8}
@@ -28,16 +29,16 @@ VALIDATION = {"kind": "arrays", "value": [X[:8], Y[:8]], "batch_size": 8}
 @pytest.fixture
 def updates(monkeypatch):
     """Has every model count as large. Lists the steps of each snapshot that is put into one."""
-    steps, update = [], Engine.update_model
+    steps, update = [], Mirror.update_model
 
-    def noting(engine):
-        steps.append(engine.activity.steps_held)
-        update(engine)
+    def noting(mirror):
+        steps.append(mirror._driver.steps_held)
+        update(mirror)
 
-    monkeypatch.setattr(snapshots, "_SMALL_BYTES", 0)
+    monkeypatch.setattr(Host, "cheap_snapshot_bytes", 0)
     monkeypatch.setattr(snapshots.Snapshots, "cost", 1e4)
     monkeypatch.setattr(checkpoint_writer, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(Engine, "update_model", noting)
+    monkeypatch.setattr(Mirror, "update_model", noting)
     return steps
 
 

@@ -10,7 +10,7 @@ from checkpointed import at_epoch_end, fail, run
 from driving import dense, keras
 from kerasfleet.checkpoint import archive
 from kerasfleet.checkpoint.folder import Folder
-from kerasfleet.jobs import checkpoint_writer
+from kerasfleet.resuming import checkpoint_writer
 
 
 @pytest.mark.parametrize(("units", "fails"), [(4, False), (200_000, False), (200_000, True)])
@@ -35,7 +35,7 @@ def test_a_write_that_is_stuck_keeps_the_folder_but_not_the_session(monkeypatch)
     monkeypatch.setattr(checkpoint_writer, "_CLOSING_SECONDS", 0.01)
     began, goes_on, closed = (threading.Event() for _ in range(3))
     context, folder = mock.MagicMock(), mock.Mock(last_bytes=0, close=closed.set)
-    context.settings.control.checkpoint_every = context.engine.activity.snapshot_cost = 1
+    context.settings.control.checkpoint_every = context.driver.snapshots.cost = 1
     folder.write = lambda _: began.set() or goes_on.wait(30)
     writer = checkpoint_writer.CheckpointWriter(context)
     writer.open(folder)

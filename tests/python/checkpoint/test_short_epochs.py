@@ -6,7 +6,7 @@ import pytest
 
 from checkpointed import X, Y, run, trained
 from driving import assert_same_weights, dense, keras, kill_trainer, twins
-from kerasfleet.engine.engine import Engine
+from kerasfleet.engine.mirror import Mirror
 from kerasfleet.jobs.passes import Passes
 
 
@@ -20,8 +20,8 @@ def test_the_results_are_those_of_a_fit_that_is_watched():
         plateau = keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=9)
         validation = {"kind": "arrays", "value": [X[:8], Y[:8]], "batch_size": 8}
         given = {"epochs": 5, "validation": validation, "callbacks": [plateau, *callbacks]}
-        original = Engine.update_model
-        with mock.patch.object(Engine, "update_model", autospec=True, side_effect=original) as spy:
+        original = Mirror.update_model
+        with mock.patch.object(Mirror, "update_model", autospec=True, side_effect=original) as spy:
             return trained(model, None, **given)["logs"], spy.call_count
 
     model, watched = twins(build)

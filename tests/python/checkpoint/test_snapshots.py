@@ -8,12 +8,13 @@ import pytest
 
 from driving import assert_same_weights, dense, fit, kill_trainer, one_device, regression, twins
 from kerasfleet.engine import snapshots
+from kerasfleet.jobs import tally
 
 
 @pytest.mark.parametrize(("is_large", "seed"), [(False, None), (True, 1), (True, None)])
 def test_what_a_generator_sees_of_the_model_within_an_epoch(is_large, seed, monkeypatch, tmp_path):
     if is_large:
-        monkeypatch.setattr(snapshots, "_LARGE_BYTES", 0)
+        monkeypatch.setattr(tally, "_LARGE_BYTES", 0)
     model, reference = twins(dense)
     batches, steps_seen = regression([6] * 30), set()
 
@@ -45,7 +46,7 @@ def test_a_slow_disk_counts_as_snapshots_and_not_as_input(monkeypatch, tmp_path)
 @pytest.mark.parametrize(("guess", "is_early"), [(0, True), (100, False)])
 def test_the_first_snapshot_waits_if_it_is_likely_to_cost_much(guess, is_early, monkeypatch):
     sizes = set()
-    monkeypatch.setattr(snapshots, "_LARGE_BYTES", 0)  # So the model shows each snapshot.
+    monkeypatch.setattr(tally, "_LARGE_BYTES", 0)  # So the model shows each snapshot.
     monkeypatch.setattr(snapshots, "guess_snapshot_seconds", lambda size: sizes.add(size) or guess)
     model, steps_seen = dense(), set()
 

@@ -13,7 +13,7 @@ import pytest
 from kerasfleet.cluster.gate import job_key
 from kerasfleet.cluster.link import Link
 from kerasfleet.cluster.membership import Cluster
-from kerasfleet.codec import Plain
+from kerasfleet.wire.codec import Plain
 
 
 @pytest.fixture

@@ -13,15 +13,16 @@ import psutil
 import pytest
 
 import kerasfleet
-from kerasfleet import posix
 from kerasfleet.ending.signals import SignalSocket
+from kerasfleet.system import posix
 
 # The session prints its trainer's id. At a signal it prints the event, and the trainer's status.
 SESSION = """
 import math, os, sys, time
 from kerasfleet.ending.watcher import Watcher
-from kerasfleet.supervisor.hosts import Child
-code = "from kerasfleet import posix; import time; posix.become_child(%d); print(1); time.sleep(60)"
+from kerasfleet.hosts.near import Child
+code = "from kerasfleet.system import posix; import time; "
+code += "posix.become_child(%d); print(1); time.sleep(60)"
 watcher = Watcher(60, math.inf, lambda: math.inf, lambda: None)
 with watcher.watching():
     trainer = Child([sys.executable, "-Buc", code % os.getpid()], os.environ)

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from kerasfleet.ending.states import Event, Moments, Phase, State
-from kerasfleet.routines import Status
+from kerasfleet.r_protocol.routines import Status
 
 
 def after(*names):

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from kerasfleet import posix
+from kerasfleet.arrays.values import PickedRows
 from kerasfleet.feed import store
 from kerasfleet.feed.runs import split_rows
 from kerasfleet.feed.store import Blocks, Feed
-from kerasfleet.values import PickedRows
+from kerasfleet.system import posix
 
 
 def read(feed, ticket):

@@ -17,13 +17,13 @@ from kerasfleet.backends.jax.running import devices
 from kerasfleet.backends.jax.running.replicas import Replicas
 from kerasfleet.batches.batch import Signature
 from kerasfleet.cluster.membership import Cluster
-from kerasfleet.engine import placement
-from kerasfleet.errors import ArgumentError, TrainerError
-from kerasfleet.notices import Notices
-from kerasfleet.nvidia import Gpu
+from kerasfleet.hosts import placement
 from kerasfleet.program.backend import Target
 from kerasfleet.program.program import Program
-from kerasfleet.protocol import Kind, Start, TensorType
+from kerasfleet.r_protocol.errors import ArgumentError, TrainerError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.system.nvidia import Gpu
+from kerasfleet.wire.protocol import Kind, Start, TensorType
 
 layers = keras.layers
 ONE_GPU = Target(False, True, False, False, "auto", True)
@@ -159,7 +159,7 @@ def placed(gpus=0, **cluster):
     session = backend_of(keras.Sequential()).devices()
     session = replace(session, gpus=tuple(f"GPU:{i}" for i in range(gpus)))
     joined = Cluster(0, 2, "a", ("a", 1), "job", frozenset("a"), **cluster) if cluster else None
-    placement.place(session, SETTINGS, mock.Mock(), said := Notices(), joined, bool(joined))
+    placement.place_near(session, SETTINGS, mock.Mock(), said := Notices(), joined, bool(joined))
     return [notice.text for notice in iter(said.take, None)]
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from driving import assert_same_answer
-from kerasfleet import posix
 from kerasfleet.backends.jax.running import compiled
 from kerasfleet.supervisor.watchdog import Watchdog
+from kerasfleet.system import posix
 
 
 def pooling():

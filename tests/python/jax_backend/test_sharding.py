@@ -19,7 +19,7 @@ from driving import (
     twins,
 )
 from kerasfleet.backends.jax.running.state import DeviceState
-from kerasfleet.supervisor import hosts
+from kerasfleet.hosts import near
 
 layers = keras.layers
 needs_four = pytest.mark.skipif(MOST_DEVICES < 4, reason="needs four devices")
@@ -37,13 +37,13 @@ def at_batch(number, act):
 
 def trainer_with(code, monkeypatch):
     """Has the real trainer run `code` first."""
-    script, *arguments = hosts.script_command("run_trainer.py")[2:]
+    script, *arguments = near.script_command("run_trainer.py")[2:]
     prelude = (
         f"import os, runpy, sys; sys.argv.pop(0); sys.path.insert(0, os.path.dirname({script!r}))"
     )
     whole = f"{prelude}\n{code}\nrunpy.run_path({script!r}, run_name='__main__')"
     command = [sys.executable, "-B", "-c", whole, script, *arguments]
-    monkeypatch.setattr(hosts, "script_command", lambda _: command)
+    monkeypatch.setattr(near, "script_command", lambda _: command)
 
 
 @needs_four
@@ -130,11 +130,11 @@ def test_a_restart_on_fewer_devices_keeps_the_answer():
 
     model, reference = twins(build)
     deaths = ["F Unexpected Event status: 1"] * 2
-    log = hosts.Child.log
+    log = near.Child.log
     batches, callbacks = regression([7] * 5), [at_batch(n, kill_trainer) for n in (1, 3)]
     control = {"isolation": "process", "remedies": ["deterministic"]}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hosts.Child, "log", lambda *a: log(*a) + deaths.pop())
+        patch.setattr(near.Child, "log", lambda *a: log(*a) + deaths.pop())
         outcome = fit(model, batches, 3, control=control, callbacks=callbacks)
     one_device(reference, batches)
     assert len(outcome["devices"]) == 1

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from driving import KIND, ON_JAX, assert_same_weights, dense, drive, fit, keras, regression, twins
+from kerasfleet.hosts.fleet import Fleet
 from kerasfleet.launcher.expectations import Expectations
 from kerasfleet.launcher.machine import Machine
-from kerasfleet.protocol import Load
-from kerasfleet.supervisor.fleet import Fleet
+from kerasfleet.wire.protocol import Load
 
 LINK = Path(__file__).parents[2] / "testthat" / "fixtures" / "slow_link.py"
 

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerasfleet import protocol
-from kerasfleet.channel import Assembler, as_bytes
+from kerasfleet.arrays.values import Role
 from kerasfleet.far.answers import ANSWERS, TrainersCodec
 from kerasfleet.far.packets import GarbledError, Packer, Stream, Unpacker
 from kerasfleet.launcher.expectations import Expectations, UnaskedError
 from kerasfleet.launcher.machine import LauncherError, Machine
-from kerasfleet.protocol import Done, Read, Reading, TensorType
-from kerasfleet.values import Role
+from kerasfleet.wire import protocol
+from kerasfleet.wire.channel import Assembler, as_bytes
+from kerasfleet.wire.protocol import Done, Read, Reading, TensorType
 
 TOKEN = b"0123456789abcdef"
 

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from driving import as_dataset, assert_same_weights, dense, drive, one_device, regression, twins
 from kerasfleet.batches.batch import Batch
-from kerasfleet.engine.engine import Engine
+from kerasfleet.engine.driver import Driver
 from kerasfleet.jobs.bundler import Bundler
-from kerasfleet.protocol import TensorType
 from kerasfleet.sources.tf_data.bulk import BulkReader
+from kerasfleet.wire.protocol import TensorType
 
 ROWS = [3 if number in (70, 71, 130) else 4 for number in range(200)]
 
@@ -19,16 +19,16 @@ ROWS = [3 if number in (70, 71, 130) else 4 for number in range(200)]
 @pytest.fixture(autouse=True)
 def bundles(monkeypatch):
     """Has bundles of up to 16 asked for however slow the machine is, and lists their sizes."""
-    sizes, room_for, submit = [], Engine.room_for, Engine.submit
+    sizes, room_for, submit = [], Driver.room_for, Driver.submit
 
-    def noting(engine, traced, share, *others):
-        sizes.append(share.batch.count)
-        return submit(engine, traced, share, *others)
+    def noting(driver, step, batch, *others):
+        sizes.append(batch.count)
+        return submit(driver, step, batch, *others)
 
-    monkeypatch.setattr(Engine, "room_for", lambda engine, kind: room_for(engine, kind) and 16)
-    monkeypatch.setattr(Engine, "submit", noting)
-    monkeypatch.setattr("kerasfleet.bundles.most_to_hold", lambda _: 16)
-    monkeypatch.setattr("kerasfleet.bundles.DRAWING_SECONDS", 60)
+    monkeypatch.setattr(Driver, "room_for", lambda driver, kind: room_for(driver, kind) and 16)
+    monkeypatch.setattr(Driver, "submit", noting)
+    monkeypatch.setattr("kerasfleet.arrays.bundles.most_to_hold", lambda _: 16)
+    monkeypatch.setattr("kerasfleet.arrays.bundles.DRAWING_SECONDS", 60)
     return sizes
 
 

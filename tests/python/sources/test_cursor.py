@@ -11,10 +11,10 @@ import pytest
 from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.record import Position, Stage
-from kerasfleet.protocol import TensorType
-from kerasfleet.settings import Data
+from kerasfleet.r_protocol.settings import Data
 from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.fingerprint import fingerprint
+from kerasfleet.wire.protocol import TensorType
 
 ROWS = 53
 

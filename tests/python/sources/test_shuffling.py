@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from driving import assert_same_weights, fit, kill_trainer, twins
-from kerasfleet import posix
+from kerasfleet.system import posix
 
 ROWS, SEED, WEIGHTS = 1100, 3, {0: 1.0, 1: 3.0}
 

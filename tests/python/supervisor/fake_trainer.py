@@ -6,9 +6,9 @@ import socket
 import sys
 import time
 
-from kerasfleet.channel import Channel, Pickled
+from kerasfleet.wire.channel import Pickled, SocketChannel
 
-channel = Channel(socket.socket(fileno=int(sys.argv[1])), Pickled())
+channel = SocketChannel(socket.socket(fileno=int(sys.argv[1])), Pickled())
 start = channel.receive(30)[0]
 with open(os.environ["FAKE_NOTES"], "a") as notes:
     p2p = "NCCL_P2P_DISABLE" not in os.environ

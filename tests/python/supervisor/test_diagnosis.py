@@ -2,9 +2,9 @@
 
 import pytest
 
-from kerasfleet.protocol import Start
 from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
 from kerasfleet.supervisor.remedies import Remedy, next_remedy
+from kerasfleet.wire.protocol import Start
 
 REMOTE = "remote process exited or there was a network error"
 NCCL = [

@@ -1,5 +1,6 @@
-"""Real processes that fail as trainers on four GPUs are reported to."""
+"""Trainers that fail as trainers on four GPUs are reported to: fake ones, and real processes."""
 
+import contextlib
 import json
 import os
 import sys
@@ -8,49 +9,67 @@ from pathlib import Path
 
 import pytest
 
-from kerasfleet.errors import TrainerError
-from kerasfleet.protocol import Start
-from kerasfleet.supervisor import hosts
+from fake_host import FakeRun
+from kerasfleet.hosts import near
+from kerasfleet.hosts.fleet import Berth
+from kerasfleet.r_protocol.errors import TrainerError
 from kerasfleet.supervisor.diagnosis import diagnose
-from kerasfleet.supervisor.replay import ReplayLog
-from kerasfleet.supervisor.supervisor import Recovery, Supervisor
+from kerasfleet.supervisor.events import Incident
+from kerasfleet.supervisor.supervisor import Placement, Supervisor
 from kerasfleet.supervisor.watchdog import Watchdog
+from kerasfleet.wire.protocol import Start
 
 FAKE = [sys.executable, "-B", str(Path(__file__).with_name("fake_trainer.py"))]
+GPUS = tuple(f"GPU:{i}" for i in range(4))
+HARMLESS = "E0000 cuda_dnn.cc:8579] Unable to register cuDNN factory"
 
 
-@pytest.fixture
-def fail_with(tmp_path, monkeypatch):
-    monkeypatch.setattr(hosts, "script_command", lambda _: FAKE)
-
-    def run(line):
-        notes = tmp_path / "notes"
-        env = {**os.environ, "FAKE_LOG": line, "FAKE_NOTES": str(notes)}
-        env["PYTHONPATH"] = str(Path(hosts.__file__).parents[2])
-        start = Start(tuple(f"GPU:{i}" for i in range(4)))
-        recovery = Recovery(lambda _, env: hosts.ProcessHost([], env), start, env, max_restarts=5)
-        supervisor = Supervisor(recovery, Watchdog(None, 60 if line else 1.5), ReplayLog(print))
-        deadline = time.monotonic() + 100
+def fail_with(line):
+    """Each trainer prints `line` and dies, or else stalls. Also returns how each was started."""
+    run = FakeRun(GPUS)
+    for _ in range(20):
+        run.trainer.printed = f"{HARMLESS}\n{line}"
+        run.trainer.closed, run.trainer.stalled = bool(line), not line
         try:
-            while time.monotonic() < deadline:
+            run.step()
+        except TrainerError as error:
+            run.events += run.driver.take_events()
+            starts = [
+                (len(t.start.devices), not t.env, t.start.nccl, t.start.deterministic)
+                for t in run.host.trainers
+            ]
+            return error, run.seen(Incident), starts
+    raise AssertionError("The restarts have no end.")
+
+
+@pytest.mark.guarantee("never hangs")
+@pytest.mark.parametrize(("line", "restarts"), [("", 2), ("CUDA_ERROR_ILLEGAL_ADDRESS", 5)])
+def test_real_processes_meet_the_same(line, restarts, tmp_path, monkeypatch):
+    monkeypatch.setattr(near, "script_command", lambda _: FAKE)
+    env = {**os.environ, "FAKE_LOG": line, "FAKE_NOTES": str(tmp_path / "notes")}
+    env["PYTHONPATH"] = str(Path(near.__file__).parents[2])
+    incidents, deadline = [], time.monotonic() + 100
+    with contextlib.closing(Berth(None)) as berth:
+        placement = Placement(near.ProcessHost(berth), Start(GPUS), env, restarts)
+        supervisor = Supervisor(placement, Watchdog(None, 60 if line else 1.5))
+        with contextlib.closing(supervisor):
+            while len(incidents) <= restarts and time.monotonic() < deadline:
                 if not supervisor.alive:
                     supervisor.launch()
-                if failure := supervisor.poll(0.05):
-                    supervisor.give_up_on(diagnose(failure))
-        except TrainerError as error:
-            starts = [tuple(json.loads(row)) for row in notes.read_text().splitlines()]
-            return error, supervisor.incidents, starts
-        finally:
-            supervisor.close()
-
-    return run
+                if failure := supervisor.poll(0.05)[1]:
+                    incidents.append(supervisor.give_up_on(diagnose(failure)))
+    starts = [tuple(json.loads(row)) for row in (tmp_path / "notes").read_text().splitlines()]
+    _, expected, expected_starts = fail_with(line)
+    assert remedies(incidents) == [*remedies(expected)[:restarts], None]
+    assert starts == expected_starts[: restarts + 1]
+    assert line in supervisor.error_for(incidents[-1]).hints[0]
 
 
 def remedies(incidents):
     return [incident.remedy and incident.remedy.value for incident in incidents]
 
 
-def test_a_stall_climbs_to_one_device(fail_with):
+def test_a_stall_climbs_to_one_device():
     error, incidents, starts = fail_with("")
     assert remedies(incidents) == ["restart", "no_p2p", "no_nccl", "one_device", "restart", None]
     assert starts[1:5] == [
@@ -74,7 +93,7 @@ def test_a_stall_climbs_to_one_device(fail_with):
         ("No OpKernel was registered to support Op 'NcclAllReduce'", "nccl", ["no_nccl"]),
     ],
 )
-def test_a_fault_gets_the_ladder_of_its_kind(fail_with, line, fault, ladder):
+def test_a_fault_gets_the_ladder_of_its_kind(line, fault, ladder):
     error, incidents, starts = fail_with(line)
     assert {incident.diagnosis.fault.value for incident in incidents} == {fault}
     assert remedies(incidents)[:3] == ["restart", *ladder, "one_device"]
@@ -90,13 +109,13 @@ def test_a_fault_gets_the_ladder_of_its_kind(fail_with, line, fault, ladder):
         "Allocator (GPU_0_bfc) ran out of memory trying to allocate 2.00GiB",
     ],
 )
-def test_a_lack_of_memory_is_not_retried(fail_with, line):
+def test_a_lack_of_memory_is_not_retried(line):
     error, incidents, _ = fail_with(line)
     assert remedies(incidents) == [None]
     assert "smaller batch" in error.hints[-1]
 
 
-def test_cudnn_gets_its_own_advice(fail_with):
+def test_cudnn_gets_its_own_advice():
     error, _, starts = fail_with("Could not create cudnn handle: CUDNN_STATUS_INTERNAL_ERROR")
     assert len(set(starts)) == 1
     assert "cuDNN matches" in error.hints[-1]

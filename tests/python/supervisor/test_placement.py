@@ -19,14 +19,14 @@ from kerasfleet.backends.tensorflow.op_libraries import loaded_op_libraries
 from kerasfleet.backends.tensorflow.running.devices import claim_devices, local_names
 from kerasfleet.batches.batch import Signature
 from kerasfleet.cluster.membership import Cluster
-from kerasfleet.engine import placement
-from kerasfleet.errors import ArgumentError
-from kerasfleet.notices import Notices
-from kerasfleet.nvidia import Gpu
+from kerasfleet.hosts import placement
 from kerasfleet.program.backend import Target
 from kerasfleet.program.program import Program
-from kerasfleet.protocol import Kind, Start, TensorType
+from kerasfleet.r_protocol.errors import ArgumentError
+from kerasfleet.r_protocol.notices import Notices
 from kerasfleet.supervisor.remedies import Remedy, apply
+from kerasfleet.system.nvidia import Gpu
+from kerasfleet.wire.protocol import Kind, Start, TensorType
 
 GPUS = [tf.config.PhysicalDevice(f"/physical_device:GPU:{i}", "GPU") for i in range(3)]
 CLUSTER = Cluster(1, 2, "a", ("a", 1), "job", frozenset("a"), neighbours=(1, 2), crowd=2)
@@ -39,7 +39,7 @@ def place(monkeypatch):
         monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:gpus])
         monkeypatch.setattr(placement, "query_gpus", lambda _: [Gpu(9, 10, exclusive)] * gpus)
         session = backend_of(keras.Sequential()).devices()
-        return placement.place(
+        return placement.place_near(
             session, SETTINGS, mock.Mock(), Notices(), cluster, bool(cluster)
         ).start
 
@@ -179,7 +179,7 @@ def test_a_seed_leaves_a_gpu_its_speed_and_says_so(monkeypatch):
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: None)
     monkeypatch.setattr(tf.config, "get_visible_devices", lambda _: GPUS[:1])
     session, notices = backend_of(model := dense()).devices(), Notices()
-    start = placement.place(session, replace(SETTINGS, seed=1), mock.Mock(), notices).start
+    start = placement.place_near(session, replace(SETTINGS, seed=1), mock.Mock(), notices).start
     assert (start.devices, start.deterministic) == (("GPU:0",), False)
     target = Target(False, True, False, True, "auto", True)
     signature = Signature([0, 1], tuple(TensorType("float32", (None, n)) for n in (4, 2)))

@@ -2,8 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from kerasfleet.errors import ArgumentError
-from kerasfleet.protocol import (
+from kerasfleet.arrays.values import Role
+from kerasfleet.hosts.devices import choose_devices
+from kerasfleet.r_protocol.errors import ArgumentError
+from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
+from kerasfleet.supervisor.pacing import snapshot_due
+from kerasfleet.supervisor.remedies import Remedy, next_remedy
+from kerasfleet.supervisor.watchdog import Watchdog
+from kerasfleet.wire.protocol import (
     Block,
     Cell,
     Load,
@@ -15,12 +21,6 @@ from kerasfleet.protocol import (
     Variable,
     Xla,
 )
-from kerasfleet.supervisor.devices import choose_devices
-from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
-from kerasfleet.supervisor.pacing import snapshot_due
-from kerasfleet.supervisor.remedies import Remedy, next_remedy
-from kerasfleet.supervisor.watchdog import Watchdog
-from kerasfleet.values import Role
 
 
 def run(step=0, size=100):

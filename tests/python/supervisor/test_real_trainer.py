@@ -21,11 +21,10 @@ from driving import (
     twins,
 )
 from kerasfleet.backends.choose import backend_of
-from kerasfleet.channel import Channel
-from kerasfleet.engine import placement
-from kerasfleet.notices import Notices
-from kerasfleet.nvidia import Gpu
-from kerasfleet.supervisor import hosts
+from kerasfleet.hosts import near, placement
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.system.nvidia import Gpu
+from kerasfleet.wire.channel import SocketChannel
 
 # The real trainer, which first writes down the state that it finds itself in.
 TELLING = """
@@ -53,7 +52,7 @@ Replicas.__init__ = init
 )
 def test_each_remedy_reaches_the_trainer(remedies, state, tmp_path, monkeypatch):
     code = f"path = {str(tmp_path / 'state')!r}{TELLING}"
-    monkeypatch.setattr(hosts, "script_command", patched_trainer(code))
+    monkeypatch.setattr(near, "script_command", patched_trainer(code))
     control = {"isolation": "process", "remedies": remedies}
     assert_same_answer(dense, regression(), 2, control=control)
     assert (tmp_path / "state").read_text().strip() == state
@@ -87,11 +86,10 @@ def test_auto_takes_a_thread_only_if_a_child_could_not_use_the_gpus(card, reason
     monkeypatch.setattr(tf.config, "get_logical_device_configuration", lambda _: None)
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda: gpus)
     monkeypatch.setattr(placement, "query_gpus", lambda _: [card])
-    monkeypatch.setattr(placement, "ThreadHost", lambda *_: "thread")
     notices = Notices()
-    berth = mock.Mock(launch=lambda *_: "process")
-    recovery = placement.place(backend_of(keras.Sequential()).devices(), SETTINGS, berth, notices)
-    assert recovery.launch(recovery.start, {}) == ("thread" if reason else "process")
+    session = backend_of(keras.Sequential()).devices()
+    host = placement.place_near(session, SETTINGS, mock.Mock(), notices).host
+    assert type(host) is (near.ThreadHost if reason else near.ProcessHost)
     assert [reason in notice.text for notice in iter(notices.take, None)] == [True] * bool(reason)
 
 
@@ -102,7 +100,7 @@ def test_a_snapshot_that_is_cut_off_changes_no_bit(number, monkeypatch):
     def build():
         return dense(*(keras.layers.Dense(1000) for _ in range(2)), keras.layers.Dropout(0.5))
 
-    read, victims = Channel._read, []
+    read, victims = SocketChannel._read, []
 
     def read_then_strike(channel):
         # Once the header of a large message is in, the rest of it never comes.
@@ -114,7 +112,7 @@ def test_a_snapshot_that_is_cut_off_changes_no_bit(number, monkeypatch):
     model, reference = twins(build)
     control = {"isolation": "process", "step_timeout": 2}
     fit(reference, regression(), seed=1, control=control)
-    monkeypatch.setattr(Channel, "_read", read_then_strike)
+    monkeypatch.setattr(SocketChannel, "_read", read_then_strike)
     assert len(fit(model, regression(), seed=1, control=control)["incidents"]) == 1
     assert_same_weights(model, reference, tolerance=0)
 

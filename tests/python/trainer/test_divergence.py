@@ -1,7 +1,5 @@
 """A bad step is found where no replay can be relied on, and whatever the model's size or layout."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -15,9 +13,7 @@ from driving import (
     tf,
     twins,
 )
-from kerasfleet.engine import snapshots
-from kerasfleet.engine.engine import Engine
-from kerasfleet.supervisor.replay import ReplayLog
+from kerasfleet.engine import divergences, snapshots
 
 
 def with_infinity_at(step, count=12):
@@ -39,14 +35,8 @@ def assert_stops_at(step, build, batches, control=None, **arguments):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """The devices watch each step from the start, and no replay may be used to find the step."""
-    watching = Engine._watching
-
-    def each_step(engine, traced):
-        step = watching(engine, traced)
-        return replace(step, watches_each_step=bool(step.watched))
-
-    monkeypatch.setattr(Engine, "_watching", each_step)
-    monkeypatch.delattr(ReplayLog, "watch_each_step")
+    monkeypatch.setattr(divergences, "replay_repeats", lambda *_: False)
+    monkeypatch.delattr(divergences.Divergences, "_search_for_bad_step")
 
 
 @pytest.mark.guarantee
@@ -94,7 +84,7 @@ def test_a_step_with_noise_that_no_replay_repeats_is_watched_from_the_start():
     batches[4][0][0, 0] = 1000
     model, reference = twins(build)
     with pytest.MonkeyPatch.context() as patch:
-        patch.delattr(ReplayLog, "watch_each_step")
+        patch.delattr(divergences.Divergences, "_search_for_bad_step")
         outcome = drive("fit", model, batches, devices=1)
     assert outcome["divergence"]["step"] == 5
     one_device(reference, batches[:4])

@@ -18,10 +18,10 @@ from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.matching import split_parts
 from kerasfleet.feed.runs import RunQueue
 from kerasfleet.feed.store import Blocks, Feed
-from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Target
 from kerasfleet.program.program import Program
-from kerasfleet.protocol import Kind, RunStep, TensorType
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.wire.protocol import Kind, RunStep, TensorType
 
 layers = keras.layers
 IMAGES, LABELS = np.ones((4, 4, 4, 3), "f4"), np.arange(4) % 3

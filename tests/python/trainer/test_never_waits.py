@@ -15,18 +15,19 @@ from driving import (
     regression,
     twins,
 )
-from kerasfleet import bundles
+from kerasfleet.arrays import bundles
 from kerasfleet.backends.room import Room
 from kerasfleet.engine import snapshots
-from kerasfleet.engine.engine import Engine
-from kerasfleet.supervisor import hosts
+from kerasfleet.engine.driver import Driver
+from kerasfleet.hosts import near
+from kerasfleet.jobs import tally
 
 # The first trainer sends one piece of a snapshot. It then waits for the file "go", and does `ACT`.
 HOLDING_BACK = """
 import os, time
 from kerasfleet.backends.room import Room
-from kerasfleet.channel import Channel
-from kerasfleet.protocol import Piece
+from kerasfleet.wire.channel import Channel
+from kerasfleet.wire.protocol import Piece
 Room.has, send, pieces = lambda *_: True, Channel.send_whole, []
 def send_whole(channel, message):
     if isinstance(message, Piece) and len(pieces) == 1 and not os.path.exists("held"):
@@ -50,9 +51,9 @@ Channel.send_whole = send_whole
 )
 def test_steps_go_on_while_a_snapshot_is_sent(act, incidents, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hosts, "script_command", patched_trainer(HOLDING_BACK.replace("ACT", act)))
+    monkeypatch.setattr(near, "script_command", patched_trainer(HOLDING_BACK.replace("ACT", act)))
     monkeypatch.setattr(snapshots, "snapshot_due", lambda _, commands, *__: commands == 8)
-    monkeypatch.setattr(snapshots, "_LARGE_BYTES", 0)  # So the model shows each snapshot.
+    monkeypatch.setattr(tally, "_LARGE_BYTES", 0)  # So the model shows each snapshot.
     model, reference = twins(lambda: dense(*(keras.layers.Dense(200) for _ in range(3))))
     batches, seen = [(x / 10, y) for x, y in regression([6] * 40)], {}
 
@@ -107,8 +108,8 @@ def test_steps_are_timed_and_bundled_under_a_coarse_clock(monkeypatch):
     clock, room, timed = time.monotonic, bundles.room, []
     monkeypatch.setattr(time, "monotonic", lambda: clock() // 0.0156 * 0.0156)
     monkeypatch.setattr(bundles, "room", lambda *given: timed.append(given[0]) or room(*given))
-    submit, sizes = Engine.submit, []
-    monkeypatch.setattr(Engine, "submit", lambda *given: sizes.append(given[2]) or submit(*given))
+    submit, sizes = Driver.submit, []
+    monkeypatch.setattr(Driver, "submit", lambda *given: sizes.append(given[2]) or submit(*given))
     fit(dense(), regression([4] * 300), 1)
     known = timed[next(i for i, seconds in enumerate(timed) if seconds) :]
     assert all(known)

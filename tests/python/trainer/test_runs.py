@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from kerasfleet.channel import Channel, Pickled
-from kerasfleet.protocol import Block, Kind, RunStep, Ticket
 from kerasfleet.trainer.runs import Runs
+from kerasfleet.wire.channel import Pickled, SocketChannel
+from kerasfleet.wire.protocol import Block, Kind, RunStep, Ticket
 
 
 class Devices:
@@ -69,7 +69,7 @@ def test_the_run_before_one_that_fails_is_answered(monkeypatch):
 
 
 def test_an_array_of_zeros_is_made_at_the_other_end():
-    ours, theirs = (Channel(end, Pickled()) for end in socket.socketpair())
+    ours, theirs = (SocketChannel(end, Pickled()) for end in socket.socketpair())
     zeros, negative = np.zeros((500, 100), "f4"), np.zeros(1 << 14, "f4")
     negative[-1] = -0.0
     ours.send(zeros)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from driving import ON_JAX, dense, drive, keras, kill_trainer, patched_trainer, regression, tf
-from kerasfleet import kept
-from kerasfleet.supervisor import hosts
-from kerasfleet.supervisor.fleet import Fleet
+from kerasfleet.hosts import near
+from kerasfleet.hosts.fleet import Fleet
+from kerasfleet.program import kept
 
 layers = keras.layers
 BATCHES = regression((8, 8, 8))
@@ -52,7 +52,7 @@ class Warm:
         """Returns the results, and whether the call has exported and has compiled anything."""
         self._file.write_text("")
         with (
-            mock.patch.object(hosts, "script_command", self._command),
+            mock.patch.object(near, "script_command", self._command),
             mock.patch.object(exporting, EXPORT, wraps=getattr(exporting, EXPORT)) as export,
         ):
             results = results_of(model, {"isolation": "process"}, fleet=self.fleet, **arguments)

@@ -11,7 +11,7 @@ from driving import (
     tf,
     twins,
 )
-from kerasfleet.protocol import Xla
+from kerasfleet.wire.protocol import Xla
 
 layers = keras.layers
 

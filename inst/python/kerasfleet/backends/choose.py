@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 from kerasfleet.backends.running import Replicas
-from kerasfleet.importing import import_late
 from kerasfleet.program.backend import Backend
 from kerasfleet.program.dialects import dialect_of
-from kerasfleet.protocol import Start
+from kerasfleet.system.importing import import_late
+from kerasfleet.wire.protocol import Start
 
 
 def backend_of(model: Any) -> Backend:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from kerasfleet.nvidia import cards_of
+from kerasfleet.system.nvidia import cards_of
 
 _MARGIN = 3  # A step that is yet to come, such as a validation's, may need more than those so far.
 

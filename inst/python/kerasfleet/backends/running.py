@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
+from kerasfleet.arrays.values import Array, Copies
 from kerasfleet.backends.room import Room
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.protocol import Predictions, Printed, RunStep, Step
-from kerasfleet.values import Array, Copies
+from kerasfleet.wire.protocol import Predictions, Printed, RunStep, Step
 
 
 class MissingGpuError(Exception):

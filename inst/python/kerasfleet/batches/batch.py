@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array, PickedRows, count_values
 from kerasfleet.batches.checks import has_large_ids
 from kerasfleet.batches.sparse import SparseRows
-from kerasfleet.protocol import TensorType
-from kerasfleet.values import Array, PickedRows, count_values
+from kerasfleet.wire.protocol import TensorType
 
 Structure = int | list["Structure"] | dict[str, "Structure"] | None
 """How a step takes a batch: nested lists and names, with each array's index for it."""
@@ -173,11 +173,6 @@ class Signature:
     @property
     def dtypes(self) -> list[str]:
         return [type_.dtype for type_ in self.types]
-
-    @property
-    def targets(self) -> list[int]:
-        """The indices of the arrays in `y`."""
-        return _indices(self.structure[1:2]) if isinstance(self.structure, list) else []
 
     def resembles(self, batch: Batch, widens: bool = True) -> bool:
         """Whether the batch differs from this at most in the sizes of its axes.

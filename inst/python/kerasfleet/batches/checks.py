@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.sparse import SparseRows
-from kerasfleet.errors import BatchError
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import BatchError
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from kerasfleet.batches.names import Naming
 from kerasfleet.batches.shapes import Shape
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.batches.template import Template
-from kerasfleet.errors import BatchError
-from kerasfleet.protocol import TensorType
+from kerasfleet.r_protocol.errors import BatchError
+from kerasfleet.wire.protocol import TensorType
 
 _DROP_HINT = "If R dropped a dimension of a one-row batch, subset with `drop = FALSE`."
 

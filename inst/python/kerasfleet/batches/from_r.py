@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.leaves import as_array, kind_of, missing_text
 from kerasfleet.batches.names import Naming
 from kerasfleet.batches.sparse import SparseRows
-from kerasfleet.errors import BatchError
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import BatchError
 
 
 class ArrayReader:

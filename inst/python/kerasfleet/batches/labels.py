@@ -10,7 +10,7 @@ import numpy as np
 from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.checks import values_of
 from kerasfleet.batches.sparse import SparseRows
-from kerasfleet.errors import BatchError
+from kerasfleet.r_protocol.errors import BatchError
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.sparse import SparseRows
-from kerasfleet.errors import BatchError
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import BatchError
 
 
 def kind_of(value: Any) -> str | None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.batch import Port, Ports, Structure
 from kerasfleet.batches.from_r import ArrayReader
 from kerasfleet.batches.leaves import is_nested, kind_of
 from kerasfleet.batches.origins import origin_of
 from kerasfleet.batches.sparse import SparseRows
-from kerasfleet.errors import BatchError
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import BatchError
 
 PARTS = ("x", "y", "sample_weight")
 

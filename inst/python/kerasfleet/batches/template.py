@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.checks import ValueCheck
 from kerasfleet.batches.leaves import kind_of
 from kerasfleet.batches.matching import Leaf, Parts
 from kerasfleet.batches.origins import origin_of
-from kerasfleet.errors import BatchError
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import BatchError
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from kerasfleet.bridge.questions import dense_ends, limits, loss_of, properties,
 from kerasfleet.bridge.run import Run
 from kerasfleet.bridge.session import is_fork_without_jax_threads
 from kerasfleet.cluster.membership import place_in_cluster
+from kerasfleet.hosts.fleet import Fleet
 from kerasfleet.program.describing import r_functions_of
 from kerasfleet.sources.choose import kind_of_object, make_generator_dataset
 from kerasfleet.sources.pending import call_r_from_a_thread
-from kerasfleet.supervisor.fleet import Fleet

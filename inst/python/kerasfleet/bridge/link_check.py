@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from kerasfleet.engine.placement import route_of
-from kerasfleet.errors import FleetError
-from kerasfleet.notices import Notices
-from kerasfleet.routines import Routine
-from kerasfleet.settings import Control, decoded_environment
-from kerasfleet.supervisor.fleet import Fleet
+from kerasfleet.hosts.fleet import Fleet
+from kerasfleet.hosts.placement import route_of
+from kerasfleet.r_protocol.errors import FleetError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.r_protocol.settings import Control, decoded_environment
 
 
 def check_link(

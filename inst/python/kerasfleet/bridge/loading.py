@@ -6,17 +6,17 @@ import time
 from pathlib import Path
 from typing import Any
 
+from kerasfleet.arrays.values import Role, merge
 from kerasfleet.backends.choose import backend_of
 from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.batches.names import Names
 from kerasfleet.checkpoint import contents, matching
 from kerasfleet.checkpoint.record import Record
-from kerasfleet.errors import CheckpointError, FleetError, printable
 from kerasfleet.program.building import tentatively
 from kerasfleet.program.dialects import Keras3, dialect_of
 from kerasfleet.program.layout import keep_fitted_names
-from kerasfleet.settings import decoded
-from kerasfleet.values import Role, merge
+from kerasfleet.r_protocol.errors import CheckpointError, FleetError, printable
+from kerasfleet.r_protocol.settings import decoded
 
 _PATIENCE = 60.0  # seconds, for a folder whose files are replaced faster than they can be read
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.nesting import leaves
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.names import Names
 from kerasfleet.bridge.keras_settings import imported_keras
-from kerasfleet.nesting import leaves
 from kerasfleet.program.describing import is_keras_object, parts_of, r_function_in
 from kerasfleet.program.layout import fitted_names, is_of_keras, keep_fitted_names
-from kerasfleet.program.probing import made_up_array
-from kerasfleet.protocol import TensorType
-from kerasfleet.values import Array
+from kerasfleet.resuming.probing import made_up_array
+from kerasfleet.wire.protocol import TensorType
 
 
 def save_with_r_code(model: Any, path: str) -> dict[str, Any]:

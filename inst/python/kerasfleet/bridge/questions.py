@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.nesting import leaves
+from kerasfleet.arrays.nesting import leaves
 from kerasfleet.program.describing import Describer
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from kerasfleet.jobs.job import Job
-from kerasfleet.routines import Status
+from kerasfleet.r_protocol.routines import Status
 
 _NOT_FINITE = "The weights were not finite after this step."
 
@@ -14,16 +14,16 @@ _NOT_FINITE = "The weights were not finite after this step."
 def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
     if job is None:
         return {"status": status.value}
-    activity = job.engine.activity
-    bad_steps = [(number, "skip") for number in activity.skipped]
-    bad_steps += [(activity.bad_step.number, "none")] if activity.bad_step else []
+    tally, driver = job.tally, job.driver
+    bad_steps = [(number, "skip") for number in tally.skipped]
+    bad_steps += [(tally.bad_step.number, "none")] if tally.bad_step else []
     return {
         "status": status.value,
-        "steps": activity.steps_held - sum(n <= activity.steps_held for n in activity.skipped),
+        "steps": driver.steps_held - len(tally.skipped),
         "drawn": [stream.drawn for stream in job.streams],
-        "devices": list(activity.devices),
+        "devices": list(driver.devices),
         "timing": _timing(job, began),
-        "starting": activity.effort.starting,
+        "starting": driver.times.starting,
         "incidents": [
             {
                 "step": incident.step,
@@ -31,7 +31,7 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
                 "evidence": incident.diagnosis.text,
                 "remedy": incident.remedy.value if incident.remedy else "none",
             }
-            for incident in activity.incidents
+            for incident in tally.incidents
         ]
         + [
             {"step": number, "kind": "divergence", "evidence": _NOT_FINITE, "remedy": remedy}
@@ -43,14 +43,13 @@ def describe(job: Job | None, status: Status, began: float) -> dict[str, Any]:
 
 def _timing(job: Job, began: float) -> dict[str, float]:
     """Parts of the wall time."""
-    effort, total = job.engine.activity.effort, time.monotonic() - began
+    times, total = job.driver.times, time.monotonic() - began
     parts = {
-        "computing": effort.computing,
-        "snapshots": effort.snapshots + job.snapshot_seconds(),
+        "computing": times.computing,
+        "snapshots": times.snapshots + job.snapshot_seconds(),
         "callbacks": job.callbacks.seconds,
+        **times.causes_of_idling(),
     }
-    if job.settings.control.launcher:
-        parts["link"] = effort.link
     left = max(0.0, total - sum(parts.values()))
     waiting = min(left, job.input_seconds())
     return {"startup": left - waiting, "input": waiting, **parts}

@@ -8,7 +8,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kerasfleet import collector
 from kerasfleet.backends.choose import backend_of
 from kerasfleet.bridge import report
 from kerasfleet.cluster.gate import job_key
@@ -18,22 +17,24 @@ from kerasfleet.cluster.team import Team
 from kerasfleet.cluster.trust import insist_on_trust
 from kerasfleet.ending.ending import Ending
 from kerasfleet.ending.states import Event, Phase
+from kerasfleet.ending.together import WindingDownTogether
 from kerasfleet.ending.watcher import Watcher
 from kerasfleet.ending.winding_down import WindingDown
 from kerasfleet.engine.assembly import assemble
-from kerasfleet.errors import ArgumentError, DrawError
-from kerasfleet.jobs.context import RunContext
+from kerasfleet.hosts.placement import refuse_launcher_in_cluster
 from kerasfleet.jobs.fit import Fit
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.rate_sweep import RateSweep
 from kerasfleet.jobs.single_pass import Evaluation, Prediction
-from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Backend
 from kerasfleet.program.checks import check_model
-from kerasfleet.protocol import Kind
-from kerasfleet.requests import Call, Draw, Finish, Request, Wait
-from kerasfleet.routines import Routine, Status, Stop
-from kerasfleet.settings import Settings
+from kerasfleet.r_protocol.errors import DrawError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.r_protocol.requests import Call, Draw, Finish, Request, Wait
+from kerasfleet.r_protocol.routines import Routine, Status, Stop
+from kerasfleet.r_protocol.settings import Settings
+from kerasfleet.system import collector
+from kerasfleet.wire.protocol import Kind
 
 _JOBS: dict[str, type[Job]] = {
     "fit": Fit,
@@ -53,6 +54,7 @@ class Run:
         self._team = Team()
         control = self._settings.control
         self._ending = Ending()
+        self._winding_down = WindingDown(self._ending, self._notices)
         self._watcher = Watcher(
             control.step_timeout or _PATIENCE,
             control.time_limit or math.inf,
@@ -171,7 +173,7 @@ class Run:
                 yield Wait()
                 cluster, backend = find_cluster(self._settings.env), backend_of(model)
                 if cluster and self._settings.control.cluster and job_class.joins_cluster:
-                    _refuse_launcher(self._settings)
+                    refuse_launcher_in_cluster(self._settings.control)
                     insist_on_trust(cluster, backend, self._settings)
                     yield from self._join(cluster, stack)
                 self._job = yield from self._open(job_class, model, backend, cluster, stack)
@@ -185,8 +187,7 @@ class Run:
                 self._ending.take(Event.INTERRUPT if self._watcher.signal is None else Event.SIGNAL)
             except Exception as error:
                 self._ending.fail(error)
-            parts = self._ending, self._watcher, self._team, self._job, self._notices
-            yield from WindingDown(*parts).run()
+            yield from self._winding_down.run(self._job)
         if self._watcher.owes_interrupt:
             yield Wait()  # R takes that interrupt here, and not in the user's next line.
 
@@ -195,7 +196,9 @@ class Run:
         key = job_key(settings.env, settings.config_folder, cluster.job)
         self._team = Team(cluster, Link(cluster, key, control.worker_timeout), key)
         stack.callback(self._team.close)
-        self._notices.shows_progress = cluster.rank == 0
+        parts = self._ending, self._notices, self._watcher, self._team
+        self._winding_down = WindingDownTogether(*parts)
+        self._notices.is_first_worker = cluster.rank == 0
         yield from self._team.assemble(control.startup_timeout, self._notices.inform)
 
     def _open(
@@ -208,17 +211,7 @@ class Run:
     ) -> Routine[Job]:
         settings, notices = self._settings, self._notices
         check_model(model, [job_class.kind, Kind.TEST] if settings.validation else [job_class.kind])
-        program, engine = yield from assemble(
-            model, backend, settings, cluster, self._team, notices, stack
+        context = yield from assemble(
+            model, backend, settings, cluster, self._team, notices, self._watcher.writing, stack
         )
-        context = RunContext(program, engine, self._team, settings, notices, self._watcher.writing)
         return stack.enter_context(contextlib.closing(job_class(context)))
-
-
-def _refuse_launcher(settings: Settings) -> None:
-    if settings.control.launcher:
-        raise ArgumentError(
-            "This session is a worker of a cluster, and such a worker cannot use a `launcher`.",
-            "Run the script once, outside srun, with a launcher that asks for all the GPUs. Or "
-            "give `cluster = FALSE`, so that each worker makes a fit of its own.",
-        )

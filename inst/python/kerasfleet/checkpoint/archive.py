@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.checkpoint.computation import Computation
 from kerasfleet.checkpoint.frozen import Elsewhere, FrozenFiles
 from kerasfleet.checkpoint.identity import (
@@ -39,8 +40,7 @@ from kerasfleet.checkpoint.record import (
     Stage,
     Surrounded,
 )
-from kerasfleet.errors import CheckpointError
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import CheckpointError
 
 FORMAT, VERSION = "kerasfleet checkpoint", 4
 MANIFEST = "manifest.json"

@@ -1,6 +1,6 @@
 """What a fit's steps compute, in a form that holds no code and none of the user's data. No I/O.
 
-`program/probing.py` makes these records. Two that were made by the same libraries are compared
+`resuming/probing.py` makes these records. Two that were made by the same libraries are compared
 exactly, by the digests of their traces. Any others are compared within rounding, by what each step
 has done to made-up weights.
 """

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kerasfleet.checkpoint import archive, frozen
 from kerasfleet.checkpoint.record import Record
-from kerasfleet.errors import CheckpointError
+from kerasfleet.r_protocol.errors import CheckpointError
 
 CHECKPOINT = re.compile(r"checkpoint-(\d{6,})\.zip", re.ASCII)
 SUPERSEDED = re.compile(r"superseded-(\d{6,})\.zip", re.ASCII)

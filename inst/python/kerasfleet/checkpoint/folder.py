@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from kerasfleet import posix
 from kerasfleet.checkpoint import archive, contents, frozen
 from kerasfleet.checkpoint.record import Record
-from kerasfleet.errors import CheckpointError
-from kerasfleet.shortages import DESCRIPTORS_HINT, NO_DESCRIPTORS
+from kerasfleet.r_protocol.errors import CheckpointError
+from kerasfleet.system import posix
+from kerasfleet.system.shortages import DESCRIPTORS_HINT, NO_DESCRIPTORS
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 

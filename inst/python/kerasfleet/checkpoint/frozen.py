@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from kerasfleet.arrays.values import Array, same
 from kerasfleet.checkpoint.members import member_name, read_member, write_member
 from kerasfleet.checkpoint.record import Record
-from kerasfleet.values import Array, same
 
 NAME = re.compile(r"frozen-([0-9a-f]{16})-[ab]\.zip")
 MEMBER = re.compile(r"variables/(model/\d+)/0\.npy")

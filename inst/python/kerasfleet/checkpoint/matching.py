@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from kerasfleet.values import Array, Copies, Role, merge
+from kerasfleet.arrays.values import Array, Copies, Role, merge
 
 GROUPS = {
     "model": "the weights",

@@ -6,7 +6,7 @@ import zipfile
 
 import numpy as np
 
-from kerasfleet.values import Array
+from kerasfleet.arrays.values import Array
 
 
 def member_name(folder: str, key: str, copy: int) -> str:

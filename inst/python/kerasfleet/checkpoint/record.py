@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array, Copies, is_finite
 from kerasfleet.checkpoint.identity import Identity
-from kerasfleet.values import Array, Copies, is_finite
 
 
 class Stage(enum.Enum):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from kerasfleet.cluster.team import OPT_OUT_HINT
-from kerasfleet.errors import FleetError
-from kerasfleet.settings import Settings
+from kerasfleet.r_protocol.errors import FleetError
+from kerasfleet.r_protocol.settings import Settings
 from kerasfleet.sources.stream import Stream
 
 

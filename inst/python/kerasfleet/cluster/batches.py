@@ -7,8 +7,8 @@ import numpy as np
 from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.cluster.data import Gather, check_first_batches
-from kerasfleet.errors import BatchError
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.errors import BatchError
+from kerasfleet.r_protocol.routines import Routine
 from kerasfleet.sources.stream import Stream
 
 

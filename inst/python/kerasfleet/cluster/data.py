@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from kerasfleet.cluster.team import OPT_OUT_HINT
-from kerasfleet.errors import ArgumentError
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.errors import ArgumentError
+from kerasfleet.r_protocol.routines import Routine
 from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.fingerprint import checksum_if_any, checksum_of
 from kerasfleet.sources.indexed import RIndexed

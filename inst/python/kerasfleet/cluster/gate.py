@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from kerasfleet.errors import TrainerError
+from kerasfleet.r_protocol.errors import TrainerError
 
 _NONCE, _RANK, _PROOF = 16, 4, 32
 

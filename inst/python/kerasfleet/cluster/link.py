@@ -16,11 +16,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from kerasfleet.channel import Channel, hang_up, wait_for
 from kerasfleet.cluster import gate
 from kerasfleet.cluster.membership import Cluster
-from kerasfleet.codec import Plain
-from kerasfleet.errors import TrainerError
+from kerasfleet.r_protocol.errors import TrainerError
+from kerasfleet.wire.channel import SocketChannel, hang_up, wait_for
+from kerasfleet.wire.codec import Plain
 
 Message = dict[str, Any]
 
@@ -47,7 +47,7 @@ class Link:
         self._key = key
         self._timeout = timeout
         self._outbox: deque[Message] = deque()
-        self._peers: dict[int, Channel] = {}
+        self._peers: dict[int, SocketChannel] = {}
         self._silence: dict[int, float] = {}
         self._awaited = set(range(1, cluster.size)) if cluster.rank == 0 else {0}
         self._missed: list[Message] = []  # the messages for workers that have yet to arrive
@@ -139,7 +139,7 @@ class Link:
 
     def _add(self, rank: int, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._peers[rank], self._silence[rank] = Channel(sock, Plain()), 0.0
+        self._peers[rank], self._silence[rank] = SocketChannel(sock, Plain()), 0.0
         self._awaited.remove(rank)
 
     def _pass_on(self) -> None:

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from kerasfleet.cluster.slurm_gpus import gpu_binding, share_a_card
 from kerasfleet.cluster.slurm_lists import expand_counts, expand_nodes
 from kerasfleet.cluster.slurm_task import runs_alone
-from kerasfleet.errors import ArgumentError
-from kerasfleet.settings import decoded_environment
+from kerasfleet.r_protocol.errors import ArgumentError
+from kerasfleet.r_protocol.settings import decoded_environment
 
 LOOPBACK = "127.0.0.1"
 _SLURM_PORTS = range(20000, 32000)  # below those that Linux gives to outgoing connections

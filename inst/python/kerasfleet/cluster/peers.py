@@ -5,26 +5,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
-from typing import Any
+from typing import Any, TypeVar
 
+from kerasfleet.arrays.values import Copies
 from kerasfleet.batches.batch import Batch
-from kerasfleet.cluster.agreement import insist_on_same
+from kerasfleet.cluster.agreement import insist_on_same, settings_facts
 from kerasfleet.cluster.batches import ClusterBatches
+from kerasfleet.cluster.data import insist_on_same_arrays
 from kerasfleet.cluster.team import Team, Then
-from kerasfleet.errors import ModelError
-from kerasfleet.notices import Notices
+from kerasfleet.program.callbacks import Callbacks
+from kerasfleet.program.facts import model_facts
 from kerasfleet.program.program import Program
-from kerasfleet.protocol import Kind
-from kerasfleet.routines import Routine, at_once
+from kerasfleet.r_protocol.errors import ArgumentError, ModelError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.r_protocol.routines import Routine, at_once
+from kerasfleet.r_protocol.settings import Settings
 from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.sources.stream import Stream
-from kerasfleet.values import Copies
+from kerasfleet.wire.protocol import Kind
 
 _STOP_FLAGS = ("stop_training", "stop_evaluating")  # A prediction joins no cluster.
 
+T = TypeVar("T")
 Values = dict[str, Copies]
 Until = Callable[[Callable[[], bool]], Routine[None]]
 
@@ -48,11 +53,33 @@ class Steps:
     snapshot: bool  # whether a snapshot is to follow the steps
 
 
+def peers_for(team: Team, program: Program, until: Until, notices: Notices) -> Peers:
+    """`until` waits for a condition, and looks after this worker's trainer meanwhile."""
+    return Peers(program) if team.size == 1 else _ClusterPeers(program, team, until, notices)
+
+
 class Peers:
-    must_read_snapshot_first = False  # whether no batch may be drawn while a snapshot is pending
+    has_whole_batches = True  # whether this worker has all the rows of each step
+    may_skip_snapshots = True  # whether this worker may decide, by its own clock, to go without one
 
     def __init__(self, program: Program) -> None:
         self._program = program
+
+    def agree_on_call(
+        self,
+        settings: Settings,
+        streams: Sequence[Stream],
+        devices: Sequence[str],
+        callbacks: Callbacks,
+    ) -> Routine[None]:
+        """Checks that all workers make the same call, and divides the data among them."""
+        return at_once(None)
+
+    def from_first_worker(
+        self, value: T, pack: Callable[[T], Any], unpack: Callable[[Any], T]
+    ) -> Routine[T]:
+        """The first worker's `value`. Where it has to travel, `pack` makes it plain data."""
+        return at_once(value)
 
     def gather(self, value: Any) -> Routine[list[Any]]:
         """Offers `value` to all workers, and returns what each has offered."""
@@ -94,11 +121,8 @@ class Peers:
         return at_once(rebuilt)
 
 
-class ClusterPeers(Peers):
-    """`until` waits for a condition, and looks after this worker's trainer meanwhile."""
-
-    # A trainer whose snapshot is not read cannot go on, and would hold up the other trainers.
-    must_read_snapshot_first = True
+class _ClusterPeers(Peers):
+    has_whole_batches = may_skip_snapshots = False
 
     def __init__(self, program: Program, team: Team, until: Until, notices: Notices) -> None:
         super().__init__(program)
@@ -106,6 +130,31 @@ class ClusterPeers(Peers):
         self._until = until
         self._notices = notices
         self._batches = ClusterBatches(self.gather)
+
+    def agree_on_call(
+        self,
+        settings: Settings,
+        streams: Sequence[Stream],
+        devices: Sequence[str],
+        callbacks: Callbacks,
+    ) -> Routine[None]:
+        team, program = self._team, self._program
+        model = {"the backend": program.backend.title} | model_facts(program.model, program.dialect)
+        own = settings_facts(settings, streams, devices), model, callbacks.needs()
+        all_settings, models, needs = zip(*(yield from team.gather(own)), strict=True)
+        insist_on_same(all_settings, ArgumentError, "settings")
+        insist_on_same(models, ModelError, "models")
+        callbacks.join(needs, first=team.rank == 0)
+        for stream in streams:
+            yield from insist_on_same_arrays(stream, team.gather)
+            if stream.source.divisible:
+                stream.source.divide(team.rank, team.size)
+
+    def from_first_worker(
+        self, value: T, pack: Callable[[T], Any], unpack: Callable[[Any], T]
+    ) -> Routine[T]:
+        first, *_ = yield from self.gather(None if self._team.rank else pack(value))
+        return unpack(first)
 
     def gather(self, value: Any, then: Then = lambda _: None) -> Routine[list[Any]]:
         values: list[Any] = []

@@ -19,13 +19,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kerasfleet.channel import wait_for
 from kerasfleet.cluster.link import Link, Message, listen
 from kerasfleet.cluster.membership import Cluster
-from kerasfleet.errors import TrainerError
-from kerasfleet.requests import Wait
-from kerasfleet.routines import SLICE, Routine, Status, Stop
+from kerasfleet.r_protocol.errors import TrainerError
+from kerasfleet.r_protocol.requests import Wait
+from kerasfleet.r_protocol.routines import SLICE, Routine, Status, Stop
 from kerasfleet.supervisor.diagnosis import Diagnosis, Fault
+from kerasfleet.wire.channel import wait_for
 
 Then = Callable[[list[Any]], None]
 
@@ -66,6 +66,11 @@ class Team:
         self._rounds = 0
         self._offers: defaultdict[str, dict[int, Any]] = defaultdict(dict)
         self._thens: dict[str, Then] = {}
+
+    @property
+    def can_step_during_snapshot(self) -> bool:
+        """A trainer whose snapshot is not read cannot go on, and would hold up other trainers."""
+        return self.size == 1
 
     @property
     def wakeup(self) -> socket.socket | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from kerasfleet.cluster.membership import Cluster
 from kerasfleet.cluster.team import OPT_OUT_HINT
-from kerasfleet.errors import ArgumentError
 from kerasfleet.program.backend import Backend
-from kerasfleet.settings import Settings
+from kerasfleet.r_protocol.errors import ArgumentError
+from kerasfleet.r_protocol.settings import Settings
 
 _VARIABLE = "KERASFLEET_TRUSTED_NETWORK"
 

@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 
-from kerasfleet import posix
+from kerasfleet.system import posix
 
 
 class Listener:

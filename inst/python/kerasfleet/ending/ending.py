@@ -6,8 +6,8 @@ import traceback
 from dataclasses import replace
 
 from kerasfleet.ending.states import Event, State
-from kerasfleet.errors import FleetError, TrainerError
-from kerasfleet.shortages import shortage_behind
+from kerasfleet.r_protocol.errors import FleetError, TrainerError
+from kerasfleet.system.shortages import shortage_behind
 
 
 class Ending:

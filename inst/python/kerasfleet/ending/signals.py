@@ -16,7 +16,7 @@ import struct
 import sys
 from collections.abc import Iterator
 
-from kerasfleet.channel import hang_up, wait_for
+from kerasfleet.wire.channel import hang_up, wait_for
 
 NAMES_WRITERS = sys.platform == "linux"
 _CREDENTIALS = struct.Struct("iII")  # process, user and group

@@ -11,8 +11,8 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from kerasfleet.errors import FleetError
-from kerasfleet.routines import Status
+from kerasfleet.r_protocol.errors import FleetError
+from kerasfleet.r_protocol.routines import Status
 
 
 class Phase(enum.Enum):

@@ -10,10 +10,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from kerasfleet import posix
 from kerasfleet.ending.interrupts import Interrupts
 from kerasfleet.ending.signals import NAMES_WRITERS, SignalSocket
 from kerasfleet.ending.states import Event, Moments
+from kerasfleet.system import posix
 
 _TICK = 0.25
 _EXIT_SECONDS = 9.0  # from a scheduler's signal, if R never comes back to the run

@@ -3,55 +3,52 @@
 from __future__ import annotations
 
 import contextlib
-import signal
 from collections.abc import Callable
 
-from kerasfleet.cluster.team import Alarm, Alarmed, Team
 from kerasfleet.ending.ending import Ending
-from kerasfleet.ending.states import PEER_EVENTS, Event, Phase
-from kerasfleet.ending.watcher import Watcher
-from kerasfleet.engine.engine import Engine
-from kerasfleet.errors import DrawError, FleetError, TrainerError
+from kerasfleet.ending.states import Event, Phase
 from kerasfleet.jobs.job import Job
-from kerasfleet.notices import Notices
-from kerasfleet.routines import Routine, Status
-
-_REASONS = {Status.INTERRUPTED: "was interrupted.", Status.STOPPED: "reached its time limit."}
+from kerasfleet.r_protocol.errors import TrainerError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.r_protocol.routines import Routine, Status, at_once
+from kerasfleet.wire.protocol import Read
 
 
 class WindingDown:
-    """`job` is None if the run ended before it had one."""
+    """This is for one machine, and `together.py` has a cluster's.
 
-    def __init__(
-        self, ending: Ending, watcher: Watcher, team: Team, job: Job | None, notices: Notices
-    ) -> None:
+    `job` is None if the run ended before it had one.
+    """
+
+    def __init__(self, ending: Ending, notices: Notices) -> None:
         self._ending = ending
-        self._watcher = watcher
-        self._team = team
-        self._job = job
         self._notices = notices
 
-    def run(self) -> Routine[None]:
-        if self._ending.state.winds_down:
-            yield from self._catch_up()
-        elif self._ending.state.status not in (Status.COMPLETED, Status.STOPPED):
-            # Several events have come at once, and left no time to catch up.
-            self._team.give_up()
-            if self._job is not None:
-                self._job.engine.update_model()
-        self._save()
-        if self._team.size > 1 and self._team.is_complete:
-            with contextlib.suppress(Alarmed):
-                yield from _while(lambda: self._ending.state.phase is Phase.LEAVING, self._leave())
+    def run(self, job: Job | None) -> Routine[None]:
+        state = self._ending.state
+        is_early = state.winds_down or state.status not in (Status.COMPLETED, Status.STOPPED)
+        if state.winds_down:
+            yield from self._catch_up(job)
+        elif is_early:  # Several events have come at once, and left no time to catch up.
+            self._do_without_last_steps()
+        try:
+            if job is not None:
+                job.tally.take(job.driver.take_events())
+                if is_early:
+                    job.mirror.update_model()
+                job.note_snapshot()
+                job.save()
+        except Exception as error:
+            self._ending.fail(error)
+        else:
+            self._ending.take(Event.DONE)
+        yield from self._leave(job)
         self._ending.take(Event.DONE)
 
-    def _catch_up(self) -> Routine[None]:
-        ending, engine = self._ending, self._job.engine if self._job else None
-        work = self._together(engine) if self._team.size > 1 else self._alone(engine)
+    def _catch_up(self, job: Job | None) -> Routine[None]:
+        ending = self._ending
         try:
-            yield from _while(lambda: ending.state.winds_down, work)
-        except Alarmed:
-            pass  # A worker is gone, so no further step can be had.
+            yield from only_while(lambda: ending.state.winds_down, self._fetch_last_steps(job))
         except TrainerError as error:
             # A run that was halting anyway keeps its reason.
             if ending.state.phase is Phase.HALTING:
@@ -62,91 +59,26 @@ class WindingDown:
             ending.fail(error)
         if ending.state.winds_down:
             ending.take(Event.DONE)
-        if engine is not None:
-            engine.update_model()
 
-    def _save(self) -> None:
-        try:
-            if self._job is not None:
-                self._job.note_snapshot()
-                self._job.save()
-        except Exception as error:
-            self._ending.fail(error)
-        else:
-            self._ending.take(Event.DONE)
-
-    def _leave(self) -> Routine[None]:
-        """No worker leaves before the checkpoint is written: a scheduler may then end the rest."""
-        histories = yield from self._team.gather(self._job.history if self._job else [])
-        if self._job is not None:
-            self._job.adopt_history(max(histories, key=len))
-
-    def _alone(self, engine: Engine | None) -> Routine[None]:
-        if engine is None:
+    def _fetch_last_steps(self, job: Job | None) -> Routine[None]:
+        if job is None or not (job.driver.has_trainer and job.driver.has_steps_in_flight):
             return
-        if not (engine.activity.has_trainer and engine.activity.has_steps_in_flight):
-            return
-        yield from engine.poll(wait=False)
-        engine.request_snapshot()
-        draining = engine.wait_for_snapshot()
-        yield from _while(lambda: self._ending.state.phase is Phase.DRAINING, draining)
-        if engine.activity.awaits_snapshot and engine.halt():
-            yield from engine.wait_for_snapshot(may_restart=False)
+        driver = job.driver
+        yield from driver.listen(wait=False)
+        driver.snapshots.request(Read())
+        draining = driver.wait_for_snapshot()
+        yield from only_while(lambda: self._ending.state.phase is Phase.DRAINING, draining)
+        if driver.snapshots.pending and driver.halt():
+            yield from driver.wait_for_snapshot(may_restart=False)
 
-    def _together(self, engine: Engine | None) -> Routine[None]:
-        """All steps that the workers have agreed on are trained: no trainer can skip one alone."""
-        team = self._team
-        if alarm := self._own_alarm():
-            team.raise_alarm(alarm)
-        try:
-            with contextlib.suppress(Alarmed):  # The first alarm is just what is awaited.
-                yield from team.wait(lambda: team.alarm is not None or not team.is_complete)
-            self._adopt_alarm()
-            able = False
-            if engine is not None:
-                engine.prepare_to_end_together()
-                is_worth_it = (
-                    self._ending.state.status is Status.FAILED or engine.activity.has_run_a_step
-                )
-                able = engine.activity.has_trainer and is_worth_it
-            if team.is_complete and all((yield from team.gather(able))):
-                assert engine is not None
-                if engine.activity.has_steps_in_flight:
-                    engine.request_snapshot()
-                    yield from engine.wait_for_snapshot(may_restart=False)
-        except BaseException:  # That includes the closing of this routine, when time has run out.
-            team.give_up()
-            self._adopt_alarm()
-            raise
+    def _do_without_last_steps(self) -> None:
+        pass
 
-    def _own_alarm(self) -> Alarm | None:
-        state, rank = self._ending.state, self._team.rank
-        if state.status is None:
-            return None
-        if (number := self._watcher.signal) is not None:
-            text = f"got {signal.Signals(number).name}."
-            return Alarm(rank, Status.PREEMPTED.value, text, signal=number)
-        if state.status in _REASONS:
-            return Alarm(rank, state.status.value, _REASONS[state.status])
-        kind = state.error.kind if state.error else "generator"
-        return Alarm(rank, state.status.value, f"failed: {state.reason}", kind)
-
-    def _adopt_alarm(self) -> None:
-        """Takes over the first ending worker's reason, unless this worker has its own."""
-        if (alarm := self._team.alarm) is None:
-            return
-        text = f"Worker {alarm.rank + 1} of {self._team.size} {alarm.text}"
-        if self._ending.state.status is None:
-            error = FleetError(text, "This worker's model holds the steps that all had made.")
-            error.kind = alarm.kind
-            self._ending.take(PEER_EVENTS[Status(alarm.status)], error if alarm.kind else None)
-            if alarm.signal is not None:
-                self._watcher.take(alarm.signal)
-        if isinstance(self._ending.state.error, DrawError | None):
-            self._notices.inform_once("cluster", f"{text.splitlines()[0]} All stop.", topic="alarm")
+    def _leave(self, job: Job | None) -> Routine[None]:
+        return at_once(None)
 
 
-def _while(condition: Callable[[], bool], routine: Routine[None]) -> Routine[None]:
+def only_while(condition: Callable[[], bool], routine: Routine[None]) -> Routine[None]:
     """Runs a routine that only waits, and drops it as soon as `condition` fails."""
     with contextlib.closing(routine):
         while condition() and (request := next(routine, None)) is not None:

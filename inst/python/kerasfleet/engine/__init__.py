@@ -1,1 +1,1 @@
-"""Submits steps, takes snapshots and restarts the trainer."""
+"""Runs steps on the trainer (`driver.py`), and keeps the model in step (`mirror.py`)."""

@@ -1,51 +1,62 @@
-"""Takes the trainer back to just before a *bad step*: one that leaves the training unable to go on.
+"""The one mechanism for values that are not finite: the trainer goes back, and replays.
 
-Such a step makes the weights or the optimizer's state not finite, or the loss scale too small to be
-of use. A replay also finds the first step whose loss alone is not finite, which is no bad step.
+A *bad step* makes the weights or the optimizer's state not finite, or the loss scale too small to
+be of use. It is cut out of the replay log. A step whose loss alone is not finite is no bad step,
+and stays in. Such a loss is looked for only once all the weights are known to be finite.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from kerasfleet.feed.store import Feed
-from kerasfleet.protocol import LEAST_LOSS_SCALE, Command, Read, RunStep, Spoilt, Step
+from kerasfleet.arrays.values import Array
+from kerasfleet.supervisor.events import BadLoss, BadStep, StepSkipped
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
-from kerasfleet.values import Array
+from kerasfleet.wire.protocol import LEAST_LOSS_SCALE, Command, Read, RunStep, Spoilt, Step
 
 MOST_IN_A_ROW = 10  # The bad step that makes so many in a row stops a fit that skips them.
 
+Finding = BadStep | StepSkipped | BadLoss
 
-@dataclass(frozen=True)
-class BadStep:
-    """`number` counts this call's steps from 1. `arrays` are its batch, for the step `traced`."""
 
-    number: int
-    traced: int
-    arrays: tuple[Array, ...]
+def replay_repeats(step: Step, devices: tuple[str, ...]) -> bool:
+    """Whether a replay is sure to give the same bits, and so to meet the same fault."""
+    return devices[0].startswith("CPU") and not step.raw_random
 
 
 class Divergences:
-    """With `skips`, the steps go on after a bad one, as if its batch had never been."""
+    """`on_nan` is that of fleet_control()."""
 
-    def __init__(self, supervisor: Supervisor, feed: Feed, skips: bool) -> None:
-        self.skipped: tuple[int, ...] = ()  # the numbers of the steps that were left out
-        self.stopped_at: BadStep | None = None
-        self.bad_loss_at: int | None = None  # the first step whose loss alone was not finite
-        self._searches_loss = False
-        self._scale = ""  # the key of the loss scale
+    def __init__(self, supervisor: Supervisor, on_nan: str) -> None:
+        self.stops_at_bad_loss = False  # to be set before the first step is loaded
+        self.has_stopped = False  # whether the log has been cut, so that no training may follow
         self._supervisor = supervisor
-        self._feed = feed
-        self._skips = skips
+        self._feed = supervisor.host.feed
+        self._on_nan = on_nan
+        self._unconfirmed: list[Finding] = []  # those that no snapshot has reached yet
+        self._skipped: set[int] = set()
+        self._watches_each_step = self._searches_loss = self._has_found_loss = False
+        self._scale = ""  # the key of the loss scale
 
     def watching(self, step: Step) -> Step:
-        """The step, with its loss looked at as that now has to be."""
+        """The step, with what the trainer is now to watch.
+
+        A look after each step costs a small model some percent of its speed. So where a replay can
+        find the step later, the trainer looks only when it is asked for a snapshot.
+        """
+        if self._on_nan == "continue":
+            step = replace(step, watched=(), scale="", loss=step.loss * self.stops_at_bad_loss)
         self._scale = step.scale or self._scale
-        loss = step.loss if self.bad_loss_at is None else ""
-        return replace(step, loss=loss, searches_loss=self._searches_loss)
+        each = self._watches_each_step or not replay_repeats(step, self._supervisor.devices)
+        return replace(
+            step,
+            watches_each_step=each and bool(step.watched),
+            loss="" if self._has_found_loss else step.loss,
+            searches_loss=self._searches_loss,
+        )
 
     @property
     def has_used_up_scale(self) -> bool:
@@ -53,41 +64,69 @@ class Divergences:
         copies = self._supervisor.log.state().get(self._scale)
         return copies is not None and bool(copies[0] < 2 * LEAST_LOSS_SCALE)
 
+    def confirmed_by(self, steps: int) -> list[Finding]:
+        """The findings that a snapshot of so many steps makes final. Each is returned once."""
+        found = [f for f in self._unconfirmed if f.number <= steps + isinstance(f, BadStep)]
+        self._unconfirmed = [f for f in self._unconfirmed if not any(f is its for its in found)]
+        return found
+
     def rewind(self, spoilt: Spoilt) -> Entry | None:
         """Has the trainer, which must be idle, start again from the snapshot.
 
-        Returns the request for a snapshot that it has put in after a skipped step. Without that,
-        each bad step nearby would need the same long replay.
+        After a step that it leaves out, it asks for a snapshot, and returns that request.
+        Otherwise each further bad step nearby would need the same long replay.
         """
-        supervisor, log, read = self._supervisor, self._supervisor.log, None
-        if spoilt.only_loss or (self._searches_loss and spoilt.step is not None):
-            self._searches_loss, self.bad_loss_at = spoilt.only_loss, spoilt.step
-            log.change_steps(self.watching)
-            supervisor.start_again()
-            return None
-        if spoilt.step is None:  # The replay is to tell which step it was.
-            log.watch_each_step()
-            supervisor.start_again()
-            return None
-        entry, good = log.find_step(spoilt.step)
-        run = entry.command
-        assert isinstance(run, RunStep)
+        if spoilt.only_loss:
+            self._searches_loss = True
+            self._replay()
+        elif spoilt.step is None:
+            self._search_for_bad_step()
+        elif self._searches_loss:
+            self._take_bad_loss(spoilt.step)
+        else:
+            return self._take_bad_step(spoilt.step)
+        return None
+
+    def _search_for_bad_step(self) -> None:
+        self._watches_each_step = True
+        self._replay()
+
+    def _replay(self, steps_done: int | None = None) -> None:
+        self._supervisor.log.change_steps(self.watching)
+        self._supervisor.start_again(steps_done)
+
+    def _take_bad_loss(self, number: int) -> None:
+        self._searches_loss, self._has_found_loss = False, True
+        if not self.stops_at_bad_loss:
+            self._unconfirmed.append(BadLoss(number, is_last=False))
+            self._replay()
+            return
+        earlier = [found for found in self._unconfirmed if found.number < number]
+        self._unconfirmed, self.has_stopped = [*earlier, BadLoss(number, is_last=True)], True
+        entry, run, before = self._supervisor.log.find_step(number)
+        part = self._part(run, 0, before + 1)
+        self._supervisor.log.replace_run(entry, [part], keeps_later=False)[0].done = True
+        self._replay(steps_done=number)
+
+    def _take_bad_step(self, number: int) -> Entry | None:
+        entry, run, good = self._supervisor.log.find_step(number)
         parts: list[Command] = [self._part(run, 0, good)] if good else []
-        earlier = range(spoilt.step - MOST_IN_A_ROW + 1, spoilt.step)
-        may_skip = self._skips and not self.has_used_up_scale
-        if may_skip and not all(number in self.skipped for number in earlier):
-            self.skipped += (spoilt.step,)
+        is_too_many = self._skipped.issuperset(range(number - MOST_IN_A_ROW + 1, number))
+        skips = self._on_nan == "skip" and not (is_too_many or self.has_used_up_scale)
+        if skips:
+            self._skipped.add(number)
+            self._unconfirmed.append(StepSkipped(number))
             parts += [replace(self._part(run, good, good + 1), left_out=True), Read()]
             parts += [self._part(run, good + 1, run.batches)] if good + 1 < run.batches else []
         else:
-            arrays = tuple(map(np.array, self._arrays(run, good, good + 1)))
-            self.stopped_at = BadStep(spoilt.step, run.step, arrays)
-        entries = log.replace_run(entry, parts, keeps_later=self.stopped_at is None)
-        read = next((each for each in entries if isinstance(each.command, Read)), None)
+            whole = self._arrays(run, good, good + 1) if run.all_rows == (run.rows,) else []
+            self._unconfirmed.append(BadStep(number, run.step, tuple(map(np.array, whole))))
+            self.has_stopped = True
+        entries = self._supervisor.log.replace_run(entry, parts, keeps_later=skips)
         if good:
             entries[0].done = True
-        supervisor.start_again(steps_done=spoilt.step - 1)
-        return read
+        self._replay(steps_done=number - 1)
+        return next((each for each in entries if isinstance(each.command, Read)), None)
 
     def _part(self, run: RunStep, start: int, stop: int) -> RunStep:
         """The run of a bundle's batches from `start` to before `stop`."""

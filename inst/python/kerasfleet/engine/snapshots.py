@@ -8,44 +8,51 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Copies, Role
 from kerasfleet.cluster.team import Team
 from kerasfleet.engine.divergences import Divergences
-from kerasfleet.feed.store import Feed
-from kerasfleet.protocol import Read, Reading, Spoilt
+from kerasfleet.supervisor.events import Event, MetricsReady, SnapshotReady
 from kerasfleet.supervisor.pacing import guess_snapshot_seconds, is_affordable, snapshot_due
 from kerasfleet.supervisor.replay import Entry
 from kerasfleet.supervisor.supervisor import Supervisor
-from kerasfleet.values import Role
-
-_LARGE_BYTES = 1 << 28  # A larger snapshot is not held beside the model until the pass ends.
-_SMALL_BYTES = 1 << 24  # A smaller snapshot is never too costly, unless it crosses a link.
+from kerasfleet.wire.protocol import Read, Reading, Spoilt
 
 
 class Snapshots:
-    """Weights that are not finite never become a snapshot. `divergences` acts on them instead."""
+    """What comes of a request is added to `events`.
+
+    Weights that are not finite never become a snapshot. `divergences` acts on them instead.
+    """
 
     def __init__(
         self,
         supervisor: Supervisor,
-        feed: Feed,
         team: Team,
         roles: Mapping[str, Role],
         divergences: Divergences,
+        events: list[Event],
     ) -> None:
-        self._divergences = divergences
-        self._rounds = 0
-        self.pending: list[Entry] = []
-        self.latest = Reading({}, None, ())  # the outputs of the last step in the snapshot
-        self.holds_large_copy = False  # whether a large snapshot is not in the model yet
-        self.count = 0  # how many snapshots have been committed
-        self._expected_bytes = 0
+        self.pending: list[Entry] = []  # the requests for snapshots that have not come
         self.deadline = float("inf")  # from when on a step is to be followed by a snapshot
+        self._metrics: Entry | None = None  # a request for the metrics alone
         self._supervisor = supervisor
-        self._feed = feed
         self._team = team
         self._roles = roles
+        self._divergences = divergences
+        self._events = events
+        self._expected_bytes = 0
+        self._rounds = 0
         self._offered = False
         self._committed_at = time.monotonic()
+
+    def variables(self) -> dict[str, Copies]:
+        """The snapshot; see `ReplayLog.state`."""
+        return self._supervisor.log.state()
+
+    def share(self, old: Copies, new: Copies, key: str) -> None:
+        """Keeps an equal value in place of one in the snapshot, so that the old can be freed."""
+        if self._supervisor.log.snapshot.get(key) is old:
+            self._supervisor.log.snapshot[key] = new
 
     def expect(self, variable_bytes: int) -> None:
         """Notes the size of the variables that a step changes."""
@@ -53,25 +60,36 @@ class Snapshots:
 
     @property
     def cost(self) -> float:
-        size = self._expected_bytes
-        return self._supervisor.snapshot_seconds or (guess_snapshot_seconds(size) if size else 0)
+        """The seconds that a snapshot takes, or a guess at them."""
+        size, measured = self._expected_bytes, self._supervisor.host.times.last_snapshot
+        return measured or (guess_snapshot_seconds(size) if size else 0)
 
     def is_costly(self) -> bool:
         """Whether a snapshot now would take more than its share of the time since the last."""
         seconds = time.monotonic() - self._committed_at
-        can_be = self._expected_bytes >= _SMALL_BYTES or self._supervisor.launcher is not None
+        can_be = self._expected_bytes >= self._supervisor.host.cheap_snapshot_bytes
         return can_be and not is_affordable(seconds, self.cost)
 
     def due(self) -> bool:
         if self.pending:
             return False
-        now, feed, entries = time.monotonic(), self._feed, len(self._supervisor.log.entries)
+        now, entries = time.monotonic(), len(self._supervisor.log.entries)
+        feed = self._supervisor.host.feed
         if now >= self.deadline or self._supervisor.is_spoilt or feed.is_full(self._expected_bytes):
             return True
         return snapshot_due(feed.held_bytes, entries, now - self._committed_at, self.cost)
 
     def request(self, read: Read) -> None:
+        """Asks for a snapshot of all that was submitted."""
         self.pending.append(self._supervisor.submit(read))
+
+    def request_metrics(self) -> None:
+        self._metrics = self._supervisor.submit(Read(snapshot=False))
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether any request is still to be answered."""
+        return bool(self.pending or self._metrics)
 
     def collect(self) -> None:
         """Offers the other workers this worker's part of the next snapshot, once it is in."""
@@ -84,6 +102,13 @@ class Snapshots:
             self._offered = True
             offer = own, reading.outputs, [(spoilt.step, spoilt.only_loss)] if spoilt else []
             self._team.offer(offer, self._decide, f"snapshot {self._rounds}")
+        if (read := self._metrics) and read.done and not self.pending:
+            assert read.result is not None
+            if read.spoilt:
+                self.request(Read())  # The trainer will go back, and answer `read` again.
+            else:
+                self._metrics = None
+                self._events.append(MetricsReady(read.result))
 
     def retake(self) -> None:
         """Asks a new trainer again, since its results may differ from the old one's."""
@@ -112,11 +137,9 @@ class Snapshots:
         assert isinstance(read.result, Reading)
         of_all_workers = {k: tuple(c for part in parts for c in part[k]) for k in parts[0]}
         self._supervisor.log.commit(read, of_all_workers)
-        if read.result.step is not None:
-            sums = (np.asarray(np.sum(output, axis=0)) for output in zip(*outputs, strict=True))
-            self.latest = Reading({}, read.result.step, tuple(sums))
-        self.count += 1
-        sent = sum(copies[0].nbytes for copies in read.result.values.values())
-        self.holds_large_copy = sent >= _LARGE_BYTES
-        read.result.values.clear()  # The log alone now decides how long they live.
+        sums = (np.asarray(np.sum(output, axis=0)) for output in zip(*outputs, strict=True))
+        size = sum(copies[0].nbytes for copies in read.result.values.values())
+        self._events += self._divergences.confirmed_by(read.result.steps_held)
+        self._events.append(SnapshotReady(Reading({}, read.result.step, tuple(sums)), size))
+        read.result.values.clear()  # The log alone now decides how long the arrays live.
         self._committed_at = time.monotonic()

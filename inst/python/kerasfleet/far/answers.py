@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from kerasfleet.channel import Pickled
-from kerasfleet.codec import Plain
-from kerasfleet.protocol import Done, Failed, Piece, Reading, Reset, Spoilt
+from kerasfleet.wire.channel import Pickled
+from kerasfleet.wire.codec import Plain
+from kerasfleet.wire.protocol import Done, Failed, Piece, Reading, Reset, Spoilt
 
 MOST_TEXT = 1 << 17  # characters of an error, and of what steps have printed to one stream
 ANSWERS = Plain([Done, Failed, Piece, Reading, Reset, Spoilt])

@@ -9,8 +9,8 @@ import socket
 import sys
 from typing import Any
 
-from kerasfleet import posix
-from kerasfleet.importing import try_import
+from kerasfleet.system import posix
+from kerasfleet.system.importing import try_import
 
 
 def main(role: str, parent: str, *fds: str) -> None:
@@ -26,11 +26,11 @@ def main(role: str, parent: str, *fds: str) -> None:
 
 
 def _train(sockets: list[socket.socket]) -> None:
-    from kerasfleet.channel import Channel
     from kerasfleet.far.answers import TrainersCodec
     from kerasfleet.trainer.loop import serve
+    from kerasfleet.wire.channel import SocketChannel
 
-    channel, side = (Channel(each, TrainersCodec()) for each in sockets)
+    channel, side = (SocketChannel(each, TrainersCodec()) for each in sockets)
     serve(channel, [], side, on_close=lambda: os._exit(0))
 
 

@@ -28,8 +28,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from kerasfleet import posix
 from kerasfleet.far.packets import MOST_BYTES, Packer, Stream, Unpacker, control
+from kerasfleet.system import posix
 
 _STACKS_SECONDS = 0.2
 _CHILD = (

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from kerasfleet.values import Array, aligned_empty
+from kerasfleet.arrays.values import Array, aligned_empty
 
 _TILE_BYTES = 1 << 17
 _NARROWEST_TILE = 16

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import queue
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.feed.store import Blocks
-from kerasfleet.protocol import Cell, RunStep, Ticket
-from kerasfleet.values import Array
+from kerasfleet.wire.protocol import Cell, RunStep, Ticket
 
 
 def split_rows(rows: int, replicas: int) -> list[tuple[int, int, int]]:

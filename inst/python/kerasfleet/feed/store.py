@@ -13,13 +13,14 @@ from typing import IO
 
 import numpy as np
 
-from kerasfleet import bundles, posix
-from kerasfleet.errors import TrainerError
+from kerasfleet.arrays import bundles
+from kerasfleet.arrays.values import ALIGNMENT, Array, PickedRows, aligned_zeros
 from kerasfleet.feed.reorder import in_column_order
-from kerasfleet.protocol import Block, Cell, Parcel, Rows, Ticket
-from kerasfleet.requests import Wait
-from kerasfleet.routines import Routine
-from kerasfleet.values import ALIGNMENT, Array, PickedRows, aligned_zeros
+from kerasfleet.r_protocol.errors import TrainerError
+from kerasfleet.r_protocol.requests import Wait
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.system import posix
+from kerasfleet.wire.protocol import Block, Cell, Parcel, Rows, Ticket
 
 _SMALLEST_BLOCK = 1 << 22
 _BLOCK_UNIT = 1 << 16  # a multiple of every platform's mapping granularity

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from kerasfleet import bundles
+from kerasfleet.arrays import bundles
+from kerasfleet.arrays.values import PickedRows
 from kerasfleet.batches.batch import Batch
-from kerasfleet.errors import FleetError
-from kerasfleet.jobs.trail import Trail
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.errors import FleetError
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.resuming.trail import Trail
 from kerasfleet.sources.stream import Stream
-from kerasfleet.values import PickedRows
 
 
 class Bundler:

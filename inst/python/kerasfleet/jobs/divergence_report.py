@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.nesting import leaves
+from kerasfleet.arrays.values import Array, is_finite
 from kerasfleet.batches.batch import Structure, pack
 from kerasfleet.batches.checks import values_of
 from kerasfleet.engine.divergences import MOST_IN_A_ROW
-from kerasfleet.errors import DivergenceError
-from kerasfleet.nesting import leaves
 from kerasfleet.program.inspection import Finding, Place, rows_not_finite
-from kerasfleet.values import Array, is_finite
+from kerasfleet.r_protocol.errors import DivergenceError
 
 _LARGE_VALUE = 1000  # Data with larger values has hardly been scaled.
 _ROWS_SHOWN = 8
@@ -43,7 +43,7 @@ def largest_in(arrays: Sequence[Array]) -> Largest | None:
 
 @dataclass(frozen=True)
 class DivergenceReport:
-    """`epoch` and `step` count from 1, over the whole fit. A cluster's report has no `arrays`.
+    """`epoch` and `step` count from 1, over the whole fit. `arrays` are as in `BadStep`.
 
     If the data is arrays, `in_data` has the number there, from 0, of each row of the batch.
     """

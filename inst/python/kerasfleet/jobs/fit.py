@@ -10,28 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.checkpoint.record import Position, Record, Stage
-from kerasfleet.errors import DivergenceError
-from kerasfleet.jobs.checkpointing import Checkpointer, Progress
-from kerasfleet.jobs.context import RunContext
+from kerasfleet.arrays.values import Role
+from kerasfleet.checkpoint.record import Position, Stage
+from kerasfleet.engine.context import RunContext
 from kerasfleet.jobs.divergence_report import DivergenceReport, largest_in
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass, Update
-from kerasfleet.jobs.passing_over import PassingOver
-from kerasfleet.jobs.surroundings import Surroundings
-from kerasfleet.jobs.trail import Trail
-from kerasfleet.program import first_weights
 from kerasfleet.program.inspection import inspect_step
 from kerasfleet.program.layout import keep_fitted_names
 from kerasfleet.program.onlookers import has_plain_metrics
 from kerasfleet.program.watching import loss_scale_of
-from kerasfleet.protocol import Kind
-from kerasfleet.randomness import SEEDS, States
-from kerasfleet.requests import Call, ShowEpoch
-from kerasfleet.routines import Routine, Status
+from kerasfleet.r_protocol.errors import DivergenceError
+from kerasfleet.r_protocol.requests import Call, ShowEpoch
+from kerasfleet.r_protocol.routines import Routine, Status
+from kerasfleet.resuming import first_weights
+from kerasfleet.resuming.checkpointing import Checkpointer, Progress
+from kerasfleet.resuming.passing_over import PassingOver
 from kerasfleet.sources import choose
 from kerasfleet.sources.arrays import Arrays
-from kerasfleet.values import Role
+from kerasfleet.wire.protocol import Kind
 
 
 class Fit(Job):
@@ -55,14 +52,9 @@ class Fit(Job):
         self._progress = Progress(
             Position(settings.initial_epoch), seed, settings.epochs, self.names
         )
-        self._surroundings = Surroundings(self.randomness.shared, settings.r_state)
-        trail = Trail(self.randomness, self._surroundings, self.engine.peers.gather)
-        if settings.checkpoint is not None or context.team.size > 1:
-            self.passes.trail, self.randomness.is_watching = trail, True
-        self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds, trail)
+        self._checkpointer = Checkpointer(context, self.callbacks, self.rebuilds, self.randomness)
         self._passing_over: PassingOver | None = None
         self._pass: Pass | None = None  # the latest pass over the training data
-        self._noted = 0, False  # the count of snapshots and `awaits_hook`, when last acted on
         self._ran_out = False
         self._first_updates = 0  # those that the optimizer had made before this call's first step
         self._divergence: DivergenceReport | None = None  # once its batch has been looked into
@@ -78,11 +70,13 @@ class Fit(Job):
 
     def run(self) -> Routine[Status]:
         settings, model = self.settings, self.model
-        self._progress.seed, *_ = yield from self.engine.peers.gather(self._progress.seed)
-        if resumed := (yield from self._checkpointer.resume(self.streams, self._progress.seed)):
-            self.names.update(resumed.names)
-            keep_fitted_names(model, self.names)
-            self._progress = replace(resumed, names=self.names)
+        callbacks, own = self.callbacks, (self._progress.seed, settings.checkpoint is not None)
+        is_lock_step = self.kind.value in callbacks.lock_step
+        self.driver.divergences.stops_at_bad_loss = callbacks.watches_for_nan and not is_lock_step
+        # In a cluster, the first worker's seed and checkpoint hold for all.
+        (self._progress.seed, has_checkpoint), *_ = yield from self.context.peers.gather(own)
+        if has_checkpoint:
+            yield from self._resume()
         progress = self._progress
         for _, logs in progress.logs:
             self._extend_series(logs)
@@ -92,7 +86,7 @@ class Fit(Job):
         progress.stopped &= settings.epochs <= progress.epochs
         progress.epochs = settings.epochs
         if self._work_left():
-            self.engine.start()
+            self.driver.start()
             yield from self.build_for_callbacks(progress.position.epoch, progress.position.step)
         self._checkpointer.prepare_callbacks()
         model.stop_training = False
@@ -105,10 +99,10 @@ class Fit(Job):
         self._first_updates = int(model.optimizer.iterations.numpy())
         while self._work_left():
             yield from self._epoch()
-        if self._pass is not None and self.engine.activity.has_steps_in_flight:
+        if self._pass is not None and self.driver.has_steps_in_flight:
             yield from self.passes.catch_up(self._pass, last=True)
         elif self._pass is not None and self._pass.update is not Update.MODEL:
-            self.engine.update_model()
+            self.mirror.update_model()
         # The checkpoint is from before the last hooks, so a call that loads it runs them again.
         self._checkpointer.write_before_end()
         if self._pass is not None:
@@ -123,21 +117,20 @@ class Fit(Job):
         return Status.STOPPED if progress.stopped or self._ran_out else Status.COMPLETED
 
     def note_snapshot(self) -> None:
-        """What callbacks change at a step's end belongs to that step, so it is noted too."""
-        this, progress, activity = self._pass, self._progress, self.engine.activity
-        if this is None or self._noted == (activity.snapshots, this.awaits_hook):
+        this, progress, steps_held = self._pass, self._progress, self.driver.steps_held
+        if this is None or not self.tally.needs_record:
             return
-        self._noted = activity.snapshots, this.awaits_hook
+        self.tally.needs_record = False
         self._tell_of_skipped_steps()
-        if activity.steps_held:  # A fit that has trained nothing leaves no names behind.
+        if steps_held:  # A fit that has trained nothing leaves no names behind.
             keep_fitted_names(self.model, self.names)
         if progress.position.stage is Stage.TRAINING:
-            step = activity.steps_held + this.offset
+            step = steps_held + this.offset
             progress.position = self._position(this.epoch, step, Stage.TRAINING)
             progress.awaits_hook = this.awaits_hook
             # If callbacks have begun a step that was not taken, the last mark holds.
             if step >= max(1, this.begun):
-                self._checkpointer.mark(progress, activity.steps_held)
+                self._checkpointer.mark(progress, steps_held)
                 self._checkpointer.write_soon(at_epoch_end=False)
 
     def snapshot_seconds(self) -> float:
@@ -161,13 +154,20 @@ class Fit(Job):
             "logs": [_with_matrices(x) for _, x in logs],
         }
 
+    def _resume(self) -> Routine[None]:
+        self.passes.trail, self.randomness.is_watching = self._checkpointer.trail, True
+        if resumed := (yield from self._checkpointer.resume(self.streams, self._progress.seed)):
+            self.names.update(resumed.names)
+            keep_fitted_names(self.model, self.names)
+            self._progress = replace(resumed, names=self.names)
+
     def _extend_series(self, logs: dict[str, Any]) -> None:
         for name, value in _with_matrices(logs).items():
             self._series.setdefault(name, []).append(value)
 
     def _forget_lost_epochs(self) -> None:
         """An ending that had to make do with an earlier snapshot has lost the epochs since."""
-        progress, held = self._progress, self.engine.activity.steps_held
+        progress, held = self._progress, self.driver.steps_held
         kept = [each for each in progress.logs if self._steps_by_epoch.get(each[0], 0) <= held]
         if len(kept) < len(progress.logs):
             progress.logs = kept
@@ -178,9 +178,9 @@ class Fit(Job):
     def _update_after(self, epoch: int) -> Update:
         """What the end of this epoch's training must bring up to date."""
         has_checkpoints = self.settings.checkpoint is not None
-        if self.context.team.size > 1 or self._may_look_at_model(epoch):
+        if not self.context.peers.may_skip_snapshots or self._may_look_at_model(epoch):
             return Update.MODEL
-        if self.engine.snapshot_is_costly() and not self._checkpointer.writer.is_wanted():
+        if self.driver.snapshots.is_costly() and not self._checkpointer.writer.is_wanted():
             return Update.METRICS
         return Update.MODEL if has_checkpoints else Update.SNAPSHOT
 
@@ -204,11 +204,11 @@ class Fit(Job):
     def _epoch(self) -> Routine[None]:
         progress, began = self._progress, time.monotonic()
         epoch = progress.position.epoch
-        if record := self._checkpointer.restored:
-            yield from self._resume_epoch(record)
+        if self._checkpointer.is_resuming:
+            resuming = self._checkpointer.resume_epoch(self.streams, self._begin_epoch)
+            self._passing_over = yield from resuming
         else:
             yield from self._begin_epoch()
-        del record
         trained = yield from self._train(epoch)
         if not trained.step:
             return
@@ -220,7 +220,7 @@ class Fit(Job):
             validated.update = trained.update
             yield from self.evaluate(validated)
             validation_logs = validated.logs
-        self._steps_by_epoch[epoch] = steps = self.engine.activity.steps_done
+        self._steps_by_epoch[epoch] = steps = self.driver.steps_done
         logs = self.program.epoch_logs(trained.logs, validation_logs)
         if not progress.logs and self.callbacks.appends_to_a_log:
             self._checkpointer.write()  # A fit that starts afresh would log this epoch again.
@@ -241,56 +241,11 @@ class Fit(Job):
 
     def _begin_epoch(self) -> Routine[None]:
         position = self._progress.position
-        self.engine.reset_metrics()
+        self.mirror.reset_metrics()
         yield from self.passes.call("on_epoch_begin", position.epoch, {})
         if position.stage is not Stage.START:
             # The hooks have run for this epoch before, and the checkpoint has what they did.
             yield from self._checkpointer.restore()
-
-    def _resume_epoch(self, record: Record) -> Routine[None]:
-        """As `_begin_epoch`, and brings the sources and the preprocessing to the same place."""
-        source, prepares = self._training.source, self.callbacks.may_prepare_source
-        surroundings, stage = self._surroundings, record.position.stage
-        over = PassingOver(
-            record, self.streams, self.context, surroundings, prepares("on_test_begin")
-        )
-        # The other workers' generators must not go on with the first one's random numbers.
-        is_own = self.context.team.rank == 0 or source.divisible
-        states = {name: its for name, its in record.randomness.items() if is_own or name == SEEDS}
-
-        def go_on() -> None:
-            surroundings.go_on()
-            self.randomness.write(states)
-
-        def begin() -> Routine[States]:
-            """Returns the surroundings with which the next step is to begin."""
-            go_on()
-            yield from self._begin_epoch()
-            if stage is not Stage.START:
-                go_on()
-            return surroundings.read()
-
-        present = yield from begin()
-        has_passed_over = yield from over.earlier_passes()
-        # A callback that prepares the source has to do so after the earlier epochs' batches.
-        needs_hook = has_passed_over and prepares("on_epoch_begin")
-        if (
-            any((yield from self.engine.peers.gather(needs_hook)))
-            and self.rebuilds.history == record.rebuilds
-        ):
-            yield from self._checkpointer.restore()
-            present = yield from begin()
-        has_repeated = yield from over.current_pass()
-        # Unless callbacks see each step, a generator is drawn from ahead of the checkpoint's step.
-        was_ahead = stage is Stage.TRAINING and "train" not in record.surrounded.lock_step
-        if over.has_gone_back and not (was_ahead and has_repeated):
-            surroundings.write(present)
-        if over.has_passed_over and not was_ahead:
-            surroundings.go_on_with_sources()
-        is_start = stage is Stage.START
-        self.randomness.write({n: its for n, its in states.items() if n == SEEDS or not is_start})
-        self._passing_over = over
-        self._checkpointer.forget_restored()
 
     def _train(self, epoch: int) -> Routine[Pass]:
         progress = self._progress
@@ -298,10 +253,10 @@ class Fit(Job):
         this.awaits_hook = progress.awaits_hook and this.kind.value in self.callbacks.lock_step
         progress.awaits_hook = False
         if progress.position.stage is Stage.VALIDATING:
-            this.logs = self.program.logs(self.engine.activity.latest, at_end=True)
+            this.logs = self.mirror.logs(at_end=True)
             return this
-        this.offset = this.step - self.engine.activity.steps_done
-        self._noted = self.engine.activity.snapshots, this.awaits_hook
+        this.offset = this.step - self.driver.steps_done
+        self.tally.needs_record = False
         progress.position = self._position(epoch, this.step, Stage.TRAINING)
         with self._training.in_epoch(epoch):
             yield from self.passes.begin(this)
@@ -312,7 +267,7 @@ class Fit(Job):
             this.update = self._update_after(epoch)
             yield from self.passes.end(this)
             self.note_snapshot()
-            if self.engine.activity.bad_step is not None:
+            if self.tally.bad_step is not None:
                 yield from self._stop_at_bad_step(this)
                 return this
             self._tell_of_bad_loss(this)
@@ -322,15 +277,14 @@ class Fit(Job):
         self._ran_out = short and stops
         if this.step:
             progress.position = self._position(epoch, this.step, Stage.VALIDATING)
-            self._checkpointer.mark(progress, self.engine.activity.steps_done)
+            self._checkpointer.mark(progress, self.driver.steps_done)
         return this
 
     def _report_divergence(self) -> DivergenceReport | None:
-        bad, this, source = self.engine.activity.bad_step, self._pass, self._training.source
+        bad, this, source = self.tally.bad_step, self._pass, self._training.source
         if self._divergence or bad is None or this is None:
             return self._divergence
-        arrays, in_data = bad.arrays if self.context.team.size == 1 else (), None
-        largest = None
+        arrays, in_data, largest = bad.arrays, None, None
         if arrays and isinstance(source, Arrays) and source.is_plain_data:
             in_data = source.rows_of(this.epoch, bad.number - 1 + this.offset)
             largest = largest_in(source.all_data.arrays)
@@ -340,7 +294,7 @@ class Fit(Job):
             self.program.steps[bad.traced].signature.structure,
             arrays,
             in_data,
-            self.engine.has_used_up_scale(),
+            self.driver.divergences.has_used_up_scale,
             largest,
         )
 
@@ -364,7 +318,7 @@ class Fit(Job):
         if not self.callbacks.watches_for_nan:
             raise error
         self.notices.inform("divergence", " ".join([error.message, *error.hints]))
-        logs = self.program.logs(self.engine.activity.latest, at_end=True) if this.step else {}
+        logs = self.mirror.logs(at_end=True) if this.step else {}
         this.logs, this.step = logs | {"loss": math.nan}, this.step + 1
         yield from self.passes.call("on_train_batch_end", this.step - 1, this.logs)
         self.model.stop_training = True
@@ -378,10 +332,14 @@ class Fit(Job):
         updates = int(self.model.optimizer.iterations.numpy())
         if not (is_hopeless and updates == self._first_updates):
             return
-        step = self._progress.earlier_steps + self.engine.activity.steps_held
+        step = self._progress.earlier_steps + self.driver.steps_held
         report = DivergenceReport(this.epoch + 1, step, 0, (), has_used_up_scale=True)
         source = self._training.source
-        if isinstance(source, Arrays) and source.is_plain_data and self.context.team.size == 1:
+        if (
+            isinstance(source, Arrays)
+            and source.is_plain_data
+            and self.context.peers.has_whole_batches
+        ):
             rows = source.rows_of(this.epoch, this.step - 1)
             batch = self.program.as_taken(Kind.TRAIN, source.all_data.take(rows))
             arrays = tuple(map(np.array, batch.arrays, (each.dtype for each in batch.types)))
@@ -389,10 +347,12 @@ class Fit(Job):
         raise (yield from self._explain(report))
 
     def _tell_of_bad_loss(self, this: Pass) -> None:
-        """The trainer cannot find the step of a loss that the user's own step sums up."""
-        step, when = self.engine.activity.bad_loss_at, f"in epoch {this.epoch + 1}"
-        if step is not None:
-            when = f"at step {self._progress.earlier_steps + step}, {when}"
+        """If the user's own `train_step` sums up the loss, only its epoch is known."""
+        bad, when = self.tally.bad_loss, f"in epoch {this.epoch + 1}"
+        if bad is not None and bad.is_last:
+            return  # callback_terminate_on_nan() has told the user.
+        if bad is not None:
+            when = f"at step {self._progress.earlier_steps + bad.number}, {when}"
         elif (
             self.settings.control.on_nan == "continue"
             or self._divergence
@@ -407,7 +367,7 @@ class Fit(Job):
         )
 
     def _tell_of_skipped_steps(self) -> None:
-        if skipped := self.engine.activity.skipped:
+        if skipped := self.tally.skipped:
             self.notices.inform_once(
                 "divergence",
                 f"Step {self._progress.earlier_steps + skipped[0]} was left out, since it made the "

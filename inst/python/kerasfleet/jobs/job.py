@@ -6,27 +6,25 @@ from typing import Any
 
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.names import Naming
-from kerasfleet.cluster.agreement import insist_on_same, settings_facts
-from kerasfleet.cluster.data import insist_on_same_arrays
-from kerasfleet.errors import ArgumentError, BatchError, ModelError
-from kerasfleet.jobs.callbacks import Callbacks
-from kerasfleet.jobs.context import RunContext
+from kerasfleet.engine.context import RunContext
 from kerasfleet.jobs.passes import Pass, Passes
-from kerasfleet.jobs.rebuilds import Rebuilds
-from kerasfleet.program import first_weights
-from kerasfleet.program.facts import model_facts
+from kerasfleet.jobs.tally import Tally
+from kerasfleet.program.callbacks import Callbacks
 from kerasfleet.program.layout import fitted_names
-from kerasfleet.protocol import Kind
-from kerasfleet.randomness import Randomness, of_r
-from kerasfleet.routines import Routine, Status
-from kerasfleet.settings import Data
+from kerasfleet.r_protocol.errors import BatchError
+from kerasfleet.r_protocol.routines import Routine, Status
+from kerasfleet.r_protocol.settings import Data
+from kerasfleet.resuming import first_weights
+from kerasfleet.resuming.rebuilds import Rebuilds
 from kerasfleet.sources import choose
 from kerasfleet.sources.pending import without_pending_calls
 from kerasfleet.sources.preprocessing import preprocessing_of
+from kerasfleet.sources.randomness import Randomness, of_r
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Stream
+from kerasfleet.supervisor.timekeeper import NOTICEABLE_SECONDS
+from kerasfleet.wire.protocol import Kind
 
-_NOTICEABLE_SECONDS = 2.0
 _TOLD_OF_POSITIONS = "kerasfleet_told_of_positions"  # an attribute of a model
 _ADVICE = {
     "generator": "Make batches in parallel, with `batch_source(fn, n, workers = 4)`.",
@@ -44,12 +42,13 @@ class Job:
 
     def __init__(self, context: RunContext) -> None:
         self.context = context
-        self.program, self.engine = context.program, context.engine
+        self.program, self.driver, self.mirror = context.program, context.driver, context.mirror
+        self.tally = Tally(context)
         self.settings, self.notices = context.settings, context.notices
         self.model = self.program.model
         self.callbacks = Callbacks(self.settings.callbacks, self.program.dialect.keras.callbacks)
         self.rebuilds = Rebuilds(self.program, self.callbacks, self.kind)
-        self.passes = Passes(context, self.callbacks, self.rebuilds)
+        self.passes = Passes(context, self.callbacks, self.rebuilds, self.tally)
         self.streams: list[Stream] = []
         shared = self.program.backend.random_streams()
         if stream := self.settings.r_state.random_stream:
@@ -100,27 +99,14 @@ class Job:
 
     def open_stream(self, name: str, kind: Kind, data: Data) -> Stream:
         self.streams.append(
-            choose.open_stream(kind, data, self.reader(name, kind), self.engine.lasting_array)
+            choose.open_stream(kind, data, self.reader(name, kind), self.driver.host.lasting_array)
         )
         return self.streams[-1]
 
     def agree_with_workers(self) -> Routine[None]:
-        """Checks that a cluster's workers make the same call, and divides the data among them."""
-        team = self.context.team
-        if team.size == 1:
-            return
-        settings = settings_facts(self.settings, self.streams, self.engine.activity.devices)
-        model = {"the backend": self.program.backend.title}
-        model |= model_facts(self.model, self.program.dialect)
-        offers = yield from team.gather((settings, model, self.callbacks.needs()))
-        all_settings, models, needs = zip(*offers, strict=True)
-        insist_on_same(all_settings, ArgumentError, "settings")
-        insist_on_same(models, ModelError, "models")
-        self.callbacks.join(needs, first=team.rank == 0)
-        for stream in self.streams:
-            yield from insist_on_same_arrays(stream, team.gather)
-            if stream.source.divisible:
-                stream.source.divide(team.rank, team.size)
+        return self.context.peers.agree_on_call(
+            self.settings, self.streams, self.driver.devices, self.callbacks
+        )
 
     def build_for_callbacks(self, epoch: int = 0, step: int = 0) -> Routine[None]:
         """Builds what Keras builds before it calls a callback. The pass is to begin at `step`.
@@ -142,7 +128,7 @@ class Job:
         raise NotImplementedError
 
     def note_snapshot(self) -> None:
-        """Acts on the engine's snapshot, if that is new. It is called on R's thread alone."""
+        """Notes the latest snapshot for a checkpoint, if it is new. Only R's thread calls this."""
 
     def save(self) -> None:
         """Called at any ending, once the model holds the last snapshot."""
@@ -160,24 +146,19 @@ class Job:
 
     def snapshot_seconds(self) -> float:
         """The time that the session has spent on writing snapshots to the model or to disk."""
-        return self.engine.activity.update_seconds
+        return self.mirror.seconds
 
     def input_seconds(self) -> float:
-        """The trainer's idle time, less that for the link, callbacks, tracing and snapshots."""
-        effort = self.engine.activity.effort
-        idle = effort.idle - effort.link - self.snapshot_seconds()
+        """The trainer's idle time, less that for its host, callbacks, tracing and snapshots."""
+        times = self.driver.times
+        idle = times.idle - sum(times.causes_of_idling().values()) - self.snapshot_seconds()
         return max(0.0, idle - self.callbacks.seconds - self.passes.tracing_seconds)
 
     def advise_on_input(self) -> None:
-        waiting, computing = self.input_seconds(), self.engine.activity.effort.computing
-        if (link := self.engine.activity.effort.link) > max(_NOTICEABLE_SECONDS, computing / 4):
-            self.notices.inform_once(
-                "link",
-                f"The link has held the devices back for {link:.1f} s, and they have computed for "
-                f'{computing:.1f} s. `vignette("launcher")` says what helps.',
-                topic="link",
-            )
-        if waiting > max(_NOTICEABLE_SECONDS, computing) and self.notices.shows_progress:
+        waiting, computing = self.input_seconds(), self.driver.times.computing
+        if advice := self.driver.times.advice():
+            self.notices.inform_once("link", advice, topic="host")
+        if waiting > max(NOTICEABLE_SECONDS, computing) and self.notices.is_first_worker:
             advice = _ADVICE.get(self.settings.data.kind, _ADVICE["generator"])
             self.notices.inform_once(
                 "input",
@@ -207,7 +188,7 @@ class Job:
     def evaluate(self, this: Pass) -> Routine[None]:
         self.model.stop_evaluating = False
         yield from self.passes.call("on_test_begin", {})
-        self.engine.reset_metrics()
+        self.mirror.reset_metrics()
         yield from self.passes.run(this)
         self.check_not_empty(this)
         self.warn_if_short(this)

@@ -10,21 +10,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kerasfleet.batches.labels import first_bad_label
-from kerasfleet.cluster.peers import Share
-from kerasfleet.errors import BatchError
+from kerasfleet.cluster.peers import Share, Steps
+from kerasfleet.engine.context import RunContext
 from kerasfleet.jobs.bundler import Bundler
-from kerasfleet.jobs.callbacks import Callbacks
-from kerasfleet.jobs.context import RunContext
-from kerasfleet.jobs.rebuilds import Rebuilds
-from kerasfleet.jobs.trail import Trail
+from kerasfleet.jobs.tally import Tally
 from kerasfleet.program.backend import Traced
+from kerasfleet.program.callbacks import Callbacks
 from kerasfleet.program.onlookers import is_blind
-from kerasfleet.protocol import Kind
-from kerasfleet.requests import ShowProgress
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.errors import BatchError
+from kerasfleet.r_protocol.requests import ShowProgress
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.resuming.rebuilds import Rebuilds
+from kerasfleet.resuming.trail import Trail
 from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.stream import Stream
-from kerasfleet.supervisor.replay import Entry
+from kerasfleet.supervisor.events import SnapshotReady
+from kerasfleet.supervisor.timekeeper import Stopwatch
+from kerasfleet.wire.protocol import Kind, Read
 
 _STOP_FLAGS = {
     Kind.TRAIN: "stop_training",
@@ -52,25 +54,28 @@ class Pass:
     step: int = 0  # batches submitted in this epoch, earlier runs included
     counted: bool = True
     limit: int | None = None  # the step at which the pass ends, if that is known
-    offset: int = 0  # from the engine's count of steps to `step`
+    offset: int = 0  # from the driver's count of steps to `step`
     bundler: Bundler = field(init=False)  # made as the pass begins
     begun: int = 0  # the steps whose beginning the callbacks have been told of
     awaits_hook: bool = False  # whether the callbacks have yet to hear of the last step's end
     update: Update = Update.MODEL
     ran_out: bool = False  # whether the data of every worker has ended
-    entries: list[Entry] = field(default_factory=list)  # kept for predictions only
     logs: dict[str, Any] = field(default_factory=dict)
+    shown_logs: dict[str, Any] = field(default_factory=dict)  # those in the progress bar
     step_seconds: float | None = None
 
 
 class Passes:
     """`run` makes a pass. A job that acts on snapshots calls `begin`, `advance` and `end`."""
 
-    def __init__(self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds) -> None:
+    def __init__(
+        self, context: RunContext, callbacks: Callbacks, rebuilds: Rebuilds, tally: Tally
+    ) -> None:
         self.tracing_seconds = 0.0  # time spent on tracing while the trainer had to wait
         self.trail: Trail | None = None  # set only if a checkpoint may need a trail
-        self._program, self._engine = context.program, context.engine
-        self._notices = context.notices
+        self._program, self._driver, self._mirror = context.program, context.driver, context.mirror
+        self._peers, self._notices = context.peers, context.notices
+        self._tally = tally
         self._callbacks = callbacks
         self._rebuilds = rebuilds
         self._checked: set[object] = set()  # the arrays whose labels have all been looked at
@@ -83,7 +88,7 @@ class Passes:
             self._rebuilds.note_changes(callback, hook, args)
         if hook in self._callbacks.hooks:
             began = time.monotonic()
-            yield from self._engine.push_changes(self._rebuilds.take(), self.are_callbacks_blind())
+            yield from self._mirror.push_changes(self._rebuilds.take(), self.are_callbacks_blind())
             self._callbacks.seconds += time.monotonic() - began
 
     def are_callbacks_blind(self) -> bool:
@@ -96,11 +101,11 @@ class Passes:
         yield from self.end(this)
 
     def begin(self, this: Pass) -> Routine[None]:
-        engine, stream = self._engine, this.stream
-        engine.begin_pass()
+        stream = this.stream
+        self._tally.progress, self._driver.times.stopwatch = None, Stopwatch()
         this.bundler = Bundler(stream, this.epoch, self.trail)
         yield from stream.begin(this.epoch)
-        this.limit = yield from engine.peers.begin_pass(stream, this.epoch, this.step)
+        this.limit = yield from self._peers.begin_pass(stream, this.epoch, this.step)
         if self.trail is not None:
             self.trail.begin(stream, this.epoch, this.step)
 
@@ -109,20 +114,17 @@ class Passes:
 
         After a snapshot has come, it returns before any more of the user's code runs.
         """
-        if self._has_diverged(this):
+        if this.kind is Kind.TRAIN and self._tally.has_stopped:
             return False
         if this.awaits_hook:
             return (yield from self._end_batch(this))
         left = sys.maxsize if this.limit is None else this.limit - this.step
         if left <= 0:
             return False
-        room = self._engine.room_for(this.kind)
+        room = self._driver.room_for(this.kind)
         has_snapshot = yield from self._poll(this, wait=not room)
         if has_snapshot or not room:
             return True
-        if self._engine.activity.guard_tripped:
-            yield from self._take_snapshot(this)  # The step may be a bad one, and be left out.
-            return not self._engine.activity.guard_tripped
         return (yield from self._step(this, min(room, left)))
 
     def wait_for_steps(self, this: Pass) -> Routine[None]:
@@ -130,71 +132,91 @@ class Passes:
         if this.update is Update.MODEL:
             yield from self.catch_up(this)
         elif this.update is Update.SNAPSHOT:
-            yield from self._take_snapshot(this)
-            self._engine.update_metrics_and_scalars()
+            self._driver.snapshots.request(Read())
+            yield from self._wait_for_answers(this)
+            self._mirror.update_metrics_and_scalars()
         else:
-            yield from self._engine.update_metrics(lambda: self._poll(this, wait=True))
+            self._driver.snapshots.request_metrics()
+            yield from self._wait_for_answers(this)
 
     def end(self, this: Pass) -> Routine[None]:
         """A pass that has diverged ends with the model as it was before the bad step."""
         yield from self.wait_for_steps(this)
-        activity = self._engine.activity
-        if self._has_diverged(this):
-            self._engine.update_model()
-            this.step, this.awaits_hook = activity.steps_held + this.offset, False
-            return
-        this.step_seconds = activity.step_seconds
-        if activity.guard_tripped:  # The loss is NaN, and the trainer has skipped the later steps.
-            this.step = activity.steps_done + this.offset
-            logs = self._program.logs(activity.latest)
-            yield from self.call("on_train_batch_end", this.step - 1, logs)
+        has_stopped = this.kind is Kind.TRAIN and self._tally.has_stopped
+        if has_stopped:
+            self._mirror.update_model()
+            this.step, this.awaits_hook = self._driver.steps_held + this.offset, False
+            if self._tally.bad_step is not None:
+                return
+            yield from self.call("on_train_batch_end", this.step - 1, self._mirror.logs())
+            self._program.model.stop_training = True
+        this.step_seconds = self._driver.times.stopwatch.step_seconds
         if this.step:
-            this.logs = self._program.logs(activity.latest, at_end=True)
+            this.logs = self._mirror.logs(at_end=True)
         if self.trail is not None:
             in_lock_step = this.kind.value in self._callbacks.lock_step
-            self.trail.end(this.stream, this.step, this.ran_out, in_lock_step)
+            self.trail.end(this.stream, this.step, this.ran_out and not has_stopped, in_lock_step)
         yield from this.stream.end()
 
     def catch_up(self, this: Pass, last: bool = False) -> Routine[None]:
-        """Waits for all that was submitted, and brings the session's model up to date."""
-        yield from self._take_snapshot(this, last)
-        self._engine.update_model()
+        """Waits for all that was submitted, and brings the session's model up to date.
 
-    def _has_diverged(self, this: Pass) -> bool:
-        return this.kind is Kind.TRAIN and self._engine.activity.bad_step is not None
+        After the `last` time, no step may be submitted.
+        """
+        self._driver.snapshots.request(Read(last=last))
+        yield from self._wait_for_answers(this)
+        self._mirror.update_model()
 
-    def _take_snapshot(self, this: Pass, last: bool = False) -> Routine[None]:
-        self._engine.request_snapshot(last)
-        while self._engine.activity.awaits_snapshot:
+    def _wait_for_answers(self, this: Pass) -> Routine[None]:
+        while self._driver.snapshots.is_waiting:
             yield from self._poll(this, wait=True)
+
+    def _tells_each_step(self, this: Pass) -> bool:
+        """Whether callbacks must hear of a step's end before the next step begins.
+
+        callback_terminate_on_nan() needs that only if the trainer cannot watch the loss for it.
+        """
+        wants_loss = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan
+        is_lock_step = this.kind.value in self._callbacks.lock_step
+        return is_lock_step or (wants_loss and not self._program.sums_its_loss())
 
     def _step(self, this: Pass, most: int) -> Routine[bool]:
         """Submits the next batch, or a bundle of up to `most`. Returns whether there was one."""
-        lock_step = this.kind.value in self._callbacks.lock_step
-        guarded = this.kind is Kind.TRAIN and self._callbacks.watches_for_nan and not lock_step
-        # In lock-step or under the guard, any step may be the last.
-        batch = yield from this.bundler.take(this.step, 1 if lock_step or guarded else most)
-        share = yield from self._engine.peers.share(this.stream, this.kind, batch, lock_step)
-        entry = guard = None
+        lock_step, count = this.kind.value in self._callbacks.lock_step, 0
+        batch = yield from this.bundler.take(this.step, 1 if self._tells_each_step(this) else most)
+        share = yield from self._peers.share(this.stream, this.kind, batch, lock_step)
         if share is not None:
             if lock_step:
                 this.begun = this.step + 1
                 yield from self.call(f"on_{this.kind.value}_batch_begin", this.step, {})
             traced, share = yield from self._traced_for(this, share)
+            if this.kind is Kind.TRAIN and self._driver.divergences.has_stopped:
+                return True  # The event that says why is on its way.
             share = self._with_good_labels(this, traced, share)
-            guard = self._program.loss_key() if guarded else None
-            entry = yield from self._engine.submit(traced, share, this.counted, guard)
-        if share is None or entry is None:
+            count = yield from self._submit(this, traced, share)
+        if share is None or not count:
             this.ran_out = True
             return False
-        this.step += entry.batches
-        this.bundler.put_back(share.batch.after(entry.batches))
-        if this.kind is Kind.PREDICT:
-            this.entries.append(entry)
-        if lock_step or (guarded and guard is None):
+        this.step += count
+        this.bundler.put_back(share.batch.after(count))
+        if self._tells_each_step(this):
             this.awaits_hook = True
             yield from self.catch_up(this)
         return True
+
+    def _submit(self, this: Pass, traced: Traced, share: Share) -> Routine[int]:
+        """Submits as many batches as each worker with rows has. Returns that number, or 0."""
+        count, driver, step = 0, self._driver, traced.step
+
+        def submit(steps: Steps) -> None:
+            nonlocal count
+            count, rows = steps.count, (share.rows, steps.all_rows)
+            batch, dtypes = share.batch.first(count), traced.signature.dtypes
+            driver.submit(step, batch, dtypes, rows, this.counted, steps.snapshot)
+
+        own = Steps((share.rows,), share.batch.count, step.plan, driver.snapshots.due())
+        yield from self._peers.agree_on_steps(own, submit)
+        return count
 
     def _traced_for(self, this: Pass, share: Share) -> Routine[tuple[Traced, Share]]:
         """Finds or traces the step for a batch. Tracing may show that the batch must be adapted."""
@@ -204,7 +226,7 @@ class Passes:
             if (traced := program.find(this.kind, share.traced_for)) is not None:
                 return traced, share
             fixed_rows = stream.source.fixed_rows
-            traced = yield from self._engine.trace_for(this.kind, share.traced_for, fixed_rows)
+            traced = yield from self._mirror.trace_for(this.kind, share.traced_for, fixed_rows)
             self.tracing_seconds += 0 if is_first else time.monotonic() - began
             return traced, replace(share, batch=program.as_taken(this.kind, share.batch))
         except BatchError as error:
@@ -236,20 +258,28 @@ class Passes:
 
     def _end_batch(self, this: Pass) -> Routine[bool]:
         """Tells the callbacks of the last step's end. Returns whether the pass goes on."""
-        program = self._program
-        logs = program.logs(self._engine.activity.latest)
-        if this.entries and isinstance(predictions := this.entries[-1].result, tuple):
-            logs = program.dialect.prediction_logs(program.predictions([predictions]))
+        program, logs = self._program, self._mirror.logs()
+        if last := self._tally.predictions[-1:]:
+            logs = program.dialect.prediction_logs(program.predictions(last))
         yield from self.call(f"on_{this.kind.value}_batch_end", this.step - 1, logs)
-        this.awaits_hook = False
+        # What the callbacks have changed belongs to this step, so a checkpoint must have it too.
+        this.awaits_hook, self._tally.needs_record = False, True
         return not getattr(program.model, _STOP_FLAGS[this.kind], False)
 
     def _poll(self, this: Pass, wait: bool) -> Routine[bool]:
-        """As `Engine.poll`, and moves the progress bar."""
-        has_snapshot = yield from self._engine.poll(wait)
+        """Acts on the driver's events. Returns whether a snapshot has come."""
+        events = yield from self._driver.poll(wait)
+        self._tally.take(events)
         if time.monotonic() >= self._progress_at:
             self._progress_at = time.monotonic() + _PROGRESS_SECONDS
-            step, stream = max(0, this.step - self._engine.activity.backlog), this.stream
-            logs = self._engine.running_logs()
-            self._notices.show(ShowProgress(stream.name, this.epoch + 1, step, stream.steps, logs))
-        return has_snapshot
+            self._show_progress(this)
+        return any(isinstance(event, SnapshotReady) for event in events)
+
+    def _show_progress(self, this: Pass) -> None:
+        reading, self._tally.progress = self._tally.progress, None
+        if reading is not None:
+            self._program.state.write(reading.values)
+            this.shown_logs = self._program.logs(reading)
+        step, stream = max(0, this.step - self._driver.backlog), this.stream
+        logs = this.shown_logs
+        self._notices.show(ShowProgress(stream.name, this.epoch + 1, step, stream.steps, logs))

@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.errors import ModelError
-from kerasfleet.jobs.context import RunContext
+from kerasfleet.arrays.values import Copies
+from kerasfleet.engine.context import RunContext
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass, Update
-from kerasfleet.jobs.restoring import rate_key
-from kerasfleet.patching import replaced
 from kerasfleet.program import compiling
-from kerasfleet.protocol import Kind
-from kerasfleet.routines import Routine, Status
-from kerasfleet.values import Copies
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.r_protocol.routines import Routine, Status
+from kerasfleet.resuming.restoring import rate_key
+from kerasfleet.system.patching import replaced
+from kerasfleet.wire.protocol import Kind
 
 _MEMORY = 0.9  # the weight of the earlier steps in the smoothed loss
 _FIRST_STEPS = 10  # The smoothed loss is too uncertain to judge by until after these.
-_TAKE_OFF = (
-    3  # The loss has taken off once it is above its lowest by so many times that one's size.
-)
+# The loss has taken off once it exceeds its lowest value by so many times the size of that value.
+_TAKE_OFF = 3
 
 
 class RateSweep(Job):
@@ -52,7 +51,7 @@ class RateSweep(Job):
         state.read([state.add(variable, key) for key, variable in metrics.items()])
         stream = self.streams[0]
         stream.source.start_at(int(np.random.randint(2**31 - 1)), 0, None)
-        self.engine.start()
+        self.driver.start()
         for epoch in itertools.count():
             this = Pass(self.kind, stream, epoch, update=Update.METRICS)
             yield from self.passes.begin(this)
@@ -76,18 +75,18 @@ class RateSweep(Job):
         return {"value": {"loss": np.array(self._losses), "smoothed": np.array(self._smoothed)}}
 
     def _step(self, this: Pass) -> Routine[None]:
-        program, engine = self.program, self.engine
+        program, mirror = self.program, self.mirror
         if program.steps and (key := rate_key(program)):
             rate = self.settings.rates[len(self._losses)]
-            engine.assign({key: (np.asarray(rate, program.state.known[key].dtype),)})
-        engine.reset_metrics()
+            mirror.assign({key: (np.asarray(rate, program.state.known[key].dtype),)})
+        mirror.reset_metrics()
         this.limit = this.step + 1
         while (yield from self.passes.advance(this)):
             pass
         if this.ran_out:
             return
         yield from self.passes.wait_for_steps(this)
-        if (loss := program.logs(engine.activity.latest).get("loss")) is None:
+        if (loss := mirror.logs().get("loss")) is None:
             raise ModelError(
                 "The model's step logs no `loss`, by which the rates could be compared.",
                 "Have `train_step` return one under that name.",

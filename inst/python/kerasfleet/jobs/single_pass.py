@@ -6,9 +6,9 @@ from typing import Any
 
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.passes import Pass
-from kerasfleet.protocol import Kind
-from kerasfleet.requests import ShowPass
-from kerasfleet.routines import Routine, Status
+from kerasfleet.r_protocol.requests import ShowPass
+from kerasfleet.r_protocol.routines import Routine, Status
+from kerasfleet.wire.protocol import Kind
 
 
 class Evaluation(Job):
@@ -16,7 +16,7 @@ class Evaluation(Job):
     _logs: dict[str, Any] | None = None
 
     def run(self) -> Routine[Status]:
-        self.engine.start()
+        self.driver.start()
         yield from self.build_for_callbacks()
         yield from self.callbacks.attach(self.model, self.params())
         this = Pass(self.kind, self.streams[0])
@@ -32,15 +32,14 @@ class Evaluation(Job):
 class Prediction(Job):
     kind, name = Kind.PREDICT, "prediction"
     joins_cluster = False  # Each worker gets the predictions for what it passes.
-    _pass: Pass | None = None
 
     def run(self) -> Routine[Status]:
-        self.engine.start()
+        self.driver.start()
         yield from self.build_for_callbacks()
         yield from self.callbacks.attach(self.model, self.params())
         self.model.stop_predicting = False
         yield from self.passes.call("on_predict_begin", {})
-        this = self._pass = Pass(self.kind, self.streams[0])
+        this = Pass(self.kind, self.streams[0])
         yield from self.passes.run(this)
         self.check_not_empty(this)
         self.warn_if_short(this)
@@ -49,8 +48,5 @@ class Prediction(Job):
         return Status.STOPPED if self.model.stop_predicting else Status.COMPLETED
 
     def result(self) -> dict[str, Any]:
-        entries = self._pass.entries if self._pass else []
-        batches = [entry.result for entry in entries if isinstance(entry.result, tuple)]
-        if not batches:
-            return {"value": None}
-        return {"value": self.program.predictions(batches)}
+        batches = self.tally.predictions
+        return {"value": self.program.predictions(batches) if batches else None}

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.feed.store import Feed
-from kerasfleet.protocol import Cell, Parcel, Rows, RunStep, Ticket
-from kerasfleet.values import Array
+from kerasfleet.wire.protocol import Cell, Parcel, Rows, RunStep, Ticket
 
 
 class Cargo:

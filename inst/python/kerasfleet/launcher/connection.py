@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kerasfleet import collector, posix
 from kerasfleet.far.packets import (
     KEPT_TEXT,
     MOST_BYTES,
@@ -29,6 +28,7 @@ from kerasfleet.far.packets import (
 )
 from kerasfleet.far.relay import beat_seconds
 from kerasfleet.launcher.process import LauncherProcess, archive, first_line
+from kerasfleet.system import collector, posix
 
 _LONGEST_GAP = 0.25  # A longer one between two looks means that the session was not running.
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array, Copies, Role, count_values
 from kerasfleet.far.answers import MOST_TEXT
-from kerasfleet.protocol import (
+from kerasfleet.wire.protocol import (
     Command,
     Done,
     Failed,
@@ -24,7 +25,6 @@ from kerasfleet.protocol import (
     TensorType,
     Variable,
 )
-from kerasfleet.values import Array, Copies, Role, count_values
 
 _TEXT_BYTES = 3 * 12 * MOST_TEXT  # JSON has up to 12 bytes for a character.
 _ARRAY_BYTES = 512  # that describe one array

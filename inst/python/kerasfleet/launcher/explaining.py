@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from kerasfleet.errors import LauncherError
+from kerasfleet.r_protocol.errors import LauncherError
 
 _SCHEDULERS = {"srun", "salloc", "qrsh", "bsub"}
 _QUEUED = re.compile(r"(?i)queued|waiting for (resources|dispatch)|step creation .*disabled")

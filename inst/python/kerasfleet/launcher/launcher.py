@@ -8,15 +8,15 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from kerasfleet.errors import LauncherError
 from kerasfleet.far.packets import KEPT_TEXT, MOST_BYTES, Stream
 from kerasfleet.launcher import explaining
 from kerasfleet.launcher.connection import Connection
-from kerasfleet.launcher.host import far_variables
 from kerasfleet.launcher.machine import Machine
-from kerasfleet.notices import Notices
-from kerasfleet.requests import Wait
-from kerasfleet.routines import SLICE, Routine
+from kerasfleet.launcher.trainer import far_variables
+from kerasfleet.r_protocol.errors import LauncherError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.r_protocol.requests import Wait
+from kerasfleet.r_protocol.routines import SLICE, Routine
 
 _NOTICEABLE_SECONDS = 5.0
 _PROMPT_SECONDS = 1.0  # for which a question must stand, to be taken for one

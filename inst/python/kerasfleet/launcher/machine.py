@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kerasfleet.errors import LauncherError, printable
-from kerasfleet.importing import TITLES
+from kerasfleet.r_protocol.errors import LauncherError, printable
+from kerasfleet.system.importing import TITLES
 
 _FOR_GPUS = {"jax": "jax[cuda12]", "tensorflow": "tensorflow[and-cuda]"}
 

@@ -13,10 +13,10 @@ import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kerasfleet import posix
-from kerasfleet.errors import LauncherError
 from kerasfleet.far.packets import KEPT_TEXT, Packer, Stream, control
-from kerasfleet.shortages import shortage_behind
+from kerasfleet.r_protocol.errors import LauncherError
+from kerasfleet.system import posix
+from kerasfleet.system.shortages import shortage_behind
 
 _CORE = Path(__file__).parents[1]
 # Python then reads and runs one line at a time, and no further. It loads nothing of the user's.

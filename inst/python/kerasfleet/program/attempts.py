@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from kerasfleet.batches.batch import Batch, Signature
-from kerasfleet.errors import FleetError
 from kerasfleet.program.backend import Backend, Draft, Tracer
 from kerasfleet.program.building import EarlyOptimizer, tentatively
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.protocol import Kind, TensorType
+from kerasfleet.r_protocol.errors import FleetError
+from kerasfleet.wire.protocol import Kind, TensorType
 
 
 class Attempts:

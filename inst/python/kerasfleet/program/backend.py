@@ -7,16 +7,16 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.batch import Batch, Signature
 from kerasfleet.batches.labels import Labels
-from kerasfleet.errors import ModelError
-from kerasfleet.kept import Kept
-from kerasfleet.notices import Notices
+from kerasfleet.program.kept import Kept
 from kerasfleet.program.logs import LogSources
 from kerasfleet.program.state import State, Variables
-from kerasfleet.protocol import Kind, Start, Step, Variable
-from kerasfleet.randomness import Shared
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.sources.randomness import Shared
+from kerasfleet.wire.protocol import Kind, Start, Step, Variable
 
 Inputs = tuple[Mapping[str, Array], Sequence[Array]]
 """The value of each of a step's variables, and the arrays of a batch."""
@@ -67,7 +67,6 @@ class Traced:
     pack_predictions: Callable[[list[Array]], Any]  # into what `predict_step` returned
     loss_tracker: Any  # the metric whose result is the log "loss", or None
     seed_generators: Sequence[Any]  # the generators that the step draws from
-    classes: frozenset[int]  # the number of classes of each output whose targets seem to be labels
     labels: frozenset[Labels]  # the arrays that a sparse cross-entropy is sure to take as labels
 
     @property

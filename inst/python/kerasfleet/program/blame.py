@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kerasfleet.arrays.nesting import leaves
 from kerasfleet.batches.batch import Batch, Layout, Signature, pack
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.shapes import fits
-from kerasfleet.errors import BatchError, FleetError, ModelError
-from kerasfleet.nesting import leaves
-from kerasfleet.protocol import Kind, TensorType
+from kerasfleet.r_protocol.errors import BatchError, FleetError, ModelError
+from kerasfleet.wire.protocol import Kind, TensorType
 
 
 def blame(

@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from kerasfleet.patching import replaced
+from kerasfleet.arrays.values import Array, aligned_zeros
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.layout import is_of_keras
-from kerasfleet.values import Array, aligned_zeros
+from kerasfleet.system.patching import replaced
 
 _LARGE = 1 << 18  # values
 

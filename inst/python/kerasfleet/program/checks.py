@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kerasfleet.errors import ModelError
 from kerasfleet.program.compiling import step_functions
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras, overrides
-from kerasfleet.protocol import Kind
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.wire.protocol import Kind
 
 _METHODS = {Kind.TRAIN: "fit", Kind.TEST: "evaluate", Kind.PREDICT: "predict"}
 

@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kerasfleet.nesting import is_nested, leaves
+from kerasfleet.arrays.nesting import is_nested, leaves
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.protocol import Kind
+from kerasfleet.wire.protocol import Kind
 
 _KERAS_MODULE = re.compile(
     r"(tf_)?keras\.(losses|metrics|optimizers)(\.schedules|\.experimental|\.legacy)?"

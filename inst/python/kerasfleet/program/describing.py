@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import digest
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras
-from kerasfleet.values import digest
 
 TextsOf = Callable[[Any], Sequence[str]]
 """Gives R's two texts for an R function; see R/fingerprint.R."""

@@ -7,11 +7,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from kerasfleet.errors import ModelError
-from kerasfleet.patching import definers
 from kerasfleet.program import keras_private
 from kerasfleet.program.logs import flattened
-from kerasfleet.protocol import Kind, Xla
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.system.patching import definers
+from kerasfleet.wire.protocol import Kind, Xla
 
 OLDEST_KERAS_3 = (3, 10)
 

@@ -15,12 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.nesting import leaves
+from kerasfleet.arrays.values import Array, is_finite
 from kerasfleet.batches.batch import Structure, pack
-from kerasfleet.nesting import leaves
-from kerasfleet.patching import replaced
 from kerasfleet.program.layout import overrides
 from kerasfleet.program.program import Program
-from kerasfleet.values import Array, is_finite
+from kerasfleet.system.patching import replaced
 
 _HUGE_WEIGHT = 1e4
 _SEARCH_SECONDS = 10  # for finding the rows behind a loss or a gradient

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.errors import ModelError
-from kerasfleet.patching import replaced
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.system.patching import replaced
 
 MASK_TAG = "_keras_mask"
 TENSOR_TAGS = (MASK_TAG, "_keras_logits")

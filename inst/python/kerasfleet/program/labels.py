@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerasfleet.batches.labels import Labels
-from kerasfleet.patching import definers, replaced
 from kerasfleet.program import keras_private
 from kerasfleet.program.layout import is_of_keras
+from kerasfleet.system.patching import definers, replaced
 
 
 @contextlib.contextmanager

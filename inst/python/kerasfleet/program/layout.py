@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+from kerasfleet.arrays.nesting import is_nested
 from kerasfleet.batches.batch import Layout, Port, Ports
 from kerasfleet.batches.names import Names
-from kerasfleet.nesting import is_nested
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.protocol import Kind, TensorType
+from kerasfleet.wire.protocol import Kind, TensorType
 
 _NAMES = "kerasfleet_names"  # the attribute of a model, set where Keras does not track it
 

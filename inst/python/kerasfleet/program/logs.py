@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet.values import Array
+from kerasfleet.arrays.values import Array
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from kerasfleet.arrays.values import Role
 from kerasfleet.program import compiling
 from kerasfleet.program.layout import is_of_keras, overrides
 from kerasfleet.program.program import Program
-from kerasfleet.values import Role
 
 _BLIND = {"CSVLogger", "EarlyStopping", "History", "ProgbarLogger", "TerminateOnNaN"}
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.batch import Batch, Layout, Signature
-from kerasfleet.errors import FleetError, ModelError
-from kerasfleet.kept import Kept
-from kerasfleet.notices import Notices
 from kerasfleet.program.attempts import Attempts
 from kerasfleet.program.backend import Backend, Draft, Target, Traced, Tracer, UnsplittableError
 from kerasfleet.program.blame import blame
 from kerasfleet.program.dialects import dialect_of
+from kerasfleet.program.kept import Kept
 from kerasfleet.program.layout import layout_of
 from kerasfleet.program.logs import as_numbers
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Kind, Predictions, Reading
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import FleetError, ModelError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.wire.protocol import Kind, Predictions, Reading
 
 ONLY_METRICS = -1
 """Stands for a step that ran on the other backend, whose outputs are of no use here."""
@@ -142,10 +142,9 @@ class Program:
         outputs = zip(*results, strict=True)
         return self.steps[0].pack_predictions([_join(list(chain(*runs))) for runs in outputs])
 
-    def loss_key(self) -> str | None:
-        """The variable in which the loss of an epoch is summed, if there is one."""
-        total = getattr(self.steps[0].loss_tracker, "total", None)
-        return None if total is None else self.state.key_of(total)
+    def sums_its_loss(self) -> bool:
+        """Whether a step has been traced, and sums the loss of an epoch in a variable."""
+        return bool(self.steps) and hasattr(self.steps[0].loss_tracker, "total")
 
     def _new_tracer(self) -> Tracer:
         return self.backend.tracer(self.state, self._target, self._notices, self._exports)

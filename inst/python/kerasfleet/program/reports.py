@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import digest
 from kerasfleet.program import keras_private
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.values import digest
 
 # These are names, say where code lives, or are compared by other means.
 _LEFT_OUT = {"build_config", "compile_config", "module", "name", "registered_name"}

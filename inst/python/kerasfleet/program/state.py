@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
+from kerasfleet.arrays.values import Array, Copies, Role, merge, same
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.values import Array, Copies, Role, merge, same
 
 
 class Variables(Protocol):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+from kerasfleet.arrays.values import Role, is_finite
+from kerasfleet.program.backend import Traced
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Kind, Step, Variable
-from kerasfleet.values import Role, is_finite
+from kerasfleet.wire.protocol import Kind, Step, Variable
 
 
 def loss_scale_of(model: Any) -> Any:
@@ -14,13 +16,21 @@ def loss_scale_of(model: Any) -> Any:
     return getattr(model.optimizer, "dynamic_scale", None)
 
 
-def keys_to_watch(step: Step, model: Any, state: State) -> tuple[str, ...]:
+def with_watched_variables(traced: Traced, model: Any, state: State) -> Step:
+    """The step, with the keys of all that the trainer can watch for values that are not finite."""
+    if traced.step.kind is not Kind.TRAIN:
+        return traced.step
+    variables = loss_scale_of(model), getattr(traced.loss_tracker, "total", None)
+    scale, loss = ("" if its is None else state.key_of(its) for its in variables)
+    watched = _keys_to_watch(traced.step, model, state)
+    return replace(traced.step, watched=watched, scale=scale, loss=loss)
+
+
+def _keys_to_watch(step: Step, model: Any, state: State) -> tuple[str, ...]:
     """The training state that the step changes, and that is the same on all replicas.
 
     A variable that is not trained may be infinite by design, as a running maximum is at first.
     """
-    if step.kind is not Kind.TRAIN:
-        return ()
     trained = {f"model/{i}" for i, weight in enumerate(model.weights) if weight.trainable}
 
     def must_stay_finite(key: str) -> bool:

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from kerasfleet import bundles
+from kerasfleet.arrays import bundles
+from kerasfleet.arrays.values import Array, PickedRows
 from kerasfleet.batches.batch import Batch
 from kerasfleet.checkpoint.record import Cursor
 from kerasfleet.feed.reorder import in_column_order, in_row_order
 from kerasfleet.feed.runs import split_rows
-from kerasfleet.requests import Wait
-from kerasfleet.routines import Routine
-from kerasfleet.settings import Data
+from kerasfleet.r_protocol.requests import Wait
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.r_protocol.settings import Data
 from kerasfleet.sources.indexed import Indexed
 from kerasfleet.sources.reader import Drawn, Reader
-from kerasfleet.values import Array, PickedRows
 
 _BATCH_SIZE = 32
 _REORDERED_FROM = 1 << 20  # values; a smaller array stays in the processor's cache

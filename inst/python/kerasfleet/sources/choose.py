@@ -7,15 +7,15 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from kerasfleet.errors import ArgumentError
-from kerasfleet.importing import import_late
-from kerasfleet.protocol import Kind
-from kerasfleet.settings import Data
+from kerasfleet.r_protocol.errors import ArgumentError
+from kerasfleet.r_protocol.settings import Data
 from kerasfleet.sources.arrays import Allocate, AllRows, Arrays
 from kerasfleet.sources.generators import PythonIterator, RGenerator
 from kerasfleet.sources.indexed import KerasDataset, RIndexed
 from kerasfleet.sources.reader import Reader
 from kerasfleet.sources.stream import Source, Stream
+from kerasfleet.system.importing import import_late
+from kerasfleet.wire.protocol import Kind
 
 
 def kind_of_object(value: Any) -> str:

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kerasfleet.arrays.nesting import leaves
+from kerasfleet.arrays.values import Array, digest
 from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.sparse import SparseRows
 from kerasfleet.checkpoint.identity import Fingerprint
-from kerasfleet.nesting import leaves
-from kerasfleet.requests import Wait
-from kerasfleet.routines import SLICE, Routine
+from kerasfleet.r_protocol.requests import Wait
+from kerasfleet.r_protocol.routines import SLICE, Routine
 from kerasfleet.sources.arrays import Arrays
 from kerasfleet.sources.reader import Drawn
 from kerasfleet.sources.stream import Source
-from kerasfleet.values import Array, digest
 
 _PIECE = 1 << 16  # values
 _REORDERED = 1 << 22  # values, above which reading against the order in memory is too slow

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from kerasfleet.requests import Call, Draw, FromR
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.requests import Call, Draw, FromR
+from kerasfleet.r_protocol.routines import Routine
 from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import MarksOf, Source, token_of
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.checkpoint.record import Cursor, Position, Stage
-from kerasfleet.errors import BatchError, DrawError
-from kerasfleet.requests import Call, Draw, FromR
-from kerasfleet.routines import Routine
-from kerasfleet.settings import Data
+from kerasfleet.r_protocol.errors import BatchError, DrawError
+from kerasfleet.r_protocol.requests import Call, Draw, FromR
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.r_protocol.settings import Data
 from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import MarksOf, Source, token_of
-from kerasfleet.values import Array
 
 
 def _ahead(place: Cursor, units: int) -> Cursor:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from kerasfleet import collector
+from kerasfleet.system import collector
 
 T = TypeVar("T")
 

@@ -9,16 +9,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.batches.batch import Batch, pack
 from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.leaves import kind_of
 from kerasfleet.batches.matching import Parts
 from kerasfleet.batches.origins import map_leaves
-from kerasfleet.errors import ModelError
-from kerasfleet.randomness import Randomness
-from kerasfleet.requests import Call
-from kerasfleet.routines import Routine
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.r_protocol.requests import Call
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.sources.randomness import Randomness
 
 _NAME = "`preprocess_samples`"
 

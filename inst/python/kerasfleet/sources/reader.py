@@ -12,8 +12,8 @@ from kerasfleet.batches.leaves import is_nested, kind_of
 from kerasfleet.batches.matching import Parts, split_parts
 from kerasfleet.batches.names import Names
 from kerasfleet.batches.origins import mark_python, mark_within_r
-from kerasfleet.errors import BatchError
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.errors import BatchError
+from kerasfleet.r_protocol.routines import Routine
 from kerasfleet.sources.preprocessing import Preprocessing, Preprocessor
 
 

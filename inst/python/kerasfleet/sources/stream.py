@@ -13,10 +13,10 @@ import numpy as np
 
 from kerasfleet.batches.batch import Batch
 from kerasfleet.checkpoint.record import Cursor, Position, Stage
-from kerasfleet.errors import BatchError, FleetError, GeneratorError
-from kerasfleet.protocol import TensorType
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.errors import BatchError, FleetError, GeneratorError
+from kerasfleet.r_protocol.routines import Routine
 from kerasfleet.sources.reader import Drawn, Reader
+from kerasfleet.wire.protocol import TensorType
 
 T = TypeVar("T")
 

@@ -1,1 +1,1 @@
-"""Keeping a trainer alive: hosts, watchdog, diagnosis and remedies."""
+"""Keeping a trainer alive: the watchdog, diagnoses, remedies and the replay log."""

@@ -5,15 +5,15 @@ from __future__ import annotations
 import threading
 import time
 
-from kerasfleet.channel import Messages
-from kerasfleet.protocol import Failed
-from kerasfleet.values import Copies
+from kerasfleet.arrays.values import Copies
+from kerasfleet.wire.channel import Channel
+from kerasfleet.wire.protocol import Failed
 
 
 class Arrival:
     """The thread ends with the last of the `pieces`, with a failure, or with the channel."""
 
-    def __init__(self, channel: Messages, pieces: int) -> None:
+    def __init__(self, channel: Channel, pieces: int) -> None:
         self.values: dict[str, Copies] = {}
         self.failure: str | None = None
         self.seconds = 0.0  # the time that the pieces so far have taken

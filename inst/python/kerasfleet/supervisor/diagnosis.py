@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kerasfleet.shortages import DESCRIPTORS_HINT
+from kerasfleet.system.shortages import DESCRIPTORS_HINT
 
 
 class Fault(enum.Enum):
@@ -145,7 +145,8 @@ _ADVICE = {
     Fault.MAPPINGS: "The compiler could not map memory for the step. Free some memory, or have "
     "the system's limit vm.max_map_count raised.",
     Fault.DESCRIPTORS: DESCRIPTORS_HINT,
-    Fault.ERROR: "Check the model and the values in the batch, such as labels out of range.",
+    Fault.ERROR: "Check the model and the values in the batch, such as labels out of range. If "
+    "the labels count from 1, subtract 1, as in `as.integer(y) - 1L`.",
 }
 
 

@@ -6,8 +6,8 @@ import dataclasses
 import enum
 from collections.abc import Collection, Mapping
 
-from kerasfleet.protocol import Start
 from kerasfleet.supervisor.diagnosis import Fault
+from kerasfleet.wire.protocol import Start
 
 
 class Remedy(enum.Enum):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from kerasfleet.protocol import (
+from kerasfleet.arrays.values import Copies
+from kerasfleet.wire.protocol import (
     Assign,
     Clear,
     Command,
     Load,
-    Predictions,
     Read,
     Reading,
     RunStep,
@@ -19,7 +19,6 @@ from kerasfleet.protocol import (
     Step,
     Ticket,
 )
-from kerasfleet.values import Copies
 
 
 @dataclass(eq=False)
@@ -28,7 +27,7 @@ class Entry:
 
     command: Command
     done: bool = False
-    result: Reading | Predictions | None = None
+    result: Reading | None = None  # of a `Read`
     spoilt: Spoilt | None = None
 
     @property
@@ -48,7 +47,6 @@ class ReplayLog:
         self.snapshot: dict[str, Copies] = {}
         self.steps = 0  # the steps in the snapshot, as the trainer counted them
         self.counted_runs = 0  # how many entries are counted runs
-        self.watches_each_step = False  # whether the steps that are still to be loaded are to
 
     def add(self, command: Command) -> Entry:
         self.entries.append(Entry(command))
@@ -93,31 +91,22 @@ class ReplayLog:
                 state.update(entry.command.values)
         return state
 
-    def share(self, old: Copies, new: Copies, key: str) -> None:
-        """Keeps an equal value in place of one in the snapshot, so that the old can be freed."""
-        if self.snapshot.get(key) is old:
-            self.snapshot[key] = new
-
-    def watch_each_step(self) -> None:
-        """Has a replay, and all later steps, tell which step leaves the weights not finite."""
-        self.watches_each_step = True
-        self.change_steps(lambda step: replace(step, watches_each_step=bool(step.watched)))
-
     def change_steps(self, change: Callable[[Step], Step]) -> None:
-        """Holds for the next replay."""
+        """Changes the steps that were loaded. A trainer gets the change with the next replay."""
         self._loads = [Load(change(load.step)) for load in self._loads]
         for entry in self.entries:
             if isinstance(entry.command, Load):
                 entry.command = Load(change(entry.command.step))
 
-    def find_step(self, number: int) -> tuple[Entry, int]:
-        """The run that has the counted step of this number, and how many batches precede it."""
+    def find_step(self, number: int) -> tuple[Entry, RunStep, int]:
+        """The entry and the run that have the step of this number, and its place in the run."""
         before = number - 1 - self.steps
         for entry in filter(lambda entry: entry.counted, self.entries):
             if before < entry.batches:
                 break
             before -= entry.batches
-        return entry, before
+        assert isinstance(entry.command, RunStep)
+        return entry, entry.command, before
 
     def replace_run(
         self, run: Entry, commands: Sequence[Command], keeps_later: bool

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from kerasfleet.protocol import Assign, Clear, Command, Load, Read, RunStep, Variable
+from kerasfleet.wire.protocol import Assign, Clear, Command, Load, Read, RunStep, Variable
 
 _STEP_FLOOR = 30.0
 _STEP_FACTOR = 10.0

@@ -6,8 +6,8 @@ import threading
 import traceback
 
 from kerasfleet.backends.running import Held
-from kerasfleet.channel import Channel
-from kerasfleet.protocol import Failed, Piece
+from kerasfleet.wire.channel import Channel
+from kerasfleet.wire.protocol import Failed, Piece
 
 
 def send_aside(channel: Channel, held: Held) -> None:

@@ -6,16 +6,14 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from kerasfleet import protocol
+from kerasfleet.arrays.values import Role, is_finite
 from kerasfleet.backends.running import LoadedStep, Replicas
-from kerasfleet.channel import Channel
-from kerasfleet.protocol import Command, Done, Read, Reading, RunStep, Spoilt, Step, Variable
 from kerasfleet.trainer.aside import send_aside
 from kerasfleet.trainer.inbox import Inbox
 from kerasfleet.trainer.runs import Runs
-from kerasfleet.values import Role, is_finite
+from kerasfleet.wire import protocol
+from kerasfleet.wire.channel import Channel
+from kerasfleet.wire.protocol import Command, Done, Read, Reading, RunStep, Spoilt, Step, Variable
 
 _SMALLEST_PIECE = 1 << 16  # bytes
 
@@ -33,14 +31,16 @@ class Commands:
         self._metrics: list[str] = []  # the keys of the variables that are summed
         self._changed: set[str] = set()  # the variables that have changed since the last snapshot
         self._unchecked: set[str] = set()  # the watched variables that the next `Read` looks at
-        self._unchecked_loss = ""  # likewise
+        self._unchecked_loss = ""  # the key of the loss's sum, if the next `Read` looks at it
         self._scale = ""
         self._steps_held = 0
-        self._guard_tripped = False
 
     def carry_out(self, command: Command) -> Iterator[Done]:
-        """Yields answers in order. That to a run may be left for the next command to yield."""
-        skips = self._inbox.halted.is_set() or self._guard_tripped
+        """Yields the answers that are ready, in the order of their commands.
+
+        A run may still be computing when this returns. A later call then yields its answer.
+        """
+        skips = self._inbox.halted.is_set()
         if isinstance(command, RunStep) and not (skips or command.left_out):
             yield from self._run(command)
             return
@@ -59,7 +59,6 @@ class Commands:
             case protocol.Clear():
                 self._steps, self._variables, self._metrics, self._changed = {}, {}, [], set()
                 self._runs, self._unchecked, self._unchecked_loss = Runs(self._replicas), set(), ""
-                self._guard_tripped = False
                 self._replicas.clear()
             case protocol.Assign(values, steps):
                 for key in list(values):  # Each is freed once the devices have it.
@@ -67,7 +66,6 @@ class Commands:
                 self._steps_held = self._steps_held if steps is None else steps
             case Read():
                 done = self._read(command)
-                self._guard_tripped &= not command.resume
         seconds, idle = self._runs.account(began)
         yield replace(done, seconds=seconds, idle=idle, spoilt=self._runs.spoilt)
         self._runs.free_at = time.perf_counter()  # To send an answer is not to be idle.
@@ -76,18 +74,13 @@ class Commands:
         step, loaded = self._steps[run.step]
         self._changed |= step.writes
         self._unchecked.update(() if step.watches_each_step else step.watched)
-        if step.watched:
+        if step.kind is protocol.Kind.TRAIN:
             self._scale, self._unchecked_loss = step.scale, "" if step.searches_loss else step.loss
         started = self._runs.start(run, step, loaded, self._metrics, self._steps_held)
         self._steps_held += run.batches * run.counted
-        if run.guard is None:
-            yield from started
-            if self._inbox.is_empty:
-                yield from self._runs.finish()
-            return
-        *earlier, done = *started, *self._runs.finish()
-        self._guard_tripped = not np.isfinite(self._replicas.read([run.guard])[run.guard]).all()
-        yield from (*earlier, replace(done, guard_tripped=self._guard_tripped))
+        yield from started
+        if self._inbox.is_empty:
+            yield from self._runs.finish()
 
     def _read(self, read: Read) -> Done:
         unchecked, self._unchecked = sorted(self._unchecked), set()
@@ -114,7 +107,7 @@ class Commands:
         return all(map(is_finite, copies))
 
     def _send_aside(self, read: Read) -> int:
-        """Takes the variables that it sends out of those that have changed, and counts them."""
+        """Starts sending the large changed variables on the side channel. Returns their number."""
         changed = (self._variables[key] for key in self._changed)
         sizes = {its.key: its.type.nbytes for its in changed if its.role is Role.SHARED}
         large = [key for key, size in sizes.items() if size >= _SMALLEST_PIECE]

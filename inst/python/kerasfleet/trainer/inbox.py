@@ -8,10 +8,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from kerasfleet.channel import Channel
 from kerasfleet.feed.runs import RunQueue
 from kerasfleet.feed.store import Blocks
-from kerasfleet.protocol import Command, Halt, Load, Reset, Rows, RunStep
+from kerasfleet.wire.channel import Channel
+from kerasfleet.wire.protocol import Command, Halt, Load, Reset, Rows, RunStep
 
 
 class Inbox:

@@ -10,17 +10,17 @@ from dataclasses import replace
 
 from kerasfleet.backends.choose import open_replicas
 from kerasfleet.backends.running import Replicas
-from kerasfleet.channel import Channel
 from kerasfleet.feed.store import Blocks
-from kerasfleet.protocol import Done, Failed, Reset, Start
 from kerasfleet.trainer.commands import Commands
 from kerasfleet.trainer.inbox import Inbox
+from kerasfleet.wire.channel import SocketChannel
+from kerasfleet.wire.protocol import Done, Failed, Reset, Start
 
 
 def serve(
-    channel: Channel,
+    channel: SocketChannel,
     fds: Sequence[int],
-    side: Channel | None = None,
+    side: SocketChannel | None = None,
     on_close: Callable[[], None] = lambda: None,
 ) -> None:
     """`fds` are the feed's files. `on_close` runs as soon as the session has gone."""
@@ -40,7 +40,7 @@ def serve(
 
 
 def _answer_commands(
-    channel: Channel, side: Channel | None, inbox: Inbox, replicas: Replicas
+    channel: SocketChannel, side: SocketChannel | None, inbox: Inbox, replicas: Replicas
 ) -> None:
     commands = Commands(inbox, replicas, side)
     while not channel.closed and (command := inbox.take()) is not None:

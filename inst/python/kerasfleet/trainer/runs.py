@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kerasfleet.backends.running import Held, LoadedStep, Replicas, Started
-from kerasfleet.protocol import Done, Kind, Predictions, Reading, RunStep, Spoilt, Step
+from kerasfleet.wire.protocol import Done, Kind, Predictions, Reading, RunStep, Spoilt, Step
 
 # A halt waits for two runs that overlap. After a longer run, the pause is too short to matter.
 _LONGEST_OVERLAPPED_SECONDS = 1.5

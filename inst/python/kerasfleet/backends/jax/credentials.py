@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from kerasfleet.errors import TemporaryFolderError, TrainerError
+from kerasfleet.r_protocol.errors import TemporaryFolderError, TrainerError
 
 _ARGUMENTS = ("mtls_ca_file", "mtls_cert_file", "mtls_key_file")
 _VALIDITY = datetime.timedelta(days=3650)  # either way, since the workers' clocks may differ

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from kerasfleet.patching import replaced
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.system.patching import replaced
 
 # Under determinism, XLA makes a scatter whose indices may repeat into a loop over them. The
 # gradients of an embedding and of max pooling are such scatters. A convolution loses its tuning.

@@ -10,8 +10,8 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from kerasfleet.errors import ModelError
-from kerasfleet.patching import replaced
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.system.patching import replaced
 
 
 class MetricsInCall:

@@ -13,21 +13,21 @@ import jax
 import numpy as np
 from jax import export
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.credentials import credentials_for
 from kerasfleet.backends.jax.platforms import local_devices, on_host
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.backends.jax.tracer import Tracer
-from kerasfleet.errors import ModelError, TrainerError
-from kerasfleet.kept import Kept
-from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Inputs, SessionDevices, Target
 from kerasfleet.program.describing import is_r_function
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.kept import Kept
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Start, Step, Variable
-from kerasfleet.randomness import Shared
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.errors import ModelError, TrainerError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.sources.randomness import Shared
+from kerasfleet.wire.protocol import Start, Step, Variable
 
 _OLDEST_FOR_CLUSTERS = (0, 8, 2)  # the first that lets a trainer leave signals to the session
 

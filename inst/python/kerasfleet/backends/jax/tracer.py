@@ -32,19 +32,19 @@ from kerasfleet.backends.jax.platforms import on_host
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.batches.batch import Batch, Signature, pack
 from kerasfleet.batches.labels import Labels
-from kerasfleet.errors import BatchError, LauncherError, ModelError
-from kerasfleet.kept import Kept
-from kerasfleet.notices import Notices
-from kerasfleet.patching import replaced
 from kerasfleet.program import keras_private
 from kerasfleet.program.backend import Draft, Target, Traced
 from kerasfleet.program.building import untouched_zeros
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.kept import Kept
 from kerasfleet.program.labels import noting_labels
 from kerasfleet.program.layout import overrides
 from kerasfleet.program.logs import LogSources, flattened
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Kind, Step, TensorType, Variable, Xla
+from kerasfleet.r_protocol.errors import BatchError, LauncherError, ModelError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.system.patching import replaced
+from kerasfleet.wire.protocol import Kind, Step, TensorType, Variable, Xla
 
 _MANY_SHAPES = 8
 _MUCH_MEMORY = 1 << 30  # bytes
@@ -279,7 +279,6 @@ class Tracer:
             pack_predictions=pack_predictions,
             loss_tracker=self._loss_tracker(kind),
             seed_generators=notes.seed_generators,
-            classes=frozenset(),  # JAX raises no error for a label that is out of range.
             labels=frozenset(notes.labels),
         )
 

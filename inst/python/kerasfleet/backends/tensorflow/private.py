@@ -16,8 +16,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.patching import replaced
 from kerasfleet.program.keras_private import require
+from kerasfleet.system.patching import replaced
 
 _IN_MODULES = {
     "distribute.values_util": ["is_saving_non_distributed"],

@@ -1,4 +1,4 @@
-"""Digests a step, and runs it in the session, for `program/probing.py`."""
+"""Digests a step, and runs it in the session, for `resuming/probing.py`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from dataclasses import fields
 
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph import queries
 from kerasfleet.backends.tensorflow.graph.collectives import Group
 from kerasfleet.backends.tensorflow.running.library import Adaptation, Library
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.program.backend import Inputs
-from kerasfleet.protocol import Constant, Start, Step, Table
-from kerasfleet.values import Array
+from kerasfleet.wire.protocol import Constant, Start, Step, Table
 
 
 def digest(step: Step) -> str:

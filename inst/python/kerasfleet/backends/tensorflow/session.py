@@ -9,20 +9,20 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.backends.tensorflow import private, probing
 from kerasfleet.backends.tensorflow.op_libraries import loaded_op_libraries
 from kerasfleet.backends.tensorflow.tracing.scopes import strategy_of
 from kerasfleet.backends.tensorflow.tracing.tracer import Tracer
 from kerasfleet.backends.tensorflow.variables import SessionVariables, first_copy
-from kerasfleet.kept import Kept
-from kerasfleet.notices import Notices
 from kerasfleet.program import keras_private
 from kerasfleet.program.backend import Inputs, SessionDevices, Target
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.kept import Kept
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Start, Step
-from kerasfleet.randomness import Shared, of_python
-from kerasfleet.values import Array
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.sources.randomness import Shared, of_python
+from kerasfleet.wire.protocol import Start, Step
 
 
 class Session:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.host_views import assign, can_be_viewed, value_of
 from kerasfleet.program.dialects import Keras3
-from kerasfleet.values import Array
 
 
 def whole(variable: Any) -> Any:

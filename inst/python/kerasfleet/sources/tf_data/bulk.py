@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet import bundles
+from kerasfleet.arrays import bundles
 from kerasfleet.batches.origins import map_leaves, marked_as_tensor
 
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet import bundles
+from kerasfleet.arrays import bundles
 from kerasfleet.batches.batch import Batch
 from kerasfleet.batches.origins import map_leaves, mark_tensor
-from kerasfleet.errors import ArgumentError
-from kerasfleet.requests import Wait
-from kerasfleet.routines import Routine
-from kerasfleet.settings import Data
+from kerasfleet.r_protocol.errors import ArgumentError
+from kerasfleet.r_protocol.requests import Wait
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.r_protocol.settings import Data
 from kerasfleet.sources.pending import CALLER_THREAD
 from kerasfleet.sources.reader import Drawn, Reader
 from kerasfleet.sources.stream import MarksOf, Source, token_of

@@ -25,10 +25,10 @@ from kerasfleet.batches.conform import Conformer
 from kerasfleet.batches.leaves import show_shape
 from kerasfleet.batches.matching import split_parts
 from kerasfleet.batches.origins import mark_within_r
-from kerasfleet.errors import BatchError
-from kerasfleet.patching import Depth, definers, replaced
-from kerasfleet.requests import Draw, FromR
-from kerasfleet.routines import Routine
+from kerasfleet.r_protocol.errors import BatchError
+from kerasfleet.r_protocol.requests import Draw, FromR
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.system.patching import Depth, definers, replaced
 
 _UNFED = (
     "Nothing feeds this generator_dataset(). Pass it to fit_distributed(), "

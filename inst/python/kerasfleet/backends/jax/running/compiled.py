@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from kerasfleet import posix
+from kerasfleet.system import posix
 
 _MOST_KEPT = 256
 _SPARE_MAPPINGS = 1000  # for threads, batches and snapshots

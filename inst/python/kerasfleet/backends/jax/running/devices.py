@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.platforms import local_devices
 from kerasfleet.backends.running import MissingGpuError
-from kerasfleet.nvidia import cards_of
-from kerasfleet.protocol import Start
+from kerasfleet.system.nvidia import cards_of
+from kerasfleet.wire.protocol import Start
 
 AXIS = "replicas"
 _LONG_SECONDS = 10**6  # The session's watchdog owns the deadlines.

@@ -10,11 +10,11 @@ import numpy as np
 from jax import export
 from jax.sharding import Mesh
 
-from kerasfleet import bundles
+from kerasfleet.arrays import bundles
+from kerasfleet.arrays.values import count_values
 from kerasfleet.backends.jax.running.staging import Form
 from kerasfleet.backends.jax.running.state import Placement, along
-from kerasfleet.protocol import LEAST_LOSS_SCALE, Kind, Step, Variable
-from kerasfleet.values import count_values
+from kerasfleet.wire.protocol import LEAST_LOSS_SCALE, Kind, Step, Variable
 
 # A step on small batches runs in a compiled loop, unless its variables have more values than this.
 # A single batch takes the loop too, so that results never depend on how batches were bundled.

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from kerasfleet.arrays.values import Array, Copies, Role, merge
 from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.devices import claim_devices
 from kerasfleet.backends.jax.running.program import ShardedProgram
@@ -18,9 +19,8 @@ from kerasfleet.backends.jax.running.step import ShardedStep
 from kerasfleet.backends.room import Room
 from kerasfleet.backends.running import Held
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.kept import Kept, identify
-from kerasfleet.protocol import Printed, Start, Step, Variable
-from kerasfleet.values import Array, Copies, Role, merge
+from kerasfleet.program.kept import Kept, identify
+from kerasfleet.wire.protocol import Printed, Start, Step, Variable
 
 _NOT_DETERMINISTIC = (
     "XLA has no deterministic form of this step on a GPU. "

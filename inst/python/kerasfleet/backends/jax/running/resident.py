@@ -7,11 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.backends.jax.running.state import along
 from kerasfleet.backends.room import Room
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.protocol import Cell, Ticket
-from kerasfleet.values import Array
+from kerasfleet.wire.protocol import Cell, Ticket
 
 
 class Resident:

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from kerasfleet.arrays.values import Array, aligned_empty
 from kerasfleet.backends.jax.running.resident import Resident
 from kerasfleet.backends.jax.running.state import along
 from kerasfleet.feed.reorder import in_column_order, in_row_order
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.values import Array, aligned_empty
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from kerasfleet.arrays.values import Array, Role
 from kerasfleet.backends.jax.running.devices import AXIS
-from kerasfleet.protocol import Variable
-from kerasfleet.values import Array, Role
+from kerasfleet.wire.protocol import Variable
 
 _SMALLEST_DIVIDED = 1024  # values
 _SMALLEST_COPIED = 1 << 14  # values; a smaller variable may as well be held twice for a moment

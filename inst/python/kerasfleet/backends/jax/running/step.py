@@ -8,14 +8,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from kerasfleet.arrays.values import Array
 from kerasfleet.backends.jax.running.compiled import CompiledSteps
 from kerasfleet.backends.jax.running.program import ShardedProgram
 from kerasfleet.backends.jax.running.resident import Resident
 from kerasfleet.backends.jax.running.staging import Staged, Staging
 from kerasfleet.backends.jax.running.state import DeviceState
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.protocol import Predictions, RunStep
-from kerasfleet.values import Array
+from kerasfleet.wire.protocol import Predictions, RunStep
 
 
 @dataclass(frozen=True)

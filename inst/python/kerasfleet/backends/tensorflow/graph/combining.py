@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from kerasfleet.backends.tensorflow.graph.collectives import Collectives, Group
 from kerasfleet.backends.tensorflow.rows.joins import MEAN, SAME, SUM, Join
-from kerasfleet.patching import Depth
+from kerasfleet.system.patching import Depth
 
 
 def scaled(tensor: Any, factor: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet.patching import replaced
+from kerasfleet.system.patching import replaced
 
 
 def hooked(

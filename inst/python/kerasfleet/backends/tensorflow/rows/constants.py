@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from kerasfleet.values import Array
+from kerasfleet.arrays.values import Array
 
 
 class NoProofError(Exception):

@@ -25,7 +25,7 @@ from kerasfleet.backends.tensorflow.rows.joins import (
     is_total,
 )
 from kerasfleet.backends.tensorflow.rows.splitting import Splitting
-from kerasfleet.patching import Depth
+from kerasfleet.system.patching import Depth
 
 Backward = Callable[[Any], Any]  # takes the gradients of the targets, or None
 

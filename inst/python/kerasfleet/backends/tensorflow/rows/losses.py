@@ -23,9 +23,9 @@ from kerasfleet.backends.tensorflow.rows.joins import (
     is_total,
 )
 from kerasfleet.backends.tensorflow.rows.splitting import Splitting
-from kerasfleet.patching import Depth
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.keras_private import MASK_TAG
+from kerasfleet.system.patching import Depth
 
 
 class Losses:

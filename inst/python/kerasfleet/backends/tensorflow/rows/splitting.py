@@ -31,8 +31,8 @@ from kerasfleet.backends.tensorflow.rows.joins import (
     is_batch,
     is_total,
 )
-from kerasfleet.patching import Depth
 from kerasfleet.program.keras_private import TENSOR_TAGS
+from kerasfleet.system.patching import Depth
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Array, aligned_empty
 from kerasfleet.feed.reorder import in_row_order
 from kerasfleet.feed.runs import RunQueue, split_rows
-from kerasfleet.protocol import Cell, TensorType
-from kerasfleet.values import Array, aligned_empty
+from kerasfleet.wire.protocol import Cell, TensorType
 
 
 def run_dataset(runs: RunQueue, types: Sequence[TensorType], replicas: int, rank: int = 0) -> Any:

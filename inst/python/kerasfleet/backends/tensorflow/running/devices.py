@@ -8,7 +8,7 @@ from collections import Counter
 import tensorflow as tf
 
 from kerasfleet.backends.running import MissingGpuError
-from kerasfleet.protocol import Start
+from kerasfleet.wire.protocol import Start
 
 
 def claim_devices(start: Start) -> None:

@@ -13,7 +13,7 @@ from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph.naming import rename_functions
 from kerasfleet.backends.tensorflow.graph.queries import may_remember
 from kerasfleet.backends.tensorflow.running import determinism
-from kerasfleet.protocol import Step
+from kerasfleet.wire.protocol import Step
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from kerasfleet.values import Array
+from kerasfleet.arrays.values import Array
 
 
 class PackedRows(NamedTuple):

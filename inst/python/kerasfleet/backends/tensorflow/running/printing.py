@@ -6,8 +6,8 @@ import os
 import tempfile
 from typing import IO
 
-from kerasfleet import posix
-from kerasfleet.protocol import Printed
+from kerasfleet.system import posix
+from kerasfleet.wire.protocol import Printed
 
 
 class Printing:

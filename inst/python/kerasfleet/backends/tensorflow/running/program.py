@@ -12,14 +12,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Role
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.running.library import Adaptation, Library
 from kerasfleet.backends.tensorflow.running.predictions import PackedRows
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.backends.tensorflow.running.xla import XlaStep
-from kerasfleet.protocol import LEAST_LOSS_SCALE, Kind, Step, Variable, Xla
-from kerasfleet.values import Role
+from kerasfleet.wire.protocol import LEAST_LOSS_SCALE, Kind, Step, Variable, Xla
 
 # Batches are cut up here, so that each replica's rows go straight to its own device.
 # TensorFlow would put an operation without a device on the first GPU.

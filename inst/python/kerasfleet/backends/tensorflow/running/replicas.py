@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Copies
 from kerasfleet.backends.room import Room
 from kerasfleet.backends.running import Held
 from kerasfleet.backends.tensorflow.running.devices import claim_devices
@@ -15,9 +16,8 @@ from kerasfleet.backends.tensorflow.running.program import ReplicatedProgram
 from kerasfleet.backends.tensorflow.running.step import ReplicatedStep
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.kept import Kept, identify
-from kerasfleet.protocol import Printed, Start, Step
-from kerasfleet.values import Copies
+from kerasfleet.program.kept import Kept, identify
+from kerasfleet.wire.protocol import Printed, Start, Step
 
 _FIRST_GROUP_KEY = 1 << 20  # TensorFlow's own count up from 1.
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Array, Copies, Role
 from kerasfleet.backends.tensorflow.running.dataset import run_dataset
 from kerasfleet.backends.tensorflow.running.predictions import unpack_rows
 from kerasfleet.backends.tensorflow.running.program import HOST, ReplicatedProgram
 from kerasfleet.backends.tensorflow.running.strategy import Strategy
 from kerasfleet.feed.runs import RunQueue
-from kerasfleet.protocol import Predictions, RunStep, Step, Variable
-from kerasfleet.values import Array, Copies, Role
+from kerasfleet.wire.protocol import Predictions, RunStep, Step, Variable
 
 
 @dataclass(frozen=True)

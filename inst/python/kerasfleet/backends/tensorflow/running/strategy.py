@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Copies, Role, spread
 from kerasfleet.backends.running import Held
 from kerasfleet.backends.tensorflow.host_views import array_of, assign, tensor_of
 from kerasfleet.backends.tensorflow.running.devices import local_names
-from kerasfleet.protocol import Constant, Start, Table, Variable
-from kerasfleet.values import Copies, Role, spread
+from kerasfleet.wire.protocol import Constant, Start, Table, Variable
 
 
 def _join_cluster(start: Start) -> tuple[Any, tuple[str, ...]]:

@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Role
 from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph import queries
 from kerasfleet.backends.tensorflow.graph.naming import rename_by_position
 from kerasfleet.backends.tensorflow.tracing.trace import Trace
 from kerasfleet.backends.tensorflow.variables import first_copy, whole
 from kerasfleet.batches.batch import Signature
-from kerasfleet.errors import ModelError
-from kerasfleet.kept import Kept
+from kerasfleet.program.kept import Kept
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Constant, Kind, Step, Table, TensorType, Variable
-from kerasfleet.values import Role
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.wire.protocol import Constant, Kind, Step, Table, TensorType, Variable
 
 
 def export(

@@ -22,9 +22,9 @@ from kerasfleet.backends.tensorflow.rows.normalisation import Normalisation
 from kerasfleet.backends.tensorflow.rows.row_wise import RowWise
 from kerasfleet.backends.tensorflow.rows.splitting import Splitting
 from kerasfleet.backends.tensorflow.tracing.scopes import ModelScope
-from kerasfleet.patching import Depth, definers, replaced
 from kerasfleet.program.dialects import Keras3, Method
 from kerasfleet.program.keras_private import MOMENTS
+from kerasfleet.system.patching import Depth, definers, replaced
 
 Hook = Callable[..., Any]
 
@@ -33,7 +33,6 @@ Hook = Callable[..., Any]
 class Notes:
     seed_generators: list[Any] = field(default_factory=list)
     results: list[tuple[Any, Any, str | None]] = field(default_factory=list)  # tensor, metric, key
-    classes: set[int] = field(default_factory=set)  # of each output whose targets are labels
     stale: bool = False  # A loss scaler was built only now, so its first scale is a constant.
 
 
@@ -58,11 +57,9 @@ class Hooks:
             yield
 
     def _method_hooks(self) -> list[tuple[list[Method], Hook]]:
-        losses = definers(self._dialect.keras.losses.Loss, "__call__")
         return [
             (self._dialect.apply_methods(), self._apply),
             (self._dialect.seed_methods(), self._next_seed),
-            ([(cls, "__call__") for cls in losses], self._loss),
         ]
 
     def _metric_hooks(self) -> dict[str, Hook]:
@@ -78,13 +75,6 @@ class Hooks:
         self.notes.stale |= self._dialect.is_unbuilt_scaler(optimizer)
         self._scope.build_optimizer(optimizer, variables)
         return grads
-
-    def _loss(self, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and all(tf.is_tensor(t) and t.shape.rank for t in args[:2]):
-            labels, scores = args[0].shape, args[1].shape
-            if (scores[-1] or 0) > 1 and (len(labels) < len(scores) or labels[-1] == 1):
-                self.notes.classes.add(scores[-1])
-        return original(loss, *args, **kwargs)
 
     def _next_seed(self, original: Any, generator: Any, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly():

@@ -14,11 +14,11 @@ from kerasfleet.backends.tensorflow import private
 from kerasfleet.backends.tensorflow.graph.patching import is_hooked
 from kerasfleet.backends.tensorflow.host_views import borrow
 from kerasfleet.batches.batch import Signature, pack
-from kerasfleet.patching import Depth, replaced
 from kerasfleet.program import keras_private
 from kerasfleet.program.building import untouched_zeros
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.layout import overrides
+from kerasfleet.system.patching import Depth, replaced
 
 _VARIABLE_ARGUMENTS = set(inspect.signature(tf.Variable.__init__).parameters)
 _HOST = "/device:CPU:0"

@@ -14,9 +14,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from kerasfleet import collector
 from kerasfleet.backends.tensorflow.graph import queries
-from kerasfleet.patching import replaced
+from kerasfleet.system import collector
+from kerasfleet.system.patching import replaced
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "kerasfleet")
 # Given an open length, this layer of Keras 3.15 takes the number of rows for it.

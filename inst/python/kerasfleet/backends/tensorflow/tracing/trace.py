@@ -20,14 +20,14 @@ from kerasfleet.backends.tensorflow.tracing.scopes import ModelScope
 from kerasfleet.backends.tensorflow.tracing.static_shapes import ShapeWatch
 from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.batches.labels import Labels
-from kerasfleet.errors import ModelError
-from kerasfleet.patching import replaced
 from kerasfleet.program.backend import Target, UnsplittableError
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.labels import noting_labels
 from kerasfleet.program.layout import overrides
 from kerasfleet.program.logs import LogSources
-from kerasfleet.protocol import Kind
+from kerasfleet.r_protocol.errors import ModelError
+from kerasfleet.system.patching import replaced
+from kerasfleet.wire.protocol import Kind
 
 _GROUP_FIELDS = len(fields(Group))
 _TfFunction = type(tf.function(lambda: None))

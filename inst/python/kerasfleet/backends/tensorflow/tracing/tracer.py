@@ -8,21 +8,21 @@ from typing import Any
 
 import tensorflow as tf
 
+from kerasfleet.arrays.values import Role
 from kerasfleet.backends.tensorflow.rows.doubts import USE_JAX
 from kerasfleet.backends.tensorflow.tracing.export import export
 from kerasfleet.backends.tensorflow.tracing.scopes import build_in_scope
 from kerasfleet.backends.tensorflow.tracing.static_shapes import ShapeWatch, operations_of
 from kerasfleet.backends.tensorflow.tracing.trace import Trace, Tracing
 from kerasfleet.batches.batch import Batch, Signature
-from kerasfleet.errors import FleetError
-from kerasfleet.kept import Kept
-from kerasfleet.notices import Notices
 from kerasfleet.program.backend import Draft, Target, Traced, UnsplittableError
 from kerasfleet.program.dialects import Keras3
+from kerasfleet.program.kept import Kept
 from kerasfleet.program.logs import MetricLog
 from kerasfleet.program.state import State
-from kerasfleet.protocol import Kind, Step, Xla
-from kerasfleet.values import Role
+from kerasfleet.r_protocol.errors import FleetError
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.wire.protocol import Kind, Step, Xla
 
 _ABOUT_XLA = "`jit_compile = TRUE` has no effect on several replicas: XLA is only used on one."
 
@@ -117,7 +117,6 @@ class Tracer:
             pack_predictions=partial(tf.nest.pack_sequence_as, trace.prediction),
             loss_tracker=loss.metric if isinstance(loss, MetricLog) else None,
             seed_generators=trace.notes.seed_generators,
-            classes=frozenset(trace.notes.classes),
             labels=frozenset(trace.labels),
         )
 

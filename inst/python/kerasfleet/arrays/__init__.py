@@ -1,0 +1,1 @@
+"""Arrays, nested lists of them, and the sizes of bundles. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""Writes the checkpoints of a fit, and resumes from them. `checkpoint/` has their format."""

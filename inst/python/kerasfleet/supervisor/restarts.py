@@ -1,0 +1,39 @@
+"""Starts the trainer, notices its failure, and starts the next. `cluster/` has a subclass."""
+
+from __future__ import annotations
+
+from kerasfleet.r_protocol.notices import Notices
+from kerasfleet.r_protocol.routines import Routine
+from kerasfleet.supervisor.diagnosis import Diagnosis, Failure, diagnose
+from kerasfleet.supervisor.events import Event, Incident
+from kerasfleet.supervisor.remedies import describe
+from kerasfleet.supervisor.supervisor import Supervisor
+
+
+class Restarts:
+    def __init__(self, supervisor: Supervisor, notices: Notices) -> None:
+        self._supervisor = supervisor
+        self._notices = notices
+
+    def launch(self) -> None:
+        self._supervisor.launch()
+
+    def wait(self, timeout: float) -> tuple[list[Event], Failure | None]:
+        """As `Supervisor.poll`, also while there is no trainer."""
+        return self._supervisor.poll(timeout) if self._supervisor.alive else ([], None)
+
+    def judge(self, failure: Failure | None) -> Diagnosis | None:
+        """Call after each `wait`. Returns a fault for which the trainer must be replaced."""
+        return diagnose(failure) if failure else None
+
+    def recover(self, incident: Incident) -> Routine[None]:
+        """Launches the next trainer, or raises if the incident has no remedy."""
+        if incident.remedy is None:
+            raise self._supervisor.error_for(incident)
+        self._notices.inform(
+            "incident",
+            f"The trainer {incident.diagnosis.summary} at step {incident.step} "
+            f"({incident.diagnosis.fault.value}). {describe(incident.remedy)}",
+        )
+        yield from self._supervisor.host.recover()
+        self.launch()

@@ -24,6 +24,15 @@ if (reticulate::py_available()) {
   complaints <- unlist(versions$complaints())
   writeLines(c(versions$summary(), complaints))
 }
+if (!nzchar(filter)) {
+  source("tests/testthat/helper-sample.R")
+  untested <- setdiff(guarantees, sub(":.*", "", results$test[!results$skipped]))
+  writeLines(of_guarantees <- sprintf("No test has run for the guarantee `%s`.", untested))
+  complaints <- c(complaints, of_guarantees)
+}
+dir.create("build", showWarnings = FALSE)
+times <- sprintf("build/test-times-%s.csv", Sys.getenv("KERAS_BACKEND", "tensorflow"))
+utils::write.csv(results[!results$skipped, c("file", "test", "real")], times, row.names = FALSE)
 cat(sprintf("Failed in %s: %s\n", results$file[bad], results$test[bad]), sep = "")
 cat(sprintf(
   "testthat on %s: %d passed, %d failed, %d skipped, %d left out by their marks\n",

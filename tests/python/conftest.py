@@ -14,6 +14,7 @@ import pytest
 import versions
 
 ON_JAX = os.environ.get("KERAS_BACKEND") == "jax"
+GUARANTEES = ("never hangs", "same answer", "every batch once", "work is kept", "nothing is left")
 ANY_BACKEND = {
     "test_bit_for_bit.py",
     "test_computation.py",
@@ -67,13 +68,16 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path):
     if collection_path.name.startswith("test_"):
+        is_shared = collection_path.name in ANY_BACKEND
         for_jax = collection_path.parent == Path(__file__).parent / "jax_backend"
-        return not (collection_path.name in ANY_BACKEND or for_jax == ON_JAX) or None
+        return not (is_shared or for_jax == ON_JAX) or None
     return None
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    for mark in (mark for item in items for mark in item.iter_markers("guarantee")):
+        assert mark.args[0] in GUARANTEES, mark
     other = "tensorflow" if ON_JAX else "jax"
     items[:] = [item for item in items if not item.get_closest_marker(other)]
     if os.environ.get("KERASFLEET_SAMPLE") == "true":
@@ -86,7 +90,7 @@ def is_in_sample(item):
     if item.get_closest_marker("in_full"):
         return False
     is_own = not ON_JAX or item.path.parent.name == "jax_backend"
-    return is_own or bool(item.get_closest_marker("guarantee"))
+    return is_own or any(map(item.get_closest_marker, ("guarantee", "on_both", "jax")))
 
 
 def pytest_sessionfinish(session):

@@ -1,7 +1,7 @@
 # Starts Keras with three CPU devices, so that most tests can keep their trainer
 # on a thread and spare the start of a process. Off CRAN, a missing backend
 # is an error, not a skip.
-use_keras <- function() {
+use_keras <- function(frame = parent.frame()) {
   testthat::skip_on_cran()
   if (!isNamespaceLoaded("keras3") || !reticulate::py_available()) {
     Sys.setenv(TF_CPP_MIN_LOG_LEVEL = "2")
@@ -17,6 +17,15 @@ use_keras <- function() {
     }
   }
   suppressPackageStartupMessages(library(keras3))
+  local_deadline(300, frame)
+}
+
+# Makes a fit that would hang fail instead, by an error in the core's next line. The error comes
+# again every two seconds, since a failed fit first waits for its trainer's last steps.
+local_deadline <- function(seconds, frame = parent.frame()) {
+  deadline <- reticulate::import_from_path("deadline", testthat::test_path("fixtures"))
+  deadline$set_to(seconds)
+  withr::defer(deadline$set_to(0), frame)
 }
 
 tf_module <- function() reticulate::import("tensorflow")

@@ -40,6 +40,9 @@ local_sshd <- function(frame = parent.frame()) {
     ForceCommand = "printf 'Welcome, with no end of line'; eval \"exec $SSH_ORIGINAL_COMMAND\""
   )
   writeLines(paste(names(settings), settings), at("settings"))
+  # Under root, sshd needs a user and a folder of the system's, which a test must not make.
+  check <- processx::run(programs[[1]], c("-t", "-f", at("settings")), FALSE, timeout = 20)
+  testthat::skip_if(grepl("privilege separation", check$stderr, ignore.case = TRUE), check$stderr)
   process <- processx::process$new(
     programs[[1]],
     c("-D", "-e", "-f", at("settings")),

@@ -21,8 +21,13 @@ only_on <- function(backend, env = parent.frame()) {
   }
 }
 
-# A test that guards a guarantee. The sample runs it on both backends, whatever its file says.
-test_guarantee <- testthat::test_that
+guarantees <- c("never hangs", "same answer", "every batch once", "work is kept", "nothing is left")
+
+# A test of the guarantee with that `name`. It runs on both backends, whatever its file says.
+test_guarantee <- function(name, description, code) {
+  description <- sprintf("%s: %s", match.arg(name, guarantees), description)
+  rlang::inject(testthat::test_that(!!description, !!substitute(code)), parent.frame())
+}
 
 # The smallest sample has only those tests.
 if (Sys.getenv("KERASFLEET_SAMPLE") == "guarantees") {

@@ -67,8 +67,8 @@ test_that("large data is not sent again when a field beside it changes", {
   state <- new.env()
   state$large <- stats::runif(2e5)
   sent <- NULL
-  send <- ask_loader
-  local_mocked_bindings(ask_loader = function(loader, message) {
+  send <- ask_child
+  local_mocked_bindings(ask_child = function(loader, message) {
     sent <<- c(sent, length(message))
     send(loader, message)
   })

@@ -1,4 +1,4 @@
-sample_on("jax")
+only_on("jax")
 
 trained_from <- function(source, ..., model = small_model()) {
   fit_here(model, source, ..., seed = 1)
@@ -80,8 +80,8 @@ test_that("a variable is sent to a loader once, and a large batch stays out of t
   use_keras()
   large <- numbers(3000, 4)
   sent <- NULL
-  send <- ask_loader
-  local_mocked_bindings(ask_loader = function(loader, message) {
+  send <- ask_child
+  local_mocked_bindings(ask_child = function(loader, message) {
     sent <<- c(sent, length(message))
     send(loader, message)
   })

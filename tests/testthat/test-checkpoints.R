@@ -23,28 +23,32 @@ interrupted_fit <- function(folder, ...) {
 
 contents <- function(folder) tools::md5sum(dir(folder, full.names = TRUE))
 
-test_guarantee("a batch_source() resumes in mid-epoch, bit for bit, with the callbacks' counters", {
-  use_keras()
-  folder <- withr::local_tempdir()
-  callbacks <- function() {
-    list(
-      callback_reduce_lr_on_plateau(patience = 2, min_delta = 9),
-      callback_early_stopping(patience = 3, min_delta = 9, restore_best_weights = TRUE)
+test_guarantee(
+  "every batch once",
+  "a batch_source() resumes in mid-epoch, bit for bit, with the callbacks' counters",
+  {
+    use_keras()
+    folder <- withr::local_tempdir()
+    callbacks <- function() {
+      list(
+        callback_reduce_lr_on_plateau(patience = 2, min_delta = 9),
+        callback_early_stopping(patience = 3, min_delta = 9, restore_best_weights = TRUE)
+      )
+    }
+    interrupted_fit(folder, epochs = 9, callbacks = callbacks())
+    expect_message(
+      resumed <- resumable(folder, epochs = 9, callbacks = callbacks()),
+      "epoch 2, after 3 of its steps"
     )
+    expect_equal(fit_report()[c("status", "steps")], list(status = "stopped", steps = 15))
+    unbroken <- resumable(NULL, epochs = 9, callbacks = callbacks())
+    expect_identical(resumed, unbroken)
+    expect_message(loaded <- resumable(folder, epochs = 9, callbacks = callbacks()), "finished")
+    expect_identical(loaded, unbroken)
+    expect_message(longer <- resumable(folder, epochs = 12, callbacks = callbacks()), "`patience`")
+    expect_identical(longer, unbroken)
   }
-  interrupted_fit(folder, epochs = 9, callbacks = callbacks())
-  expect_message(
-    resumed <- resumable(folder, epochs = 9, callbacks = callbacks()),
-    "epoch 2, after 3 of its steps"
-  )
-  expect_equal(fit_report()[c("status", "steps")], list(status = "stopped", steps = 15))
-  unbroken <- resumable(NULL, epochs = 9, callbacks = callbacks())
-  expect_identical(resumed, unbroken)
-  expect_message(loaded <- resumable(folder, epochs = 9, callbacks = callbacks()), "finished")
-  expect_identical(loaded, unbroken)
-  expect_message(longer <- resumable(folder, epochs = 12, callbacks = callbacks()), "`patience`")
-  expect_identical(longer, unbroken)
-})
+)
 
 test_that("shuffled arrays resume bit for bit, from training and from validation", {
   use_keras()
@@ -243,30 +247,34 @@ preemptible <- function(folder, pause, frame = parent.frame()) {
 # tests/python/ending/test_signals.py has every signal, to R alone and to its group.
 signals <- list(c("TERM", "R", 600), c("USR1", "group", 1))
 for (case in sampled(signals, if (on_jax()) 1 else 2)) {
-  test_guarantee(sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]), {
-    use_keras()
-    folder <- withr::local_tempdir()
-    script <- preemptible(folder, as.numeric(case[[3]]))
-    script$await("the moment")
-    trainer <- trainer_of(script$pid)
-    saved <- file.path(folder, "saved")
-    signal <- ps::signals()[[paste0("SIG", case[[1]])]]
-    if (case[[3]] == 600) {
-      expect_error(resumable(saved), "Another fit", class = "kerasfleet_error_checkpoint")
-    }
-    if (case[[2]] == "R") {
-      script$process$signal(signal)
-    } else {
-      signal_group(script$pid, case[[1]])
-    }
+  test_guarantee(
+    "work is kept",
+    sprintf("SIG%s to %s saves the work and ends the script", case[[1]], case[[2]]),
+    {
+      use_keras()
+      folder <- withr::local_tempdir()
+      script <- preemptible(folder, as.numeric(case[[3]]))
+      script$await("the moment")
+      trainer <- trainer_of(script$pid)
+      saved <- file.path(folder, "saved")
+      signal <- ps::signals()[[paste0("SIG", case[[1]])]]
+      if (case[[3]] == 600) {
+        expect_error(resumable(saved), "Another fit", class = "kerasfleet_error_checkpoint")
+      }
+      if (case[[2]] == "R") {
+        script$process$signal(signal)
+      } else {
+        signal_group(script$pid, case[[1]])
+      }
 
-    expect_equal(script$finish(10), 128 + signal)
-    expect_no_match(script$output(), "the next line")
-    expect_true(has_ended(trainer))
-    expect_setequal(dir(folder, all.files = TRUE, no.. = TRUE), c("log", "saved", "log.R"))
-    expect_message(resumed <- resumable(saved), "epoch 2, after 4")
-    expect_identical(resumed, resumable(NULL))
-  })
+      expect_equal(script$finish(10), 128 + signal)
+      expect_no_match(script$output(), "the next line")
+      expect_true(has_ended(trainer))
+      expect_setequal(dir(folder, all.files = TRUE, no.. = TRUE), c("log", "saved", "log.R"))
+      expect_message(resumed <- resumable(saved), "epoch 2, after 4")
+      expect_identical(resumed, resumable(NULL))
+    }
+  )
 }
 
 test_that("under nohup, a fit outlasts SIGHUP", {
@@ -412,7 +420,7 @@ test_that("a callback's private values come back with their types and attributes
   expect_identical(from_parts(parts), values)
 })
 
-test_guarantee("a session that is killed in mid-epoch resumes from its timed checkpoint", {
+test_that("a session that is killed in mid-epoch resumes from its timed checkpoint", {
   use_keras()
   folder <- withr::local_tempdir()
   before <- quote(function(i, epoch) {

@@ -18,7 +18,7 @@ test_that("a test's ports are free for its workers, and another suite gets other
   expect_true(all(vapply(ours, is_free_port, TRUE)))
 })
 
-test_guarantee("two workers match one device, however their data is divided", {
+test_guarantee("same answer", "two workers match one device, however their data is divided", {
   use_keras()
   shares <- list(some_batches(c(7, 1, 5, 4)), rev(some_batches(c(2, 8))))
   x <- numbers(45, 4)
@@ -171,7 +171,7 @@ test_that("whatever stops one worker stops all at the same step", {
   expect_equal(seen, c(1, 11, 7:12)) # The first two are compared with the checkpoint's.
 })
 
-test_guarantee("a crash or a stall of one trainer, and a resume, change no bit", {
+test_that("a crash or a stall of one trainer, and a resume, change no bit", {
   results <- results_of(start_cluster({
     run <- function(before, ...) {
       control <- fleet_control(step_timeout = 4, startup_timeout = 60)

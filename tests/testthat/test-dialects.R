@@ -1,4 +1,4 @@
-sample_on("tensorflow")
+only_on("tensorflow")
 
 test_on_tensorflow("the older keras package trains from generators, in a strategy's scope", {
   script <- start_script(packages = c("keras", "kerasfleet"), {

@@ -15,45 +15,49 @@ expect_divergence <- function(code, text = NULL) {
   testthat::expect_error(code, text, class = "kerasfleet_error_divergence")
 }
 
-test_guarantee("a fit stops just before its first bad step, and says where that is", {
-  use_keras()
-  local_fleet()
-  batches <- c(batches_with(NULL), batches_with(c(13, 14)))
-  good <- fragile_model()
-  fit_here(good, replaying(batches[1:32]), control = fleet_control())
-  sources <- list(
-    replaying(batches),
-    lapply(1:2, \(part) joined(batches)[[part]])
-  )
-  for (source in sources) {
-    model <- fragile_model()
-    data <- if (is.function(source)) {
-      list(source, steps_per_epoch = 20, epochs = 3)
-    } else {
-      c(source, batch_size = 5, steps_per_epoch = 20, epochs = 3, shuffle = FALSE)
-    }
-    expect_divergence(
-      rlang::exec(fit_here, model, !!!data, control = fleet_control()),
-      sprintf(
-        "step 33, in epoch 2.*NaN or Inf in row %s `x`.*its gradient is not",
-        if (is.function(source)) "4 of the batch's" else "164 of"
+test_guarantee(
+  "work is kept",
+  "a fit stops just before its first bad step, and says where that is",
+  {
+    use_keras()
+    local_fleet()
+    batches <- c(batches_with(NULL), batches_with(c(13, 14)))
+    good <- fragile_model()
+    fit_here(good, replaying(batches[1:32]), control = fleet_control())
+    sources <- list(
+      replaying(batches),
+      lapply(1:2, \(part) joined(batches)[[part]])
+    )
+    for (source in sources) {
+      model <- fragile_model()
+      data <- if (is.function(source)) {
+        list(source, steps_per_epoch = 20, epochs = 3)
+      } else {
+        c(source, batch_size = 5, steps_per_epoch = 20, epochs = 3, shuffle = FALSE)
+      }
+      expect_divergence(
+        rlang::exec(fit_here, model, !!!data, control = fleet_control()),
+        sprintf(
+          "step 33, in epoch 2.*NaN or Inf in row %s `x`.*its gradient is not",
+          if (is.function(source)) "4 of the batch's" else "164 of"
+        )
       )
-    )
-    expect_identical(result_of(model)[1:2], result_of(good)[1:2])
-    report <- fit_report()
-    expect_identical(
-      report[c("status", "steps", "restarts")],
-      list(status = "failed", steps = 32L, restarts = 0L)
-    )
-    expect_length(report$history$metrics$loss, 1)
-    found <- report$divergence
-    expect_identical(found[c("epoch", "step", "rows")], list(epoch = 2L, step = 33L, rows = 4L))
-    expect_null(found$layer) # The first layer's tanh keeps its output finite.
-    expect_equal(found$batch, batches[[33]], tolerance = 1e-6)
+      expect_identical(result_of(model)[1:2], result_of(good)[1:2])
+      report <- fit_report()
+      expect_identical(
+        report[c("status", "steps", "restarts")],
+        list(status = "failed", steps = 32L, restarts = 0L)
+      )
+      expect_length(report$history$metrics$loss, 1)
+      found <- report$divergence
+      expect_identical(found[c("epoch", "step", "rows")], list(epoch = 2L, step = 33L, rows = 4L))
+      expect_null(found$layer) # The first layer's tanh keeps its output finite.
+      expect_equal(found$batch, batches[[33]], tolerance = 1e-6)
+    }
   }
-})
+)
 
-test_guarantee("a fit that skips bad batches is one that never had them", {
+test_that("a fit that skips bad batches is one that never had them", {
   use_keras()
   bad <- c(1, 7, 8, 20)
   for (callbacks in list(NULL, callback_terminate_on_nan())) {
@@ -240,7 +244,7 @@ test_in_full("the workers of a cluster stop together, or skip together", {
   lapply(workers, expect_script_succeeds)
 })
 
-test_guarantee("a step that overflows the optimizer is the bad one, and its row of `y` is named", {
+test_that("a step that overflows the optimizer is the bad one, and its row of `y` is named", {
   use_keras()
   x <- numbers(32, 4)
   y <- replace(numbers(32, 1), 10, 1e22)
@@ -260,7 +264,7 @@ test_guarantee("a step that overflows the optimizer is the bad one, and its row 
   expect_identical(result_of(model)[1:2], result_of(reference)[1:2])
 })
 
-test_guarantee("loss scaling that cannot help is a divergence, however short the fit", {
+test_that("loss scaling that cannot help is a divergence, however short the fit", {
   use_keras()
   x <- numbers(40, 4)
   y <- numbers(40, 1)
@@ -284,7 +288,7 @@ test_guarantee("loss scaling that cannot help is a divergence, however short the
   }
 })
 
-test_guarantee("a loss that is not finite while the weights are gets one message, with its step", {
+test_that("a loss that is not finite while the weights are gets one message, with its step", {
   use_keras()
   batches <- batches_with(NULL)
   for (place in c(13, 17)) {

@@ -1,32 +1,39 @@
-sample_on("jax")
+only_on("jax")
 
 # Python code that brings the running fit's time limit forward, so that no test depends on speed.
 a_million_seconds_pass <- "import signal; signal.getsignal(15).__self__._limit_at -= 1e6"
 
-test_guarantee("a time limit returns the work so far, even from a generator that hangs", {
-  use_keras()
-  control <- on_thread(time_limit = 1e6, on_interrupt = "signal")
-  for (hangs in c(FALSE, TRUE)) {
-    model <- small_model()
-    batches <- cycling()
-    drawn <- 0
-    generator <- function() {
-      if ((drawn <<- drawn + 1) == 11) {
-        reticulate::py_run_string(a_million_seconds_pass, local = TRUE)
+test_guarantee(
+  "never hangs",
+  "a time limit returns the work so far, even from a generator that hangs",
+  {
+    use_keras()
+    control <- on_thread(time_limit = 1e6, on_interrupt = "signal")
+    for (hangs in c(FALSE, TRUE)) {
+      model <- small_model()
+      batches <- cycling()
+      drawn <- 0
+      generator <- function() {
+        if ((drawn <<- drawn + 1) == 11) {
+          reticulate::py_run_string(a_million_seconds_pass, local = TRUE)
+        }
+        Sys.sleep(if (drawn > 10 && hangs) 600 else 0.01)
+        batches()
       }
-      Sys.sleep(if (drawn > 10 && hangs) 600 else 0.01)
-      batches()
+      expect_message(
+        history <- fit_here(model, generator, steps_per_epoch = 4, epochs = 1e6, control = control),
+        class = "kerasfleet_message_time_limit"
+      )
+      report <- fit_report(history)
+      expect_equal(report$status, "stopped")
+      expect_gte(report$steps, 8)
+      expect_same_weights(
+        model,
+        train_on_each(small_model(), rep_len(some_batches(), report$steps))
+      )
     }
-    expect_message(
-      history <- fit_here(model, generator, steps_per_epoch = 4, epochs = 1e6, control = control),
-      class = "kerasfleet_message_time_limit"
-    )
-    report <- fit_report(history)
-    expect_equal(report$status, "stopped")
-    expect_gte(report$steps, 8)
-    expect_same_weights(model, train_on_each(small_model(), rep_len(some_batches(), report$steps)))
   }
-})
+)
 
 test_in_full("a time limit on one worker stops all at the same step", {
   workers <- start_cluster({
@@ -99,7 +106,7 @@ test_that("a signal inside a nested call ends the outer fit, with its checkpoint
   expect_length(dir(file.path(script$folder, "folder"), "zip$"), 1)
 })
 
-test_guarantee("a signal gets the last snapshot saved even if R never comes back", {
+test_that("a signal gets the last snapshot saved even if R never comes back", {
   script <- start_script({
     deaf <- function() {
       tools::pskill(Sys.getpid())

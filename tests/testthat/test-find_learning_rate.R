@@ -1,6 +1,6 @@
 sample_on("jax")
 
-test_guarantee("a search leaves the model, its optimizer and its seeds as they were", {
+test_that("a search leaves the model, its optimizer and its seeds as they were", {
   use_keras()
   x <- numbers(40, 4)
   y <- numbers(40, 1)

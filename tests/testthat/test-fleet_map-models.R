@@ -1,4 +1,4 @@
-sample_on("jax")
+only_on("jax")
 
 test_that("items start from the session's Keras settings, and leave theirs behind", {
   expect_script(packages = c("keras3", "kerasfleet"), {

@@ -1,4 +1,4 @@
-sample_on("jax")
+only_on("jax")
 
 test_that("bad arguments are refused before any process starts", {
   refused <- function(code, text) expect_error(code, text, class = "kerasfleet_error_argument")

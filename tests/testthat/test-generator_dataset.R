@@ -1,4 +1,4 @@
-sample_on("tensorflow")
+only_on("tensorflow")
 
 test_that("its first batches can be inspected, and are still trained", {
   use_keras()

@@ -1,4 +1,4 @@
-sample_on("tensorflow")
+only_on("tensorflow")
 
 # A fit for a script. It says when its moment has come, and the test then sends a real signal.
 interrupted_at <- quote(
@@ -71,28 +71,32 @@ cases <- data.frame(
 )
 cases <- sampled(split(cases, seq_len(nrow(cases))), c(1, 3, 4))
 
-test_guarantee("Ctrl-C to R or its group keeps whole steps, at any moment of a fit", {
-  script <- start_script({
-    results <- lapply(!!cases, \(case) (!!interrupted_at)(case$moment, case$isolation))
-    saveRDS(results, "results.rds")
-  })
-  for (case in cases) {
-    script$await(paste("the moment:", case$moment, case$isolation))
-    if (case$to == "R") script$process$interrupt() else signal_group(script$pid, "INT")
+test_guarantee(
+  "work is kept",
+  "Ctrl-C to R or its group keeps whole steps, at any moment of a fit",
+  {
+    script <- start_script({
+      results <- lapply(!!cases, \(case) (!!interrupted_at)(case$moment, case$isolation))
+      saveRDS(results, "results.rds")
+    })
+    for (case in cases) {
+      script$await(paste("the moment:", case$moment, case$isolation))
+      if (case$to == "R") script$process$interrupt() else signal_group(script$pid, "INT")
+    }
+    expect_script_succeeds(script)
+    Map(cases, script$read("results.rds"), f = function(case, result) {
+      info <- toString(case)
+      expect_equal(result$report$status, "interrupted", info = info)
+      expect_equal(length(result$report$history$metrics$loss), case$epochs, info = info)
+      expect_equal(result$report$steps > 0, !case$moment %in% c("tracing", "start-up"), info = info)
+      expect_gte(result$report$batches_drawn, result$report$steps, label = info)
+      expect_equal(result$iterations, result$report$steps, info = info)
+      expect_lt(result$error, 1e-4, label = info)
+      expect_equal(result$children, 0, info = info)
+      expect_equal(result$later, result$iterations + 2, info = info)
+    })
   }
-  expect_script_succeeds(script)
-  Map(cases, script$read("results.rds"), f = function(case, result) {
-    info <- toString(case)
-    expect_equal(result$report$status, "interrupted", info = info)
-    expect_equal(length(result$report$history$metrics$loss), case$epochs, info = info)
-    expect_equal(result$report$steps > 0, !case$moment %in% c("tracing", "start-up"), info = info)
-    expect_gte(result$report$batches_drawn, result$report$steps, label = info)
-    expect_equal(result$iterations, result$report$steps, info = info)
-    expect_lt(result$error, 1e-4, label = info)
-    expect_equal(result$children, 0, info = info)
-    expect_equal(result$later, result$iterations + 2, info = info)
-  })
-})
+)
 
 # Once its second epoch has begun, the trainer is frozen, as if in an endless step.
 frozen_fit <- function(frame = parent.frame()) {
@@ -197,7 +201,7 @@ test_that("a Ctrl-C that the user's code swallows, or turns into an error, is st
   )
 })
 
-test_guarantee("a second Ctrl-C stops at once with the last snapshot, and stops a script", {
+test_that("a second Ctrl-C stops at once with the last snapshot, and stops a script", {
   script <- frozen_fit()
   trainer <- trainer_of(script$pid)
   script$process$interrupt()
@@ -212,7 +216,7 @@ test_guarantee("a second Ctrl-C stops at once with the last snapshot, and stops 
   expect_true(has_ended(trainer))
 })
 
-test_guarantee("the trainer dies with an R that is killed, even in mid-step", {
+test_guarantee("nothing is left", "the trainer dies with an R that is killed, even in mid-step", {
   shared <- dir("/dev/shm")
   script <- frozen_fit()
   trainer <- trainer_of(script$pid)

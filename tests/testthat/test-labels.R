@@ -10,7 +10,7 @@ expect_refused <- function(code, text) {
   testthat::expect_error(code, text, class = "kerasfleet_error_batch")
 }
 
-test_guarantee("a label that is out of range is refused with its row, and the fix", {
+test_that("a label that is out of range is refused with its row, and the fix", {
   use_keras()
   model <- classifier()
   before <- flat_weights(model)

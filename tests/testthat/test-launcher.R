@@ -1,50 +1,54 @@
-sample_on("jax")
+only_on("jax")
 
-test_guarantee("a fit over ssh is the local one, through a cut link and a killed trainer", {
-  use_keras()
-  sshd <- local_sshd()
-  withr::local_envvar(A_SECRET = "not for the far machine")
-  noted <- withr::local_tempfile()
-  hiding <- paste0("PYTHONPATH=", normalizePath(test_path("fixtures", "only-backend")))
-  as_here <- "JAX_DISABLE_MOST_OPTIMIZATIONS=true" # See setup.R.
-  launcher <- c(
-    sshd$command(),
-    "env",
-    hiding,
-    as_here,
-    paste0("NOTE_VARIABLES=", noted),
-    far_python()
-  )
-  x <- numbers(9, 4)
-  work <- function(control, before = function(i, epoch) NULL) {
-    model <- fragile_model()
-    fit_here(model, noisy_source(before = before), epochs = 4, seed = 1, control = control)
-    list(
-      result_of(model),
-      evaluate_distributed(model, x, x[, 1], devices = 2, control = control),
-      predict_distributed(model, x, batch_size = 4, devices = 2, control = control)
+test_guarantee(
+  "same answer",
+  "a fit over ssh is the local one, through a cut link and a killed trainer",
+  {
+    use_keras()
+    sshd <- local_sshd()
+    withr::local_envvar(A_SECRET = "not for the far machine")
+    noted <- withr::local_tempfile()
+    hiding <- paste0("PYTHONPATH=", normalizePath(test_path("fixtures", "only-backend")))
+    as_here <- "JAX_DISABLE_MOST_OPTIMIZATIONS=true" # See setup.R.
+    launcher <- c(
+      sshd$command(),
+      "env",
+      hiding,
+      as_here,
+      paste0("NOTE_VARIABLES=", noted),
+      far_python()
     )
-  }
-  expected <- work(on_thread())
-
-  far_ones <- list()
-  faults <- function(i, epoch) {
-    far_ones <<- c(far_ones, if (i == 3) children_of(sshd$process$get_pid()))
-    if (i == 3 && epoch == 2) {
-      ps::ps_kill(launcher_of())
+    x <- numbers(9, 4)
+    work <- function(control, before = function(i, epoch) NULL) {
+      model <- fragile_model()
+      fit_here(model, noisy_source(before = before), epochs = 4, seed = 1, control = control)
+      list(
+        result_of(model),
+        evaluate_distributed(model, x, x[, 1], devices = 2, control = control),
+        predict_distributed(model, x, batch_size = 4, devices = 2, control = control)
+      )
     }
-    if (i == 3 && epoch == 3) ps::ps_kill(trainer_of(sshd$process$get_pid()))
+    expected <- work(on_thread())
+
+    far_ones <- list()
+    faults <- function(i, epoch) {
+      far_ones <<- c(far_ones, if (i == 3) children_of(sshd$process$get_pid()))
+      if (i == 3 && epoch == 2) {
+        ps::ps_kill(launcher_of())
+      }
+      if (i == 3 && epoch == 3) ps::ps_kill(trainer_of(sshd$process$get_pid()))
+    }
+    before <- traces_of_fits()
+    heard <- hearing(with_fleet(work(fleet_control(launcher = launcher), faults)))
+    expect_identical(heard$value, expected)
+    expect_match(toString(heard$said), "was cut off .*\\(link\\).*killed by SIGKILL.*\\(crash\\)")
+    expect_true("link" %in% names(fit_report()$timing))
+    expect_false("A_SECRET" %in% readLines(noted))
+    expect_setequal(traces_of_fits()$files, c(before$files, basename(noted)))
+    expect_identical(traces_of_fits()[1:3], before[1:3])
+    wait_until(\() all(vapply(far_ones, has_ended, TRUE)), 10)
   }
-  before <- traces_of_fits()
-  heard <- hearing(with_fleet(work(fleet_control(launcher = launcher), faults)))
-  expect_identical(heard$value, expected)
-  expect_match(toString(heard$said), "was cut off .*\\(link\\).*killed by SIGKILL.*\\(crash\\)")
-  expect_true("link" %in% names(fit_report()$timing))
-  expect_false("A_SECRET" %in% readLines(noted))
-  expect_setequal(traces_of_fits()$files, c(before$files, basename(noted)))
-  expect_identical(traces_of_fits()[1:3], before[1:3])
-  wait_until(\() all(vapply(far_ones, has_ended, TRUE)), 10)
-})
+)
 
 test_that("a launcher that cannot train is refused soon, with the cause and the fix", {
   use_keras()
@@ -100,6 +104,7 @@ test_that("a launcher that cannot train is refused soon, with the cause and the 
 
 test_that("a slow generator is no silence, but a frozen link is, and no stall", {
   use_keras()
+  local_deadline(90)
   reference <- fragile_model()
   fit_here(reference, noisy_source(), epochs = 3, seed = 1, devices = 1)
   expected <- result_of(reference)

@@ -1,6 +1,6 @@
 sample_on("jax")
 
-test_guarantee("the defaults fit unscaled data, and predictions follow parsnip's rules", {
+test_that("the defaults fit unscaled data, and predictions follow parsnip's rules", {
   use_keras()
   is_new <- seq_len(nrow(quakes)) %% 4 == 0
   fit <- mlp_fit(mag ~ ., quakes[!is_new, ], epochs = 30)
@@ -52,7 +52,7 @@ test_that("case weights count by their ratios, and a row of no weight is as if a
   expect_equal(weighted(c(1000 * weights, 0), rbind(data, c(1e9, 1e9))), found, tolerance = 1e-5)
 })
 
-test_guarantee("one fit gives the result of each shorter one", {
+test_that("one fit gives the result of each shorter one", {
   use_keras()
   for (engine in sampled(list(list(), list(stop_iter = 2, validation = 0.2)), 2)) {
     fit_for <- function(epochs, seed = 1) {

@@ -1,4 +1,4 @@
-sample_on("tensorflow")
+only_on("tensorflow")
 
 use_keras()
 

@@ -55,28 +55,32 @@ fit_under_fire <- function(model, at = NULL, callbacks = NULL) {
 }
 
 for (name in sampled(c("strided_model", "half_precision_unet"), 1)) {
-  test_guarantee(paste("signals in training, validation and snapshots change no bit:", name), {
-    use_keras()
-    build <- get(name)
-    unbroken <- fit_under_fire(build())
-    at <- withr::with_seed(
-      nchar(name),
-      rlang::set_names(
-        c(11 + sample(9:11, 1), 33 + sample(7, 1), 55 + 8),
-        sample(c("SIGSTOP", "SIGKILL", "SIGABRT"))
+  test_guarantee(
+    "never hangs",
+    paste("signals in training, validation and snapshots change no bit:", name),
+    {
+      use_keras()
+      build <- get(name)
+      unbroken <- fit_under_fire(build())
+      at <- withr::with_seed(
+        nchar(name),
+        rlang::set_names(
+          c(11 + sample(9:11, 1), 33 + sample(7, 1), 55 + 8),
+          sample(c("SIGSTOP", "SIGKILL", "SIGABRT"))
+        )
       )
-    )
 
-    before <- traces_of_fits()
-    said <- capture_messages(mended <- fit_under_fire(build(), at))
-    expect_identical(mended, unbroken)
-    expect_length(said, 3)
-    expect_match(said, "^The trainer .* at step [0-9]+ .*Restarting it")
-    report <- fit_report()
-    expect_equal(sort(report$incidents$kind), c("crash", "crash", "stall"))
-    expect_equal(c(report$restarts, report$steps, report$batches_drawn), c(3, 48, 48))
-    expect_equal(traces_of_fits(), before)
-  })
+      before <- traces_of_fits()
+      said <- capture_messages(mended <- fit_under_fire(build(), at))
+      expect_identical(mended, unbroken)
+      expect_length(said, 3)
+      expect_match(said, "^The trainer .* at step [0-9]+ .*Restarting it")
+      report <- fit_report()
+      expect_equal(sort(report$incidents$kind), c("crash", "crash", "stall"))
+      expect_equal(c(report$restarts, report$steps, report$batches_drawn), c(3, 48, 48))
+      expect_equal(traces_of_fits(), before)
+    }
+  )
 }
 
 test_that("a callback sees each step once, and its changes are replayed", {

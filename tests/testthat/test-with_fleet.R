@@ -1,4 +1,4 @@
-sample_on("jax")
+only_on("jax")
 
 trainer_id <- function() ps::ps_pid(trainer_of())
 
@@ -90,7 +90,7 @@ test_that("loaders are kept, and forget the last call's variables", {
   expect_length(children_of(), 0)
 })
 
-test_guarantee("nothing is left after an error, a Ctrl-C or a kill", {
+test_guarantee("nothing is left", "nothing is left after an error, a Ctrl-C or a kill", {
   local_default_cache()
   script <- start_script({
     start <- function() {

@@ -94,7 +94,10 @@ def refusal(*args, **kwargs):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=pytest.mark.guarantee if name == "loss" else ()) for name in CHANGES],
+    [
+        pytest.param(name, marks=pytest.mark.guarantee("same answer") if name == "loss" else ())
+        for name in CHANGES
+    ],
 )
 def test_a_change_to_what_the_step_computes_is_another_fit(name, tmp_path, upgrade):
     build = CHANGES[name]
@@ -212,7 +215,7 @@ def test_a_finished_fit_is_loaded_with_its_average_and_goes_on_without(tmp_path)
     np.testing.assert_equal(model.get_weights(), unbroken.get_weights())
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("never hangs")
 def test_a_file_system_that_hangs_does_not_hang_the_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint_writer, "_WRITING_SECONDS", 0.2)
     answers, has_ended = threading.Event(), threading.Event()

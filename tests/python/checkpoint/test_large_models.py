@@ -64,7 +64,7 @@ def blind_callbacks(path):
     return [plateau, callbacks.EarlyStopping(patience=4, min_delta=9), callbacks.CSVLogger(path)]
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("same answer")
 def test_epochs_that_nothing_looks_at_give_what_fit_gives(updates, tmp_path):
     model, reference = twins(lambda: dense(keras.layers.Dense(5000), metrics=["mae"]))
     given = {"epochs": 9, "validation": dict(VALIDATION), "seed": None}
@@ -104,7 +104,7 @@ def test_whatever_could_look_at_the_model_finds_it_up_to_date(given, compiling, 
 @pytest.mark.parametrize(
     "moment",
     [
-        pytest.param((Kind.TEST, "begin"), marks=pytest.mark.guarantee),
+        pytest.param((Kind.TEST, "begin"), marks=pytest.mark.guarantee("work is kept")),
         (Kind.TEST, "end"),
         (Kind.TRAIN, "begin"),
         (Kind.TRAIN, "end"),
@@ -138,7 +138,9 @@ def test_an_interrupt_between_snapshots_resumes_to_the_bit(moment, updates, monk
     assert_same_weights(model, unbroken, tolerance=0)
 
 
-@pytest.mark.parametrize("restarts", [pytest.param(1, marks=pytest.mark.guarantee), 0])
+@pytest.mark.parametrize(
+    "restarts", [pytest.param(1, marks=pytest.mark.guarantee("work is kept")), 0]
+)
 def test_a_crash_replays_several_epochs_or_else_they_leave_the_history(
     restarts, updates, at_fourth_epoch, tmp_path
 ):
@@ -169,7 +171,7 @@ def test_the_fit_goes_on_while_a_checkpoint_is_written(
     np.testing.assert_array_equal(last.variables["model/0"][0], model.get_weights()[0])
 
 
-@pytest.mark.guarantee
+@pytest.mark.on_both
 def test_fresh_slots_take_no_memory_in_the_session_and_fit_can_use_them():
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")

@@ -14,7 +14,7 @@ def build():
     return dense(keras.layers.BatchNormalization(), keras.layers.Dropout(0.2), metrics=["mae"])
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("same answer")
 def test_the_results_are_those_of_a_fit_that_is_watched():
     def train(model, *callbacks):
         plateau = keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=9)

@@ -49,7 +49,7 @@ def arrays(rows=4000, **data):
     return {"kind": "arrays", "value": [x, x[:, :1].copy()], "batch_size": 50, **data}
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("same answer")
 @pytest.mark.parametrize("shuffle", [True, False])
 def test_arrays_cross_once_and_give_the_local_result(warm, record, shuffle):
     model, reference = twins(wide)
@@ -78,7 +78,6 @@ def test_a_bad_step_is_found_there(warm):
 
 
 @pytest.mark.jax
-@pytest.mark.guarantee
 def test_weights_are_divided_there_and_a_large_snapshot_comes_whole(warm):
     model, reference = twins(lambda: wide(4096))
     fit(model, [], data=arrays(200), control=far(shard=True), epochs=2, **warm)
@@ -96,7 +95,6 @@ def far_trainer():
 
 
 @pytest.mark.jax
-@pytest.mark.guarantee
 def test_a_slow_transfer_is_no_stall_but_a_frozen_trainer_is():
     def freeze(epoch, _):
         if epoch == 0:
@@ -117,7 +115,6 @@ def test_a_slow_transfer_is_no_stall_but_a_frozen_trainer_is():
 
 
 @pytest.mark.jax
-@pytest.mark.guarantee
 def test_an_outage_is_outlasted(tmp_path):
     """The launcher fails twice after its first run."""
     runs = tmp_path / "runs"
@@ -143,7 +140,7 @@ def test_an_outage_is_outlasted(tmp_path):
     assert sum("Trying again" in text for text in outcome["messages"]) == 1
 
 
-@pytest.mark.guarantee
+@pytest.mark.on_both
 @pytest.mark.skipif(KIND == "GPU", reason="The trainer would find its GPUs.")
 def test_the_devices_are_the_far_machines_and_steps_are_traced_for_them(monkeypatch):
     """The survey is made to report two GPUs, which the trainer then fails to find."""

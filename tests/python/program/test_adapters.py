@@ -46,9 +46,15 @@ class Recomputing(layers.Dense):
     "build",
     [
         pytest.param(lambda: with_lora(tower()), id="lora"),
-        pytest.param(lambda: with_lora(quantised(tower())), id="int8", marks=pytest.mark.guarantee),
         pytest.param(
-            lambda: tower([Recomputing(5, "tanh")]), id="remat", marks=pytest.mark.guarantee
+            lambda: with_lora(quantised(tower())),
+            id="int8",
+            marks=pytest.mark.guarantee("same answer"),
+        ),
+        pytest.param(
+            lambda: tower([Recomputing(5, "tanh")]),
+            id="remat",
+            marks=pytest.mark.guarantee("same answer"),
         ),
         pytest.param(lambda: rematerialised("activations"), id="remat of activations"),
         # On TensorFlow, fit() cannot trace this mode either.

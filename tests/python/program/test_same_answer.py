@@ -18,7 +18,7 @@ layers, optimizers = keras.layers, keras.optimizers
 on_replicas = pytest.mark.parametrize("devices", [pytest.param(2, marks=pytest.mark.in_full), 3])
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("same answer")
 @on_replicas
 @pytest.mark.parametrize("rows", [6, 7, 1])
 def test_a_step_matches_train_on_batch(devices, rows):

@@ -39,7 +39,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.delattr(divergences.Divergences, "_search_for_bad_step")
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("work is kept")
 @pytest.mark.parametrize("step", [2, 12])
 def test_devices_that_watch_each_step_tell_the_bad_one(as_on_a_gpu, step):
     assert_stops_at(step, dense, with_infinity_at(step))
@@ -51,7 +51,6 @@ def test_a_step_that_xla_compiles_is_watched(as_on_a_gpu):
 
 
 @pytest.mark.jax
-@pytest.mark.guarantee
 def test_weights_that_are_divided_among_devices_are_watched(as_on_a_gpu):
     def build():
         return dense(keras.layers.Dense(301))

@@ -44,8 +44,8 @@ Channel.send_whole = send_whole
 @pytest.mark.parametrize(
     ("act", "incidents"),
     [
-        pytest.param("pass", [], marks=pytest.mark.guarantee),
-        pytest.param("os._exit(1)", ["crash"], marks=pytest.mark.guarantee),
+        pytest.param("pass", [], marks=pytest.mark.guarantee("every batch once")),
+        pytest.param("os._exit(1)", ["crash"], marks=pytest.mark.guarantee("every batch once")),
         pytest.param("time.sleep(600)", ["stall"], marks=pytest.mark.in_full),
     ],
 )
@@ -79,7 +79,6 @@ def test_steps_go_on_while_a_snapshot_is_sent(act, incidents, monkeypatch, tmp_p
 
 
 @pytest.mark.jax
-@pytest.mark.guarantee
 @pytest.mark.parametrize("batch_size", [7, 200])  # in a compiled loop, and not
 def test_an_array_on_the_devices_changes_no_bit(batch_size, monkeypatch):
     from kerasfleet.backends.jax.running.resident import Resident

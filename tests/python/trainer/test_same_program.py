@@ -99,7 +99,7 @@ def with_table(value):
     return dense(layers.Lambda(lambda x: x + keras.ops.sum(table, 0), output_shape=(6,)))
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("same answer")
 def test_another_seed_and_rate_need_no_export_and_no_compilation(warm):
     assert warm.run(usual(1))[1] == BOTH
     assert warm.run(usual(2, rate=0.1)) == (results_of(usual(2, rate=0.1)), NEITHER)
@@ -111,7 +111,7 @@ def test_another_seed_and_rate_need_no_export_and_no_compilation(warm):
         pytest.param(lambda v: usual(1, dropout=v), id="dropout", marks=pytest.mark.in_full),
         pytest.param(lambda v: usual(1, penalty=v), id="penalty", marks=pytest.mark.in_full),
         pytest.param(lambda v: usual(1, decay=v), id="decay", marks=pytest.mark.in_full),
-        pytest.param(with_table, id="one element", marks=pytest.mark.guarantee),
+        pytest.param(with_table, id="one element", marks=pytest.mark.guarantee("same answer")),
     ],
 )
 def test_models_that_differ_in_one_constant_share_nothing(build, warm):

@@ -1,6 +1,6 @@
 """The single arrays of a batch: reading them from R or Python, and choosing their types.
 
-R sends what reticulate would garble as a dictionary with a ".kind"; see R/batch.R.
+R sends what reticulate would garble as a dictionary with a ".kind"; see R/data-batch.R.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def _dense(value: Any, label: str) -> Array:
 
 
 def _from_slot(cell: dict[str, Any]) -> Array:
-    """An array that a loader has written into a file, in R's order; see R/loader_process.R."""
+    """An array that a loader has written into a file, in R's order; see R/loader-process.R."""
     shape, dtype, offset = cell["shape"], np.dtype(cell["dtype"]), int(cell["offset"])
     memory: Any
     if sys.platform == "darwin":  # There, Python flushes a file to the disk before it maps it.

@@ -1,6 +1,6 @@
 """The file format: a zip of one JSON manifest and .npy arrays, each with zip's CRC-32.
 
-The format is documented in R/checkpoint_format.R. Whatever a release has written
+The format is documented in R/checkpoint-format.R. Whatever a release has written
 must open in every later one: tests/testthat/fixtures has a file of each version.
 """
 

@@ -20,7 +20,7 @@ from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.layout import is_of_keras
 
 TextsOf = Callable[[Any], Sequence[str]]
-"""Gives R's two texts for an R function; see R/fingerprint.R."""
+"""Gives R's two texts for an R function; see R/checkpoint-fingerprint.R."""
 
 _DEPTH = 8
 _WATCHING = "monitor", "min_delta", "patience"

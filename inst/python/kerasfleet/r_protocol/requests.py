@@ -1,4 +1,4 @@
-"""All that the core asks of R. `answer_requests()` in R/drive.R has a case for each `what`."""
+"""All that the core asks of R. `answer_requests()` in R/run-drive.R has a case for each `what`."""
 
 from __future__ import annotations
 

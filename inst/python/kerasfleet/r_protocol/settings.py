@@ -60,7 +60,7 @@ class Data:
 
 @dataclass(frozen=True)
 class RState:
-    """What a checkpoint needs of R; see R/checkpoint_state.R.
+    """What a checkpoint needs of R; see R/checkpoint-state.R.
 
     The fields up to `source_variables` have pairs of R functions, which get and set something.
     """
@@ -71,7 +71,7 @@ class RState:
     shared_variables: Any = None  # the part of those that a generator uses too
     source_variables: Any = None  # those that only the generators set
     marks_of: Callable[[str], Sequence[str] | None] = lambda _: None  # see `Source.marks`
-    texts_of: Callable[[Any], Sequence[str]] = lambda _: ("", "")  # see R/fingerprint.R
+    texts_of: Callable[[Any], Sequence[str]] = lambda _: ("", "")  # see R/checkpoint-fingerprint.R
     packages: str = ""  # the versions of those that a trace passes through
     drawn_seed: int | None = None  # a seed of Keras's that kerasfleet has set, and not the user
 

@@ -1,0 +1,113 @@
+# A station keeps one runner (see map-runner.R) at work, and replaces it when need be. The session
+# has a station for each share of its devices, and a daemon has one. While the runner is busy, `item`
+# is that item's number.
+
+seconds_to_start_runner <- 600
+
+# `plan` has the `file` and the `env` of new_orders(), and `share` is from share_devices().
+new_station <- function(plan, share, folder) {
+  rlang::new_environment(list(plan = plan, share = share, parent_folder = folder))
+}
+
+start_runner <- function(station) {
+  station$folder <- tempfile("runner", station$parent_folder)
+  dir.create(station$folder, showWarnings = FALSE, mode = "0700")
+  check_temporary_folder(station$folder)
+  env <- c(
+    station$share$env,
+    KERASFLEET_INSIDE_RUN = cluster_identity(), # An item's fit joins no cluster.
+    PYTHONUNBUFFERED = "1",
+    station$plan$env
+  )
+  env <- env[!duplicated(names(env))]
+  station$runner <- start_child(serve_items, station$folder, env, keeps_output = TRUE)
+  station$is_stopping <- FALSE
+  own <- list(plan = station$plan$file, devices = station$share$devices, learnt = station$learnt)
+  ask_child(station$runner, as_message(c(own, outcome_file = outcome_file(station))))
+}
+
+outcome_file <- function(station) file.path(station$folder, "outcome")
+
+end_runner <- function(station) {
+  if (!is.null(station$runner)) {
+    end_child(station$runner)
+    unlink(station$folder, recursive = TRUE)
+  }
+  station$runner <- station$item <- station$answer <- NULL
+}
+
+give_order <- function(station, order) {
+  has_rested <- elapsed() - (station$ended_item_at %||% 0) > 0.1
+  if (is.null(station$runner) || (has_rested && !is_reachable(station$runner))) {
+    end_runner(station)
+    start_runner(station)
+  }
+  runner <- station$runner
+  runner$last_output <- NULL
+  station$item <- order$item
+  station$answer <- ask_child(runner, as_message(order))
+}
+
+# On SIGTERM a fit saves its checkpoint and ends R.
+ask_to_stop <- function(station) {
+  if (!is.null(station$item) && !station$is_stopping) {
+    station$is_stopping <- TRUE
+    station$runner$process$signal(tools::SIGTERM)
+  }
+}
+
+# Waits until one of the busy stations may have news.
+await_news <- function(stations, milliseconds) {
+  poll_children(lapply(stations, function(station) station$runner), milliseconds)
+}
+
+# What has happened to a busy station's `item` since the last call: the bytes that it has printed,
+# as `output`, and its latest `epoch`. If it has ended, there is also the file of its `outcome`,
+# which the caller must remove, or its `loss`, which completes "Its process ...".
+station_news <- function(station) {
+  runner <- station$runner
+  answer <- station$answer$value
+  is_late <- runner$starting_for > seconds_to_start_runner
+  is_lost <- is.null(answer) && (is_late || !is_reachable(runner))
+  news <- list(item = station$item, output = take_output(runner), epoch = runner$note)
+  if (!is.null(answer) || (is_lost && file.exists(outcome_file(station)))) {
+    news$outcome <- file.path(station$parent_folder, paste0("outcome-", station$item))
+    file.rename(outcome_file(station), news$outcome)
+    station$item <- NULL
+    station$ended_item_at <- elapsed()
+    station$learnt <- answer$learnt %||% station$learnt
+  } else if (is_late) {
+    news$loss <- sprintf("did not start within %d s", seconds_to_start_runner)
+  } else if (is_lost) {
+    news$loss <- describe_lost_child(runner)
+  }
+  if (is_lost || runner$is_spent) {
+    end_runner(station)
+  }
+  news
+}
+
+# The pool (see map-loop.R) of this machine. `shares` is from share_devices().
+local_pool <- function(map, shares) {
+  orders <- new_orders(map, is_remote = FALSE)
+  shares <- utils::head(shares, waiting_count(map$ledger))
+  stations <- lapply(shares, new_station, plan = orders[c("file", "env")], map$folder)
+  busy <- function() Filter(function(station) !is.null(station$item), stations)
+  tend <- function(is_stopping) {
+    for (station in stations) {
+      if (is_stopping) {
+        ask_to_stop(station)
+      } else if (is.null(station$item) && waiting_count(map$ledger)) {
+        give_order(station, order_for(orders, next_item(map$ledger)))
+      }
+    }
+    if (length(working <- busy())) {
+      await_news(working, 100)
+    }
+    for (station in working) {
+      take_news(map, station_news(station), is_stopping)
+    }
+    length(busy()) > 0 || (!is_stopping && waiting_count(map$ledger) > 0)
+  }
+  list(tend = tend, close = function() lapply(stations, end_runner))
+}

@@ -3,7 +3,7 @@ template:
 
 reference:
   - title: Train, evaluate and predict
-    contents: [fit_distributed, evaluate_distributed, load_checkpoint, checkpoint_format, fleet_control]
+    contents: [fit_distributed, evaluate_distributed, load_checkpoint, checkpoints, checkpoint_format, fleet_control]
   - title: Many fits
     contents: [with_fleet, fleet_map, find_learning_rate]
   - title: tidymodels

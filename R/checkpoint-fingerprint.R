@@ -1,7 +1,8 @@
 # Lines of text that tell a function from others, and are the same in every session. They cover its
 # code, without comments or layout, and the user's variables that it refers to. A checkpoint is
 # compared with these lines only where what the model computes cannot be: if it is of format 2 or 3,
-# or if the model is large and the libraries have changed. A change to the lines needs a new format.
+# or if the model is large and the libraries have changed. The lines also tell one function for
+# a schedule of the learning rate from another. A change to the lines needs a new format.
 #
 # The lines leave out what may change while a function stays the same loss: environments,
 # attributes, the variables that it sets with `<<-`, and the fields of a list that it does not name.

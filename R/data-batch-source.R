@@ -20,12 +20,17 @@
 #' be sent: make those in `setup`. Warnings and messages are passed on, but not
 #' what is printed. `fn` may fork, as `parallel::mclapply()` does.
 #'
-#' A loader that dies, or is frozen for 5 seconds (by `SIGSTOP` or a debugger),
-#' is replaced, up to twice for each batch, so `fn` should have no side effects.
-#' One that computes or waits for a file has no time limit.
+#' A list is one variable, so keep large data out of a list that a callback changes.
 #'
-#' Loaders need a little room in [tempdir()]. If that is full, the error, or its
-#' `parent`, has the class `kerasfleet_error_temporary_folder`.
+#' | If a loader | Then |
+#' |---|---|
+#' | computes, or waits for a file | It is left to work, with no time limit. |
+#' | dies, or is frozen for 5 seconds | It is replaced, twice at most for one batch. |
+#' | is suspended with the whole job | It carries on when the job does. |
+#' | gets `SIGUSR1`, `SIGUSR2` or `SIGTERM` | It ends without saving a workspace. |
+#' | finds [tempdir()] full | The error, or its `parent`, is a `kerasfleet_error_temporary_folder`. |
+#'
+#' A new loader makes the lost batch again, so `fn` should have no side effects.
 #'
 #' @param fn A function of `i`, from 1 to `n`, and `epoch`, that returns a batch
 #'   as `list(x, y)` or `list(x, y, sample_weight)`. If `steps_per_epoch` spreads

@@ -11,8 +11,8 @@
 #'
 #' Each batch is split by rows over the replicas, which together make the
 #' update that one device would. A step that cannot be split so runs on one
-#' device, with a message. `vignette("moving-from-fit")` has all that differs
-#' from `fit()`, and `vignette("recovery")` says what each kind of ending keeps.
+#' device, with a message. `vignette("moving-from-fit")` is the place to start,
+#' and the sections below have the rules for each case.
 #'
 #' @section What the model gets:
 #' Your code is shown each batch in the shapes and types that `fit()` shows it.
@@ -22,13 +22,13 @@
 #' which takes named outputs in alphabetical order. A named element that the
 #' model has no use for is passed over, with a warning.
 #'
-#' Unlike under `fit()`, named columns and the levels of factors are matched by
-#' name to those that the model was first fitted on, also in later calls. A
-#' missing column or a new level is an error.
+#' Factors count from 0, an optional input may be `NULL`, and a model that
+#' declares no inputs gets a data frame as a list of columns.
 #'
 #' If the model has a method `preprocess_samples()`, as a KerasHub task does,
-#' each batch goes through it once, in this session. Any other model with its own
-#' `fit()`, `evaluate()` or `predict()` method is refused.
+#' each batch goes through it once, on this session's CPU. Give pairs of texts as
+#' `list(first, second)` or `tuple(first, second)`. The method gets text as a
+#' string tensor on TensorFlow, and as a list of strings on JAX.
 #'
 #' [keras3::config_set_max_epochs()] and
 #' [keras3::config_set_max_steps_per_epoch()] hold.
@@ -110,13 +110,13 @@
 #'   The most is 64 on each worker, so the numbers in names go up to 63.
 #' @param checkpoint A folder for checkpoints. If it has one of the same fit,
 #'   the fit resumes from there. One of another fit is an error, unless
-#'   `resume` in [fleet_control()] says otherwise. See `vignette("checkpoints")`
-#'   and [load_checkpoint()].
+#'   `resume` in [fleet_control()] says otherwise. See `vignette("checkpoints")`,
+#'   [checkpoints] and [load_checkpoint()].
 #' @param seed A whole number that makes shuffling, dropout and the random
 #'   numbers of a [batch_source()] repeatable. The initial weights and a
 #'   generator's own random numbers follow [keras3::set_random_seed()]. On CPUs
 #'   two runs are then the same bit for bit. On GPUs that may also need the
-#'   remedy `"deterministic"`; see `vignette("recovery")`.
+#'   remedy `"deterministic"`; see [fleet_control()].
 #' @param control Settings from [fleet_control()].
 #' @returns A `keras_training_history` of the finished epochs, invisibly.
 #' @seealso [evaluate_distributed()], [predict_distributed()], [with_fleet()]

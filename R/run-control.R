@@ -8,7 +8,7 @@
 #'   reported, not recovered from. `"auto"` takes a process unless a child
 #'   could not use the GPUs, or the system is Windows.
 #' @param on_interrupt What follows Ctrl-C, once the work is safe. `"signal"`
-#'   (or `NULL`) passes the interrupt on, as `fit()` does, so that a loop or a
+#'   passes the interrupt on, as `fit()` does, so that a loop or a
 #'   script stops; the history is then in `fit_report()$history`. `"return"`
 #'   returns the history so far, and your code goes on.
 #' @param allow_na Whether missing numbers reach the model, as NaN. Otherwise
@@ -25,14 +25,14 @@
 #' @param checkpoint_every The time between checkpoints within an epoch.
 #' @param step_reduction On TensorFlow, `"auto"` splits a step over several
 #'   devices only where that is proven to give one device's answer, and
-#'   otherwise runs it on one. `"mean"` or `"sum"` is your word that the step
-#'   treats each row alone, and combines rows in that way. It is then split
-#'   without proof. Compiled losses and metrics may still use several rows at
+#'   otherwise runs it on one. `"mean"` or `"sum"` says that the step treats
+#'   each row alone, and combines rows in that way. kerasfleet does not check this:
+#'   if your step mixes rows, the weights will be wrong. Compiled losses and metrics may still use several rows at
 #'   once. JAX needs no proof.
 #' @param remedies Remedies to use from the start, as an earlier fit's
 #'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"`,
 #'   `"one_device"`, `"shard"`, `"preallocate"` and `"flash_attention"`. See
-#'   `vignette("recovery")`.
+#'   "Faults and remedies" below.
 #' @param cluster Whether the tasks of a Slurm step, or the workers in
 #'   `TF_CONFIG`, train one model together. `FALSE` leaves them independent, as
 #'   for a grid search. See `vignette("clusters")`.
@@ -66,11 +66,11 @@
 #'   first such value arose. With [keras3::callback_terminate_on_nan()], the fit
 #'   returns instead. `"skip"` leaves the batch out and goes on, but stops at the
 #'   tenth such batch in a row. `"continue"` trains on, as `fit()` does. See
-#'   `vignette("recovery")`.
+#'   "Values that are not finite" below.
 #' @param launcher A command that starts Python on the machine that is to train, as a
 #'   character vector: `c("ssh", "gpu-box", "venv/bin/python")`, for example. That
 #'   Python needs only the backend, in this session's version. `devices` are then that
-#'   machine's. See `vignette("launcher")`.
+#'   machine's. See `vignette("launcher")`, and "Launchers" below.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")

@@ -155,7 +155,7 @@ cases$watching <- case(
     }
     # Runs differ by up to 40% on a shared core, and the fastest of many is disturbed least.
     with_fleet(
-      alternating(theirs = timed("continue"), ours = timed("stop"), runs = 21, summary = min)
+      alternating(theirs = timed("continue"), ours = timed("stop"), runs = 11, summary = min)
     )
   }
 )

@@ -23,15 +23,15 @@ cases$launcher <- case(
       model <- compiled(\() repeating(times))
       steady(fit_distributed, model, ..., control = fleet_control(launcher = launcher))
     }
-    # Steps are to take about 20 ms, and so an epoch 30 seconds.
+    # Steps are to take about 20 ms, and so an epoch 15 seconds.
     times <- 16L
     for (round in 1:3) {
       times <- max(1L, as.integer(round(times * 20 / timed(times, \() batch, steps = 50))))
     }
-    data <- random_batch(16 * 1500, 100)
+    data <- random_batch(16 * 750, 100)
     both <- function(...) {
-      local <- timed(times, ..., steps = 1500)
-      far <- timed(times, ..., steps = 1500, launcher = link)
+      local <- timed(times, ..., steps = 750)
+      far <- timed(times, ..., steps = 750, launcher = link)
       timing <- fit_report()$timing
       c(local, far, timing[["computing"]], sum(timing) - timing[["startup"]])
     }

@@ -1,10 +1,12 @@
 # Runs the cases named as arguments, or all, and prints a table for each. Each case runs in a
-# session of its own for each backend. Its figures go to build/bench/, for the vignette.
+# session of its own for each backend. Its figures go to build/bench/, and a whole run
+# on CPUs rewrites bench/results.md.
 source("bench/cases.R")
 source("bench/map_cases.R")
 source("bench/mlp_cases.R")
 source("bench/launcher_cases.R")
 source("bench/gpu_cases.R")
+source("bench/figures.R")
 chosen <- commandArgs(trailingOnly = TRUE)
 backends <- strsplit(Sys.getenv("BACKENDS", "tensorflow jax"), " ")[[1]]
 if (nzchar(Sys.getenv("PYTHON"))) {
@@ -59,3 +61,6 @@ if (!length(chosen)) {
   chosen <- union(names(Filter(is_wanted, cases)), "epochs")
 }
 invisible(lapply(chosen, measure))
+if (!length(commandArgs(trailingOnly = TRUE)) && length(backends) == 2 && !has_gpu) {
+  write_results("build/bench", chosen)
+}

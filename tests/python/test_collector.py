@@ -31,10 +31,10 @@ def settings():
 
 def test_what_another_thread_would_collect_is_collected_on_this_one(monkeypatch):
     monkeypatch.setattr(collector, "_PAUSE_FACTOR", 0)  # The pause grows with the whole heap.
-    monkeypatch.setattr(collector._GUARD, "_due_at", 0.0)
+    monkeypatch.setattr(collector._PROTECTOR, "_due_at", 0.0)
     freed_on, before = [], settings()
-    with collector.guarding():
-        with collector.guarding():  # as for a run inside another
+    with collector.protecting():
+        with collector.protecting():  # as for a run inside another
             pass
         for made in (5000, 10000):
             on_a_thread(lambda: [Garbage(freed_on) and None for _ in range(5000)] + [gc.collect()])
@@ -50,7 +50,7 @@ def test_objects_are_frozen_afterwards_only_if_the_user_had_frozen_them(is_froze
     if is_frozen:
         gc.freeze()
     try:
-        with collector.guarding():
+        with collector.protecting():
             on_a_thread(gc.collect)
         assert any(each is mine for each in gc.get_objects()) != is_frozen
     finally:
@@ -58,9 +58,9 @@ def test_objects_are_frozen_afterwards_only_if_the_user_had_frozen_them(is_froze
 
 
 def test_a_collector_that_the_user_has_turned_off_is_not_run(monkeypatch):
-    monkeypatch.setattr(collector._GUARD, "_due_at", 0.0)
+    monkeypatch.setattr(collector._PROTECTOR, "_due_at", 0.0)
     freed_on = []
-    with collector.guarding():
+    with collector.protecting():
         on_a_thread(gc.collect)
         gc.disable()
         try:
@@ -73,7 +73,7 @@ def test_a_collector_that_the_user_has_turned_off_is_not_run(monkeypatch):
 
 def test_the_garbage_of_a_busy_thread_does_not_pile_up():
     freed_on, before = [], settings()
-    with collector.guarding():
+    with collector.protecting():
         collector.catch_up()
         for made in range(2000, 40001, 2000):
             on_a_thread(lambda: [Garbage(freed_on) and None for _ in range(2000)])

@@ -89,7 +89,7 @@ def far_trainer():
     """The last of the line of processes from this one: the link, the relay and the trainer."""
     pid = os.getpid()
     while children := Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
-        named = [c for c in children if b"guard" not in Path(f"/proc/{c}/cmdline").read_bytes()]
+        named = [c for c in children if b"reap_" not in Path(f"/proc/{c}/cmdline").read_bytes()]
         pid = int(named[-1])
     return pid
 

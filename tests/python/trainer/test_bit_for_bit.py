@@ -28,7 +28,7 @@ def train(model, devices, epochs, **arguments):
     return outcome
 
 
-@pytest.mark.guarantee
+@pytest.mark.guarantee("work is kept")
 @pytest.mark.parametrize(
     ("devices", "jit_compile"), [(2, False), pytest.param(1, True, marks=pytest.mark.in_full)]
 )

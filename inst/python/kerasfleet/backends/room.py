@@ -25,7 +25,7 @@ class Room:
         return _MARGIN * size <= self._free
 
     def take(self, size: int) -> bool:
-        """As `has`, for memory that is kept until the call ends."""
+        """Whether there is room, as in `has`, for memory that is kept until the call ends."""
         if not self.has(size):
             return False
         self._free = (self._free or 0) - size

@@ -128,7 +128,7 @@ class Matcher:
             return self.free(value, part, label)
         items = self._columns(value, part, ports) if kind_of(value) == "frame" else _items(value)
         if items is None and (len(names) == 1 or part > 0):
-            if len(names) > 1:  # One target or weight for all outputs: Keras's to judge.
+            if len(names) > 1:  # Keras decides whether one target or weight can serve all outputs.
                 return self.free(value, part, label)
             leaf = self._leaf(value, part, label, ports.ports[0])
             return {names[0]: leaf} if ports.named and part < 2 else leaf

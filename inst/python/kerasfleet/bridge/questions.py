@@ -24,7 +24,7 @@ def tensorboard(model: Any, folder: str) -> Any:
     """The callback, or None if tf.summary could not write its logs."""
     try:
         importlib.import_module("tensorboard.summary.v2")
-    except Exception:  # One that does not suit the installed protobuf raises more than ImportError.
+    except Exception:  # A TensorBoard that does not suit protobuf raises other errors too.
         return None
     return dialect_of(model).keras.callbacks.TensorBoard(folder)
 

@@ -168,7 +168,7 @@ class Run:
     def _main(self, job_class: type[Job], model: Any) -> Routine[None]:
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(collector.guarding())
+                stack.enter_context(collector.protecting())
                 stack.enter_context(self._watcher.watching())
                 yield Wait()
                 cluster, backend = find_cluster(self._settings.env), backend_of(model)

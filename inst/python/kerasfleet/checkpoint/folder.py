@@ -114,7 +114,7 @@ class Folder:
             self._lock.close()
             self._take(refusal)
         if not self._stamps() <= self._known:
-            self._lock.close()  # That fit may go on there.
+            self._lock.close()  # The other fit may still be using the folder.
             raise CheckpointError(refusal, "Give each fit a folder of its own.")
 
     def _stamps(self) -> set[tuple[str, int]]:

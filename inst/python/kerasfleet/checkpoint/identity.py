@@ -66,7 +66,7 @@ class FirstWeights:
 
 @dataclass(frozen=True)
 class Samples:
-    """Of a batch_source() of `n`: the `i`, the `epoch` and the checksum of a few batches."""
+    """The `i`, `epoch` and checksum of a few batches of a batch_source() that has `n`."""
 
     n: int
     batches: list[tuple[int, int, str]] = field(default_factory=list)

@@ -16,7 +16,7 @@ from kerasfleet.sources.stream import Stream
 Gather = Callable[[Any], Routine[list[Any]]]
 """Offers a value to all workers, and returns what each has offered."""
 
-_LOOK_AHEAD = 4  # So many alike batches in a row are no coincidence.
+_LOOK_AHEAD = 4  # If two workers have so many equal batches in a row, they have the same data.
 _SAME_DATA_HINT = (
     "Give all workers the same data: it is divided for you. If the script shuffles, samples or "
     "splits it, call `set.seed()` first, with one seed on all workers."

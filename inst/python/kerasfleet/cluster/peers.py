@@ -47,7 +47,7 @@ class Share:
 class Steps:
     """The steps that a worker offers to submit, or that all workers have agreed on."""
 
-    all_rows: tuple[int, ...]  # for each of those workers, the rows of its batches
+    all_rows: tuple[int, ...]  # the rows of each worker's batches
     count: int
     plan: str  # as in `protocol.Step`
     snapshot: bool  # whether a snapshot is to follow the steps

@@ -36,7 +36,7 @@ class Divergences:
         self._supervisor = supervisor
         self._feed = supervisor.host.feed
         self._on_nan = on_nan
-        self._unconfirmed: list[Finding] = []  # those that no snapshot has reached yet
+        self._unconfirmed: list[Finding] = []  # the findings that no snapshot has reached yet
         self._skipped: set[int] = set()
         self._watches_each_step = self._searches_loss = self._has_found_loss = False
         self._scale = ""  # the key of the loss scale

@@ -38,7 +38,7 @@ class Driver:
         notices: Notices,
     ) -> None:
         self.host, self.times = supervisor.host, supervisor.host.times
-        self._events: list[Event] = []  # those that have not been returned yet
+        self._events: list[Event] = []  # the events that have not been returned yet
         self.divergences = Divergences(supervisor, settings.control.on_nan)
         self.snapshots = Snapshots(supervisor, team, roles, self.divergences, self._events)
         self._supervisor = supervisor
@@ -63,7 +63,7 @@ class Driver:
 
     @property
     def has_run_a_step(self) -> bool:
-        """Whether the present trainer has."""
+        """Whether the present trainer has run a step, and so is no longer starting."""
         return self._supervisor.watchdog.warm
 
     @property
@@ -150,7 +150,7 @@ class Driver:
         return self.take_events()
 
     def take_events(self) -> list[Event]:
-        """As `poll`, without looking at the trainer."""
+        """Returns the events that are waiting, without looking at the trainer."""
         events, self._events[:] = self._events[:], []
         return events
 

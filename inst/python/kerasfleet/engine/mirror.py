@@ -56,7 +56,7 @@ class Mirror:
     # From the model to the trainer
 
     def trace_for(self, kind: Kind, batch: Batch, fixed_rows: int | None) -> Routine[Traced]:
-        """As `Program.trace_for`, and sends the step to the trainer."""
+        """Traces a step for a batch that no step takes yet, and sends it to the trainer."""
         program, count = self._program, len(self._program.steps)
         try:
             traced = without_pending_calls(partial(program.trace_for, kind, batch, fixed_rows))
@@ -118,7 +118,7 @@ class Mirror:
     def _go_on_with_one_device(
         self, error: UnsplittableError, signatures: Sequence[tuple[Kind, Signature]] | None
     ) -> Routine[None]:
-        """Replaces the trainer, and makes the steps anew as `trace_again` does."""
+        """Replaces the trainer by one with a single device, and traces the steps again."""
         if not self._peers.has_whole_batches:
             raise error
         was_running = self._driver.has_trainer

@@ -25,7 +25,7 @@ _RATE = (
 _SKIP = 'To leave out such batches, use `fleet_control(on_nan = "skip")`.'
 
 Largest = tuple[int, tuple[int, ...], float]
-"""Of a value: the index of its array, its place there, and its size."""
+"""A large value: the index of its array, its place in that array, and its size."""
 
 
 def largest_in(arrays: Sequence[Array]) -> Largest | None:

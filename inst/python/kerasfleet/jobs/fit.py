@@ -56,7 +56,7 @@ class Fit(Job):
         self._passing_over: PassingOver | None = None
         self._pass: Pass | None = None  # the latest pass over the training data
         self._ran_out = False
-        self._first_updates = 0  # those that the optimizer had made before this call's first step
+        self._first_updates = 0  # the optimizer's updates before this call's first step
         self._divergence: DivergenceReport | None = None  # once its batch has been looked into
         self._steps_by_epoch: dict[int, int] = {}  # this call's steps up to each epoch's end
         self._series: dict[str, list[Any]] = {}  # each metric's values, as Keras's History has them

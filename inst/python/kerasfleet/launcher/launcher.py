@@ -65,7 +65,7 @@ class Launcher:
             raise
 
     def reconnect(self, notices: Notices) -> Routine[None]:
-        """As `connect`, but keeps trying for the `startup_timeout` where that may help."""
+        """Connects again. If the cause may pass, it keeps trying for the `startup_timeout`."""
         pause, spent = _FIRST_PAUSE, 0.0
         while True:
             began = time.monotonic()

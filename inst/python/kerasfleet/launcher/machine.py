@@ -45,7 +45,7 @@ class Machine:
 
     @property
     def own_version(self) -> str:
-        """That of the session's backend."""
+        """The version of the session's backend."""
         return str(importlib.import_module(self.backend).__version__)
 
     @property

@@ -74,7 +74,7 @@ class LauncherProcess:
                 raise shortage_behind(error) or _not_started(command[0], error) from None
             stack.callback(posix.end_group, self._process, _GRACE_SECONDS)
             if posix.AVAILABLE:
-                stack.callback(posix.reap, self._start_guard())
+                stack.callback(posix.reap, self._start_reaper())
             self._undo = stack.pop_all()
         assert self._process.stdin is not None
         assert self._process.stdout is not None
@@ -85,7 +85,7 @@ class LauncherProcess:
         return self._process.poll() is not None
 
     def ending(self, timeout: float = _GRACE_SECONDS) -> str:
-        """Waits a moment for the process to end by itself, and says how it has."""
+        """Waits a moment for the process to end by itself, and says how it has ended."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout)
         return posix.describe_ending(self._process.returncode)
@@ -98,8 +98,8 @@ class LauncherProcess:
     def close(self) -> None:
         self._undo.close()
 
-    def _start_guard(self) -> subprocess.Popen[bytes]:
-        script = [sys.executable, "-I", "-S", str(_CORE.parent / "guard_launcher.py")]
+    def _start_reaper(self) -> subprocess.Popen[bytes]:
+        script = [sys.executable, "-I", "-S", str(_CORE.parent / "reap_launcher.py")]
         return posix.spawn(
             [*script, str(os.getpid()), str(self._process.pid)], os.environ, subprocess.DEVNULL
         )

@@ -106,7 +106,7 @@ class FarTrainer:
         }
         self.process: FarProcess = connection.start("run_trainer", sinks, **far_variables(env))
         self._moved: object = None  # the counts of bytes when the present silence began
-        self._pings: list[int] = []  # those that have been sent during that silence
+        self._pings: list[int] = []  # the pings that have been sent during this silence
 
     @property
     def is_gone(self) -> bool:

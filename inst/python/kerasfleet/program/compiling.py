@@ -42,7 +42,7 @@ def learning_rate(model: Any, dialect: Keras3) -> Any:
 
 
 def fresh_optimizer(model: Any, dialect: Keras3, rate: float) -> Any:
-    """One with the settings of the model's, but with no state yet and a fixed `rate`."""
+    """An optimizer with the settings of the model's own, no state, and a fixed `rate`."""
     outer, inner = model.optimizer, dialect.optimizers_in(model.optimizer)[-1]
     with keras_private.without_schedule(inner):
         config = outer.get_config()

@@ -55,7 +55,7 @@ def inspect_step(program: Program, structure: Structure, arrays: Sequence[Array]
 
 
 def rows_not_finite(arrays: Sequence[Any], count: int) -> list[int] | None:
-    """Of those arrays that have `count` rows."""
+    """The rows that have NaN or Inf in any of the arrays that have `count` rows."""
     is_bad = np.zeros(count, bool)
     for array in map(np.asarray, arrays):
         if array.shape[:1] == (count,) and not is_finite(array):

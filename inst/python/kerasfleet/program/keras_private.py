@@ -101,7 +101,7 @@ def inner_layers(layer: Any) -> list[Any]:
 
 
 def random_seed(keras: Any) -> int | None:
-    """That of the last set_random_seed(). Older versions record it only in TensorFlow."""
+    """The seed of the last set_random_seed(). Older versions record it only in TensorFlow."""
     if read := keras.utils.set_random_seed.__globals__.get("get_random_seed"):
         seed: int | None = read()
         return seed

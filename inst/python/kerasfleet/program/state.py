@@ -40,7 +40,9 @@ class State:
         self._keys: dict[int, str] = {}
         self.roles: dict[str, Role] = {}
         self.known: dict[str, Array] = {}  # each variable's value when last read or written
-        self.first_values: dict[str, Copies] | None = None  # if set, it gets each one's first read
+        self.first_values: dict[str, Copies] | None = (
+            None  # if set, it gets each variable's first value
+        )
 
     def clear(self) -> None:
         for table in (self._variables, self._keys, self.roles, self.known):

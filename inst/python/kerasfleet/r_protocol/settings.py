@@ -67,12 +67,12 @@ class RState:
 
     random_stream: Any = None
     private_members: Sequence[Any] = ()  # for each callback, or None
-    callback_variables: Any = None  # those that callbacks set outside themselves
-    shared_variables: Any = None  # the part of those that a generator uses too
-    source_variables: Any = None  # those that only the generators set
+    callback_variables: Any = None  # the R variables that callbacks set outside themselves
+    shared_variables: Any = None  # the `callback_variables` that a generator uses too
+    source_variables: Any = None  # the R variables that only the generators set
     marks_of: Callable[[str], Sequence[str] | None] = lambda _: None  # see `Source.marks`
     texts_of: Callable[[Any], Sequence[str]] = lambda _: ("", "")  # see R/checkpoint-fingerprint.R
-    packages: str = ""  # the versions of those that a trace passes through
+    packages: str = ""  # the versions of the R packages that a trace passes through
     drawn_seed: int | None = None  # a seed of Keras's that kerasfleet has set, and not the user
 
 

@@ -13,7 +13,7 @@ from kerasfleet.engine.context import RunContext
 from kerasfleet.r_protocol.errors import CheckpointError
 
 # An epoch's end gets a checkpoint if that is small. Otherwise the fit must have run, since the last
-# checkpoint, for `_PACE` times as long as that one's writing and two snapshots take.
+# checkpoint, for `_PACE` times as long as a checkpoint's writing and two snapshots take.
 _SMALL_BYTES = 1 << 22
 _PACE = 10
 _CLOSING_SECONDS = 60.0
@@ -32,8 +32,8 @@ class CheckpointWriter:
         self._unwritten: list[Record] = []  # the latest record, if it is not in the folder yet
         self._due_at = self._affordable_at = math.inf
         self._thread: threading.Thread | None = None
-        self._deadline = 0.0  # for that thread
-        self._error: Exception | None = None  # of that thread, unless it has warned of it
+        self._deadline = 0.0  # when the writing thread is given up on
+        self._error: Exception | None = None  # the thread's error, unless it was only a warning
         self._is_closed = False
 
     def open(self, folder: Folder) -> None:

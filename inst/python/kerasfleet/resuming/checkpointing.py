@@ -61,7 +61,7 @@ class Progress:
     stopped: bool = False
     logs: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
     awaits_hook: bool = False  # as in `Record`
-    earlier_steps: int = 0  # those of the runs before this one
+    earlier_steps: int = 0  # the steps of earlier runs of this fit
 
 
 class Checkpointer:

@@ -258,7 +258,7 @@ class Identifier:
             for index, epoch, checksum in samples.batches:
                 now = yield from self._checksum(source, index, epoch, record.seed)
                 has_same_batches |= now == checksum
-                # One that gives another batch each time is known only by its marks.
+                # A source that gives another batch each time is known only by its marks.
                 is_other = now not in (None, checksum)
                 if is_other and now == (
                     yield from self._checksum(source, index, epoch, record.seed)

@@ -47,7 +47,7 @@ _ONE_CPU = Target(
 
 
 class Prober:
-    """`r_packages` has the versions of those that a trace passes through."""
+    """`r_packages` has the versions of the R packages that a trace passes through."""
 
     def __init__(self, program: Program, validates: bool, r_packages: str) -> None:
         self._program, self._model, self._dialect = program, program.model, program.dialect
@@ -89,7 +89,7 @@ class Prober:
         return Computation(libraries, signature.to_json(), probes, r_code())
 
     def _signatures(self) -> list[Signature]:
-        """That of the fit's first batch, with a few rows and then with all."""
+        """The form of the fit's first batch, with a few rows and then with all of them."""
         program = self._program
         first = next(each.signature for each in program.steps if each.step.kind is Kind.TRAIN)
         closed = [type_.shape for type_ in first.closed().types]
@@ -166,7 +166,7 @@ class Prober:
             yield
 
     def _constant_variables(self, program: Program, traced: Traced) -> dict[str, Array]:
-        """Those that hold a setting: no step changes them, and no initializer has drawn them."""
+        """The variables that hold a setting: no step changes them, and no initializer drew them."""
         frozen = {
             id(weight)
             for layer in self._dialect.layers(self._model)

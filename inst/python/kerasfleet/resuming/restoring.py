@@ -102,7 +102,7 @@ class Restorer:
     def _choose_variables(self) -> dict[str, Copies]:
         record, program, terms = self.record, self._program, self._terms
         variables, known = record.variables, program.state.known
-        # A callback that has put in another optimizer has also chosen that one's rate.
+        # A callback that has put in another optimizer has also chosen its learning rate.
         new_rate = terms.new_rate if program.model.optimizer is self._optimizer else None
         if new_rate and program.steps:
             key = rate_key(program)
@@ -140,7 +140,7 @@ class Restorer:
         same_kind = self.record.model[-1] == outline(program.model, program.dialect)[-1]
         if not (same_kind and self._terms.same_trainable):
             left_out.add("optimizer")
-        if not self._computes_the_same:  # So can the sums of another metric or loss.
+        if not self._computes_the_same:  # Another metric's sums can have the same shapes too.
             left_out.add("metric")
             self.record = replace(self.record, latest=(None, []))
         if left_out:

@@ -70,7 +70,7 @@ def call_r_from_a_thread(r_function: Callable[[], None]) -> None:
     """
     thread = threading.Thread(target=r_function, daemon=True)
     deadline = time.monotonic() + 5
-    with collector.guarding():
+    with collector.protecting():
         thread.start()
         while thread.is_alive() and time.monotonic() < deadline:
             thread.join(0.001)

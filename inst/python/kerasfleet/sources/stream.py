@@ -159,7 +159,7 @@ class Stream:
     def begin(self, epoch: int) -> Routine[None]:
         if not self._has_begun:
             self._has_begun = True
-            yield from self._guarded(self.source.begin(epoch))
+            yield from self._naming_errors(self.source.begin(epoch))
 
     def peek(self, epoch: int, step: int) -> Routine[Batch | None]:
         """The first batch, before its pass has begun. The pass will still get it."""
@@ -206,7 +206,7 @@ class Stream:
 
     def end(self) -> Routine[None]:
         self._has_begun = False
-        yield from self._guarded(self.source.end())
+        yield from self._naming_errors(self.source.end())
 
     def close(self) -> None:
         self.drawn += self.source.waiting
@@ -221,7 +221,7 @@ class Stream:
         return peeked or (yield from self.finished(self.latest))
 
     def take(self, epoch: int, step: int, most: int = 1) -> Routine[Drawn | None]:
-        """As `draw`, but just what the source yields."""
+        """Returns what the source yields next, before any preprocessing or weighting."""
         self._peeked = None
         return (
             self._ahead.pop(0) if self._ahead else (yield from self._from_source(epoch, step, most))
@@ -250,10 +250,14 @@ class Stream:
         # A source may share its random stream with the preprocessing, so the two must take turns.
         most = 1 if self.reader.preprocesses else most
         try:
-            drawn = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1, most))
+            drawn = yield from self._naming_errors(
+                self.source.draw(epoch, step, self.drawn + 1, most)
+            )
             if drawn is None and self.capped and self._in_mid_pass and not step:
                 # The cap ended the last epoch just before the source would have.
-                drawn = yield from self._guarded(self.source.draw(epoch, step, self.drawn + 1))
+                drawn = yield from self._naming_errors(
+                    self.source.draw(epoch, step, self.drawn + 1)
+                )
         except BatchError as error:
             self.drawn += 1
             raise self.about_latest(error) from None
@@ -261,7 +265,7 @@ class Stream:
         self.drawn += drawn.count if drawn else 0
         return drawn
 
-    def _guarded(self, routine: Routine[T]) -> Routine[T]:
+    def _naming_errors(self, routine: Routine[T]) -> Routine[T]:
         try:
             return (yield from routine)
         except FleetError:

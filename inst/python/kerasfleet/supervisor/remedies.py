@@ -18,7 +18,7 @@ class Remedy(enum.Enum):
     ONE_DEVICE = "one_device"
     SHARD = "shard"
     PREALLOCATE = "preallocate"
-    FLASH_ATTENTION = "flash_attention"  # Only the user chooses this one.
+    FLASH_ATTENTION = "flash_attention"  # No fault leads to this remedy.
 
 
 _LADDERS = {

@@ -19,7 +19,7 @@ class Restarts:
         self._supervisor.launch()
 
     def wait(self, timeout: float) -> tuple[list[Event], Failure | None]:
-        """As `Supervisor.poll`, also while there is no trainer."""
+        """Polls the supervisor. Without a trainer, there is nothing to report."""
         return self._supervisor.poll(timeout) if self._supervisor.alive else ([], None)
 
     def judge(self, failure: Failure | None) -> Diagnosis | None:

@@ -41,7 +41,7 @@ class Supervisor:
         self.backlog = 0  # the batches that the trainer has yet to answer for
         self.is_spoilt = False  # whether the trainer has found something that is not finite
         self._placement = placement
-        self._faults: set[Fault] = set()  # those that have occurred
+        self._faults: set[Fault] = set()  # the kinds of fault that have occurred
         self._failures = 0  # the restarts since a trainer last finished a new step
         self._trainer: Trainer | None = None
         self._unanswered: deque[Entry] = deque()

@@ -36,8 +36,8 @@ class _Allocation:
     """Making one of these starts a collection on this thread, if the threshold has been passed."""
 
 
-class _Guard:
-    """One serves the whole process, as the collector does."""
+class _Protector:
+    """A process has a single instance of this class, as it has a single collector."""
 
     def __init__(self) -> None:
         self._r_thread: int | None = None
@@ -51,7 +51,7 @@ class _Guard:
         self._originals: deque[Any] = deque()  # what R has returned to other threads
 
     @contextlib.contextmanager
-    def guarding(self) -> Iterator[None]:
+    def protecting(self) -> Iterator[None]:
         """Enter this on R's thread, around the life of any other thread. It may be nested."""
         if self._in_run:
             yield
@@ -67,7 +67,7 @@ class _Guard:
 
     @contextlib.contextmanager
     def hiding(self) -> Iterator[None]:
-        """As `guarding`, for threads that never call R. It may outlast a run that it began in."""
+        """As `protecting`, for threads that never call R. It may outlast a run that it began in."""
         self._r_thread, self._users = threading.get_ident(), self._users + 1
         if self._around_collection not in gc.callbacks:
             gc.callbacks.append(self._around_collection)
@@ -148,8 +148,8 @@ def _with_copied_arrays(value: Any) -> Any:
     return value.copy() if is_borrowed else value
 
 
-_GUARD = _Guard()
-guarding = _GUARD.guarding
-hiding = _GUARD.hiding
-catch_up = _GUARD.catch_up
-restore_threshold = _GUARD.restore_threshold
+_PROTECTOR = _Protector()
+protecting = _PROTECTOR.protecting
+hiding = _PROTECTOR.hiding
+catch_up = _PROTECTOR.catch_up
+restore_threshold = _PROTECTOR.restore_threshold

@@ -45,7 +45,7 @@ def try_import(name: str) -> dict[str, str]:
 
 
 def installed_versions(modules: Sequence[str]) -> list[str]:
-    """Imports none of them. A package's name may be another, as that of tensorflow-cpu is."""
+    """Each module's version, without importing it. Its package may be named "NAME-cpu"."""
     from importlib import metadata
 
     def version(module: str) -> str:

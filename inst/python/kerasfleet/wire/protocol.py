@@ -117,9 +117,9 @@ class Step:
     xla: Xla = Xla.OFF
     entry: str = ""  # the name of the function to call, if `code` has several
     raw_random: tuple[str, ...] = ()  # its operations that draw what no variable decides
-    deterministic: bool = False  # whether a seed asks for that, and it costs this step no speed
+    deterministic: bool = False  # whether a seed asks for deterministic operations at no cost
     watched: tuple[str, ...] = ()  # the keys of the variables that must stay finite
-    # Whether the devices look at those after each step. Otherwise each `Read` does.
+    # Whether the devices look at `watched` after each step. Otherwise each `Read` looks.
     watches_each_step: bool = False
     outputs: tuple[TensorType, ...] = ()  # for one batch; they limit what a far trainer may send
     scale: str = ""  # the key of the loss scale, which must not fall below `LEAST_LOSS_SCALE`

@@ -105,7 +105,7 @@ class Session:
 
 
 def _short_name(name: str) -> str:
-    """Such as "GPU:0", from TensorFlow's full name of a device."""
+    """Shortens TensorFlow's full name of a device to a form such as "GPU:0"."""
     return ":".join(name.split(":")[-2:])
 
 

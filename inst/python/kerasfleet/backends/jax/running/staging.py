@@ -46,7 +46,7 @@ class Form:
 
 @dataclass(frozen=True)
 class Staged:
-    """So many `batches`, on the devices or on their way there."""
+    """A number of `batches` that are on the devices, or on their way there."""
 
     form: Form
     batches: int

@@ -44,7 +44,7 @@ class Collectives:
         return self._reduce(tensor, "Add")
 
     def sum_all(self, tensors: Sequence[Any]) -> list[Any]:
-        """As `sum` for each, with small ones packed: a collective has a high fixed cost."""
+        """Sums each tensor over the replicas. Small ones are packed, to save collectives."""
         buckets: list[list[int]] = []
         filling: dict[Any, tuple[list[int], int]] = {}
         # The backward pass makes the last gradient first, so that one can leave first.

@@ -29,7 +29,7 @@ class Gatherer:
             return function(*args, **kwargs)
 
     def whole(self, value: Any) -> Any:
-        """What is the same on all replicas, or cannot be sent, comes back as it is."""
+        """A value that all replicas share, or that cannot be sent, is returned unchanged."""
         if not tf.is_symbolic_tensor(value) or not self._splitting.is_local(value):
             return value
         if not (value.dtype.is_numeric or value.dtype.is_bool):

@@ -74,7 +74,7 @@ class Strategy:
         if isinstance(captured, Constant):
             return [self._constant(captured, device) for device in self.devices]
         if isinstance(captured, Table):
-            # One each: TensorFlow would run replicas that share a resource in turn.
+            # Each replica gets its own, since replicas that share a resource would take turns.
             return [self._table(captured).resource_handle for _ in self.devices]
         self.variables[captured.key] = captured
         if captured.key not in self._copies:

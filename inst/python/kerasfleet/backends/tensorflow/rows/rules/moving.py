@@ -64,7 +64,7 @@ def _transpose(op: Any, joins: Joins) -> Join:
 
 
 def _shape_from(op: Any, parts: Joins) -> Join | None:
-    """The shape that an operation puts together, if that is what it does."""
+    """The shape that an operation puts together, or None if it makes no shape."""
     is_shape = rank(op.outputs[0]) == 1 and op.outputs[0].dtype.is_integer
     if not is_shape or not all(join is SAME or isinstance(join, Count | Sizes) for join in parts):
         return None
@@ -221,7 +221,7 @@ def _gather(op: Any, joins: Joins) -> Join:
         need(rank(op.inputs[1]) <= 1)
         picked = [table.counts[i] for i in constant(op.inputs[1]).ravel()]
         return sizes(picked) if rank(op.inputs[1]) else picked[0] or SAME
-    shared = op.get_attr("batch_dims")  # So many first axes of the two go together.
+    shared = op.get_attr("batch_dims")  # The number of leading axes that the two inputs share.
     shared += rank(op.inputs[1]) * (shared < 0)
     axis = axes_in(op, 2, rank(op.inputs[0]))[0] if op.type == "GatherV2" else shared
     if table is SAME:

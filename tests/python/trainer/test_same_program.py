@@ -162,7 +162,7 @@ def test_nothing_that_is_kept_holds_a_model(warm):
 @pytest.mark.in_full
 def test_a_step_that_has_been_dropped_is_made_again(tmp_path, monkeypatch):
     monkeypatch.setattr(kept, "_MOST_STEPS", 1)
-    in_trainer = "from kerasfleet import kept; kept._MOST_STEPS = 1"
+    in_trainer = "from kerasfleet.program import kept; kept._MOST_STEPS = 1"
     with contextlib.closing(Warm(tmp_path, in_trainer)) as small:
         small.run(dense())
         small.run(dense(loss="mae"))

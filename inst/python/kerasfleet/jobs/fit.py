@@ -96,7 +96,7 @@ class Fit(Job):
         yield from self.callbacks.attach(model, self.params())
         yield from self.passes.call("on_train_begin", {})
         yield from self._checkpointer.begin_training(self._work_left())
-        self._first_updates = int(model.optimizer.iterations.numpy())
+        self._first_updates = int(model.optimizer.iterations)
         while self._work_left():
             yield from self._epoch()
         if self._pass is not None and self.driver.has_steps_in_flight:
@@ -329,7 +329,7 @@ class Fit(Job):
         if not is_watched or self.callbacks.watches_for_nan or loss_scale_of(self.model) is None:
             return
         is_hopeless = not np.isfinite(this.logs.get("loss", 0)).all()
-        updates = int(self.model.optimizer.iterations.numpy())
+        updates = int(self.model.optimizer.iterations)
         if not (is_hopeless and updates == self._first_updates):
             return
         step = self._progress.earlier_steps + self.driver.steps_held

@@ -56,7 +56,7 @@ class Job:
         self.randomness = Randomness(self.program.dialect.seed_methods(), shared)
         self.names = fitted_names(self.model).copy()
         steps = getattr(getattr(self.model, "optimizer", None), "iterations", None)
-        self._had_steps = steps is not None and bool(steps.numpy())
+        self._had_steps = steps is not None and int(steps) > 0
         self.open_stream(self.name, self.kind, self.settings.data)
 
     @property

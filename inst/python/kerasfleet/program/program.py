@@ -195,7 +195,7 @@ class Program:
             first = np.random.default_rng([self._seed, len(self._seeded)]).integers(10**9)
             optimizer = getattr(self.model, "optimizer", None)
             # The counter starts at the steps so far, so that a second fit draws new masks.
-            generator.state.assign([first, int(optimizer.iterations.numpy()) if optimizer else 0])
+            generator.state.assign([first, int(optimizer.iterations) if optimizer else 0])
 
 
 def _join(pieces: list[Array]) -> Any:

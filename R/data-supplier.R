@@ -58,6 +58,9 @@ can_wait <- function(batch, small) {
     return(!is.null(batch) && is.atomic(batch) && length(batch) < small)
   }
   kind <- batch[[".kind"]]
+  if (is.null(kind) && all(vapply(batch, is.atomic, TRUE))) {
+    return(all(lengths(batch) < small))
+  }
   if (identical(kind, "named")) {
     return(can_wait(batch$value, small)) # The array's other fields are small.
   }

@@ -314,10 +314,19 @@ cases$large <- case("100 million weights, Adam, checkpoints", "fit()", "MB", \()
     fit_distributed(model, x, y, batch_size = 8, checkpoint = tempfile(), control = often)
   })
   list(
-    work = c("Peak memory, 100 million weights, checkpoints", "Memory held after that fit"),
-    within = c(1.4, 1),
-    theirs = large_fit(quote(fit(model, x, y, batch_size = 8, epochs = 1)))[2:3],
-    ours = large_fit(ours)[2:3]
+    work = c(
+      "Peak memory, 100 million weights, checkpoints",
+      "Memory held after that fit",
+      "The session's part of that peak",
+      "The trainer's part of that peak"
+    ),
+    baseline = rep(c("fit()", "the weights and Adam's slots"), each = 2),
+    within = c(1.4, 1, NA, NA),
+    theirs = c(
+      large_fit(quote(fit(model, x, y, batch_size = 8, epochs = 1)))[2:3],
+      rep(3 * 4e8 / 2^20, 2)
+    ),
+    ours = large_fit(ours)[2:5]
   )
 })
 

@@ -33,7 +33,7 @@ cases$result <- case(
         kerasfleet::fleet_map(values, stats::runif, checkpoint = tempfile())
         Sys.sleep(0.2)
       })
-      peak_footprint(session, pause = 0.005)
+      sum(peak_footprint(session, pause = 0.005))
     }
     list(theirs = 6e7 * 8 / 2^20, ours = peak_for(6e7) - peak_for(1))
   }

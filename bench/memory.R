@@ -39,7 +39,8 @@ after_fits <- function(measure) {
 }
 
 # Evaluates `code` in a new session that has a `model` of 100 million weights, with `x` and `y`.
-# Returns its seconds, the peak megabytes with any trainer, and those that are held afterwards.
+# Returns its seconds, the peak megabytes with any trainer, those that are held afterwards, and the
+# session's and the trainer's parts of the peak.
 large_fit <- function(code) {
   session <- callr::r_bg(args = list(deparse(code)), function(code) {
     source("bench/session.R")
@@ -50,16 +51,17 @@ large_fit <- function(code) {
     c(seconds, sum(footprint()))
   })
   peak <- peak_footprint(session)
-  append(session$get_result(), peak, after = 1)
+  c(append(session$get_result(), sum(peak), after = 1), unname(peak))
 }
 
-# The most megabytes that a session from callr::r_bg() and its processes hold, until it ends.
+# The footprint() of a session from callr::r_bg(), at the moment when it is largest.
 peak_footprint <- function(session, pause = 0.05) {
   on.exit(session$kill())
   deadline <- now() + 600
   peak <- 0
   while (session$is_alive() && now() < deadline) {
-    peak <- max(peak, sum(footprint(session$as_ps_handle())))
+    held <- footprint(session$as_ps_handle())
+    peak <- if (sum(held) > sum(peak)) held else peak
     Sys.sleep(pause)
   }
   session$get_result()

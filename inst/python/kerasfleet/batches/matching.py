@@ -66,6 +66,8 @@ def _place(items: list[tuple[str, Any]], names: list[str]) -> list[Any]:
 
 def split_parts(raw: Any, any_length: bool) -> Parts:
     """x, y and sample_weight of a list that a generator returned."""
+    if type(raw) is list and 0 < len(raw) <= len(PARTS) and all(its is not None for its in raw):
+        return Parts(raw)  # The usual batch has no names to match.
     items = _items(raw)
     if items is None:
         is_array = kind_of(raw) in (None, "python")

@@ -60,6 +60,8 @@ def _innermost(value: Any) -> Iterator[Any]:
 
 def mark_within_r(value: Any) -> Any:
     """R marks a Python tuple or dictionary as a whole. This marks its arrays instead."""
+    if type(value) is list and all(type(item) is np.ndarray for item in value):
+        return value  # This is the usual batch, and a search would slow a small step down.
     return map_leaves(lambda x: mark_python(x["value"]) if kind_of(x) == "python" else x, value)
 
 

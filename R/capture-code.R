@@ -1,5 +1,6 @@
 # A capture is a record of some values, its roots, and of every variable that their code refers to,
-# however indirectly. From it a child, which is a loader or a runner, builds copies (see child-variables.R).
+# however indirectly. From it a child, which is a loader or a runner, builds copies (see
+# child-variables.R).
 #
 # Each variable is recorded by itself, and an environment only by its parent, its attributes and
 # its names. So a change to one field of an object is a change to that field alone, and a variable

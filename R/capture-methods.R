@@ -1,5 +1,5 @@
-# Adds the user's S3 methods to a capture (see capture-code.R). No code names a method, and the object
-# that needs it may not exist yet, so all that the captured code could reach are added.
+# Adds the user's S3 methods to a capture (see capture-code.R). No code names a method, and the
+# object that needs it may not exist yet, so all that the captured code could reach are added.
 capture_methods <- function(capture) {
   repeat {
     count <- length(capture$keys)

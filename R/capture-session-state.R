@@ -1,7 +1,7 @@
 # What a child takes from the session, so that the user's code does there what it would do here.
 
-# A capture (see capture-code.R) of the named `roots`, of the variables that `globals` names as seen from
-# the environments that it lists, and of the user's S3 methods.
+# A capture (see capture-code.R) of the named `roots`, of the variables that `globals` names as seen
+# from the environments that it lists, and of the user's S3 methods.
 capture_code <- function(roots, globals = NULL, previous = NULL) {
   capture <- new_capture(previous)
   capture_values(capture, c(roots, list(methods = registered_methods())))

@@ -1,5 +1,5 @@
-# The code by which a child (see child-variables.R) takes on the session's state, and later undoes what the
-# user's code has changed.
+# The code by which a child (see child-variables.R) takes on the session's state, and later undoes
+# what the user's code has changed.
 
 # Takes on the state from capture_state(). Only what the session has changed since the last call is
 # set, so that what packages have set as they loaded here is kept.

@@ -1,8 +1,9 @@
 # The pool (see map-loop.R) of the user's mirai daemons.
 #
 # An item runs in a station's runner on the daemon, and a task of mirai's is a *visit* to that
-# station (see daemon-visit.R). A visit waits there until its item ends. It returns earlier only because
-# a daemon can say nothing during a task: to bring output or progress, or to show that it is alive.
+# station (see daemon-visit.R). A visit waits there until its item ends. It returns earlier only
+# because a daemon can say nothing during a task: to bring output or progress, or to show that it is
+# alive.
 #
 # mirai cannot address one daemon. So there are as many visits out as daemons, and each daemon has
 # one. A daemon that has reported being idle is free to take the next visit, which therefore carries

@@ -28,7 +28,7 @@
 #' | dies, or is frozen for 5 seconds | It is replaced, twice at most for one batch. |
 #' | is suspended with the whole job | It carries on when the job does. |
 #' | gets `SIGUSR1`, `SIGUSR2` or `SIGTERM` | It ends without saving a workspace. |
-#' | finds [tempdir()] full | The error, or its `parent`, is a `kerasfleet_error_temporary_folder`. |
+#' | finds [tempdir()] full | The error or its `parent` is a `kerasfleet_error_temporary_folder`. |
 #'
 #' A new loader makes the lost batch again, so `fn` should have no side effects.
 #'

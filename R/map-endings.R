@@ -1,5 +1,5 @@
-# Counts the `interrupts` of a fleet_map(), and notes a scheduler's `signal`. Interrupts are held back,
-# and counted only at check_endings(). So at no moment can an interrupt lose a result.
+# Counts the `interrupts` of a fleet_map(), and notes a scheduler's `signal`. Interrupts are held
+# back, and counted only at check_endings(). So at no moment can an interrupt lose a result.
 #
 # R cannot catch a scheduler's signal, so Python does. Where reticulate provides Python, Keras's
 # package must first have said what it needs.

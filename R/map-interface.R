@@ -201,7 +201,8 @@ seeds_of_items <- function(seed, count) {
   list(seed = seed, setup_seed = first, seeds = seeds)
 }
 
-# The needs (see capture-code.R) for `.globals`. A name is looked up from `.f`, or else from its caller.
+# The needs (see capture-code.R) for `.globals`. A name is looked up from `.f`, or else from its
+# caller.
 globals_needs <- function(names, own, callers, call = caller_env()) {
   if (!is.null(names) && (!is.character(names) || anyNA(names) || !all(nzchar(names)))) {
     abort_must_be(names, "the names of variables", arg = ".globals", call = call)

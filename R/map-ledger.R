@@ -1,6 +1,6 @@
-# A ledger says where each item of a fleet_map() stands. `outcomes` has what read_outcome() has given
-# for each item, or NULL. `queue` has the items that are waiting for a process. After a `fatal` error,
-# no more items are run.
+# A ledger says where each item of a fleet_map() stands. `outcomes` has what read_outcome() has
+# given for each item, or NULL. `queue` has the items that are waiting for a process. After a
+# `fatal` error, no more items are run.
 new_ledger <- function(outcomes) {
   rlang::new_environment(list(
     outcomes = outcomes,

@@ -3,8 +3,8 @@
 # `work` is a list of the `items`, the function `fn`, its further `arguments`, the `setup` function,
 # the needs of the `globals`, `devices_each`, the seeds of seeds_of_items(), and the user's `call`.
 
-# Adds a `capture` (see capture-code.R) of all that the items share, and each item's own `references`. It
-# refuses what is sure to be needed and cannot be sent, before any item runs.
+# Adds a `capture` (see capture-code.R) of all that the items share, and each item's own
+# `references`. It refuses what is sure to be needed and cannot be sent, before any item runs.
 with_capture <- function(work) {
   roots <- list(.f = work$fn, .arguments = work$arguments, .setup = work$setup)
   capture <- capture_code(roots, work$globals)
@@ -57,8 +57,8 @@ capture_item <- function(work, capture, item) {
   capture
 }
 
-# Writes the plan into a file. Returns that `file`, the environment variables that a runner must have
-# as `env`, and what order_for() needs.
+# Writes the plan into a file. Returns that `file`, the environment variables that a runner must
+# have as `env`, and what order_for() needs.
 new_orders <- function(map, is_remote) {
   work <- map$work
   sent <- capture_state(copy_capture(work$capture), remote = is_remote)

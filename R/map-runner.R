@@ -1,5 +1,5 @@
-# The code that runs inside a runner: a child of fleet_map() (see child-process.R), which has a fleet
-# of its own. The other side is in map-station.R.
+# The code that runs inside a runner: a child of fleet_map() (see child-process.R), which has a
+# fleet of its own. The other side is in map-station.R.
 
 runner_ways_out <- list(
   unsendable = "Make, load or open it in `.setup`, or inside `.f`.",

@@ -1,6 +1,6 @@
 # A station keeps one runner (see map-runner.R) at work, and replaces it when need be. The session
-# has a station for each share of its devices, and a daemon has one. While the runner is busy, `item`
-# is that item's number.
+# has a station for each share of its devices, and a daemon has one. While the runner is busy,
+# `item` is that item's number.
 
 seconds_to_start_runner <- 600
 

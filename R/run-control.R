@@ -27,8 +27,8 @@
 #'   devices only where that is proven to give one device's answer, and
 #'   otherwise runs it on one. `"mean"` or `"sum"` says that the step treats
 #'   each row alone, and combines rows in that way. kerasfleet does not check this:
-#'   if your step mixes rows, the weights will be wrong. Compiled losses and metrics may still use several rows at
-#'   once. JAX needs no proof.
+#'   if your step mixes rows, the weights will be wrong. Compiled losses and metrics may still use
+#'   several rows at once. JAX needs no proof.
 #' @param remedies Remedies to use from the start, as an earlier fit's
 #'   incidents name them: any of `"no_p2p"`, `"no_nccl"`, `"deterministic"`,
 #'   `"one_device"`, `"shard"`, `"preallocate"` and `"flash_attention"`. See

@@ -52,12 +52,17 @@ environment, a closure or an R6 object. Python objects and connections cannot
 be sent: make those in \code{setup}. Warnings and messages are passed on, but not
 what is printed. \code{fn} may fork, as \code{parallel::mclapply()} does.
 
-A loader that dies, or is frozen for 5 seconds (by \code{SIGSTOP} or a debugger),
-is replaced, up to twice for each batch, so \code{fn} should have no side effects.
-One that computes or waits for a file has no time limit.
+A list is one variable, so keep large data out of a list that a callback changes.\tabular{ll}{
+   If a loader \tab Then \cr
+   computes, or waits for a file \tab It is left to work, with no time limit. \cr
+   dies, or is frozen for 5 seconds \tab It is replaced, twice at most for one batch. \cr
+   is suspended with the whole job \tab It carries on when the job does. \cr
+   gets \code{SIGUSR1}, \code{SIGUSR2} or \code{SIGTERM} \tab It ends without saving a workspace. \cr
+   finds \code{\link[=tempdir]{tempdir()}} full \tab The error or its \code{parent} is a \code{kerasfleet_error_temporary_folder}. \cr
+}
 
-Loaders need a little room in \code{\link[=tempdir]{tempdir()}}. If that is full, the error, or its
-\code{parent}, has the class \code{kerasfleet_error_temporary_folder}.
+
+A new loader makes the lost batch again, so \code{fn} should have no side effects.
 }
 
 \examples{

@@ -81,13 +81,13 @@ made dense one batch at a time. Unnamed targets pair with outputs as in Keras,
 which takes named outputs in alphabetical order. A named element that the
 model has no use for is passed over, with a warning.
 
-Unlike under \code{fit()}, named columns and the levels of factors are matched by
-name to those that the model was first fitted on, also in later calls. A
-missing column or a new level is an error.
+Factors count from 0, an optional input may be \code{NULL}, and a model that
+declares no inputs gets a data frame as a list of columns.
 
 If the model has a method \code{preprocess_samples()}, as a KerasHub task does,
-each batch goes through it once, in this session. Any other model with its own
-\code{fit()}, \code{evaluate()} or \code{predict()} method is refused.
+each batch goes through it once, on this session's CPU. Give pairs of texts as
+\code{list(first, second)} or \code{tuple(first, second)}. The method gets text as a
+string tensor on TensorFlow, and as a list of strings on JAX.
 
 \code{\link[keras3:config_set_max_epochs]{keras3::config_set_max_epochs()}} and
 \code{\link[keras3:config_set_max_steps_per_epoch]{keras3::config_set_max_steps_per_epoch()}} hold.

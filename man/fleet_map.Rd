@@ -114,8 +114,9 @@ a handler of \code{interrupt} finds the list in the condition's \code{results}. 
 SIGUSR1 and SIGHUP end the items in the same way. R then exits with 128 plus
 the signal's number, as it does in a fit.
 
-No process outlives the call. Each one imports Keras and starts a trainer,
-which together take about 10 seconds.
+No process outlives the call. A process imports Keras if the session has loaded
+it or the code uses it, and starts a trainer for its first fit. Together, these
+take some seconds.
 }
 
 \section{Stored results}{
@@ -157,7 +158,8 @@ you give \code{.trusted_network = TRUE}.
 A daemon runs one item at a time, on all the devices that it sees. It does so in
 a process of its own, so the daemon is left running and as it was. It gets only
 those environment variables that the code names, and keeps its own paths and
-devices. If a daemon is lost, or silent for a minute, its item starts again on
+devices. What its item prints, and its progress, come every two seconds. If a
+daemon is lost, or silent for a minute, its item starts again on
 another. The call waits up to an hour for its first daemon, and a minute once all
 are lost. The option \code{kerasfleet.daemon_wait} sets both, in seconds.
 }

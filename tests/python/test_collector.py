@@ -8,6 +8,15 @@ import pytest
 from kerasfleet.system import collector
 
 
+@pytest.fixture(autouse=True)
+def usual_threshold():
+    """conftest.py raises the threshold, but a user's session has Python's own."""
+    raised = gc.get_threshold()
+    gc.set_threshold(700)
+    yield
+    gc.set_threshold(*raised)
+
+
 class Garbage:
     """Notes the thread that frees it."""
 

@@ -58,7 +58,9 @@ def test_every_reduction_with_sample_weights(devices, reduction):
         lambda: optimizers.AdamW(0.01, global_clipnorm=0.1),
         lambda: optimizers.SGD(0.1, clipnorm=0.05),
         lambda: optimizers.SGD(0.1, clipvalue=0.02),
-        lambda: optimizers.Adam(0.01, gradient_accumulation_steps=2),
+        pytest.param(
+            lambda: optimizers.Adam(0.01, gradient_accumulation_steps=2), marks=pytest.mark.on_both
+        ),
         lambda: optimizers.Adam(0.01, use_ema=True, ema_momentum=0.5, ema_overwrite_frequency=2),
         lambda: optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5),
         lambda: optimizers.RMSprop(optimizers.schedules.ExponentialDecay(0.01, 2, 0.5)),

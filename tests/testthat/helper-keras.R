@@ -17,7 +17,9 @@ use_keras <- function(frame = parent.frame()) {
     }
   }
   suppressPackageStartupMessages(library(keras3))
-  local_deadline(300, frame)
+  if (!identical(frame, globalenv())) {
+    local_deadline(300, frame) # A script gets its deadline from the test that starts it.
+  }
 }
 
 # Makes a fit that would hang fail instead, by an error in the core's next line. The error comes

@@ -19,6 +19,7 @@ from kerasfleet.jobs.passes import Pass, Update
 from kerasfleet.program.inspection import inspect_step
 from kerasfleet.program.layout import keep_fitted_names
 from kerasfleet.program.onlookers import has_plain_metrics
+from kerasfleet.program.state import updates_so_far
 from kerasfleet.program.watching import loss_scale_of
 from kerasfleet.r_protocol.errors import DivergenceError
 from kerasfleet.r_protocol.requests import Call, ShowEpoch
@@ -96,7 +97,7 @@ class Fit(Job):
         yield from self.callbacks.attach(model, self.params())
         yield from self.passes.call("on_train_begin", {})
         yield from self._checkpointer.begin_training(self._work_left())
-        self._first_updates = int(model.optimizer.iterations)
+        self._first_updates = updates_so_far(model)
         while self._work_left():
             yield from self._epoch()
         if self._pass is not None and self.driver.has_steps_in_flight:
@@ -329,8 +330,7 @@ class Fit(Job):
         if not is_watched or self.callbacks.watches_for_nan or loss_scale_of(self.model) is None:
             return
         is_hopeless = not np.isfinite(this.logs.get("loss", 0)).all()
-        updates = int(self.model.optimizer.iterations)
-        if not (is_hopeless and updates == self._first_updates):
+        if not (is_hopeless and updates_so_far(self.model) == self._first_updates):
             return
         step = self._progress.earlier_steps + self.driver.steps_held
         report = DivergenceReport(this.epoch + 1, step, 0, (), has_used_up_scale=True)

@@ -11,6 +11,7 @@ from kerasfleet.jobs.passes import Pass, Passes
 from kerasfleet.jobs.tally import Tally
 from kerasfleet.program.callbacks import Callbacks
 from kerasfleet.program.layout import fitted_names
+from kerasfleet.program.state import updates_so_far
 from kerasfleet.r_protocol.errors import BatchError
 from kerasfleet.r_protocol.routines import Routine, Status
 from kerasfleet.r_protocol.settings import Data
@@ -55,8 +56,7 @@ class Job:
             shared["r"] = of_r(*stream)
         self.randomness = Randomness(self.program.dialect.seed_methods(), shared)
         self.names = fitted_names(self.model).copy()
-        steps = getattr(getattr(self.model, "optimizer", None), "iterations", None)
-        self._had_steps = steps is not None and int(steps) > 0
+        self._had_steps = updates_so_far(self.model) > 0
         self.open_stream(self.name, self.kind, self.settings.data)
 
     @property

@@ -18,7 +18,7 @@ from kerasfleet.program.dialects import dialect_of
 from kerasfleet.program.kept import Kept
 from kerasfleet.program.layout import layout_of
 from kerasfleet.program.logs import as_numbers
-from kerasfleet.program.state import State
+from kerasfleet.program.state import State, updates_so_far
 from kerasfleet.r_protocol.errors import FleetError, ModelError
 from kerasfleet.r_protocol.notices import Notices
 from kerasfleet.wire.protocol import Kind, Predictions, Reading
@@ -193,9 +193,8 @@ class Program:
         self._seeded[id(generator)] = generator
         if self._seed is not None and generator.get_config()["seed"] is None:
             first = np.random.default_rng([self._seed, len(self._seeded)]).integers(10**9)
-            optimizer = getattr(self.model, "optimizer", None)
             # The counter starts at the steps so far, so that a second fit draws new masks.
-            generator.state.assign([first, int(optimizer.iterations) if optimizer else 0])
+            generator.state.assign([first, updates_so_far(self.model)])
 
 
 def _join(pieces: list[Array]) -> Any:

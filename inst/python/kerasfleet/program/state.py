@@ -29,6 +29,12 @@ class Variables(Protocol):
         """
 
 
+def updates_so_far(model: Any) -> int:
+    """The optimizer's count. It is a variable or, where gradients are accumulated, a tensor."""
+    count = getattr(getattr(model, "optimizer", None), "iterations", 0)
+    return int(count.numpy() if hasattr(count, "numpy") else count)
+
+
 class State:
     """A key such as "model/3" goes by position, since Keras's names differ between sessions."""
 

@@ -60,10 +60,11 @@ expect_own_result_or_refusal <- function(script, folder, change) {
 }
 
 test_that("a script resumes to its unbroken result, and one with a change never gets that result", {
-  use_keras()
   folders <- broken_folders(seeds)
+  use_keras()
   resumed <- compared <- 0
   for (i in seq_along(seeds)) {
+    local_deadline(300)
     script <- random_script(seeds[[i]])
     label <- deparse1(script)
     broken <- copy_of(folders[[i]])

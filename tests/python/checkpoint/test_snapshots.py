@@ -11,6 +11,7 @@ from kerasfleet.engine import snapshots
 from kerasfleet.jobs import tally
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize(("is_large", "seed"), [(False, None), (True, 1), (True, None)])
 def test_what_a_generator_sees_of_the_model_within_an_epoch(is_large, seed, monkeypatch, tmp_path):
     if is_large:

@@ -94,6 +94,7 @@ def far_trainer():
     return pid
 
 
+@pytest.mark.in_full
 @pytest.mark.jax
 def test_a_slow_transfer_is_no_stall_but_a_frozen_trainer_is():
     def freeze(epoch, _):

@@ -75,6 +75,7 @@ def test_layers_that_treat_rows_alone_use_every_replica():
         assert (outcome["messages"], len(outcome["devices"])) == ([], 3)
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("name", sorted(MIX_ROWS - {"AugMix"}))
 def test_a_layer_that_mixes_rows_runs_on_one_device(name):
     outcome = trained([name])

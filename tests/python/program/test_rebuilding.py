@@ -39,6 +39,7 @@ def ours(model, change, epochs, **arguments):
     return [logs["loss"] for logs in outcome["logs"]]
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("change", [unfreeze, freeze])
 @pytest.mark.parametrize("resumed", [False, True])
 def test_the_change_takes_effect(change, resumed, tmp_path):

@@ -125,6 +125,7 @@ def compared_rules(recipe, seed):
     return used
 
 
+@pytest.mark.in_full
 @pytest.mark.timeout(600 + 30 * PROVEN)
 def test_every_rule_agrees_with_a_real_split():
     simple = RULES.keys() - RECIPES.keys() - NO_RECIPE - IN_OTHER_RECIPES

@@ -101,6 +101,7 @@ def test_a_step_that_mixes_rows_only_in_validation_moves_to_one_device_then():
     )
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("word", ["mean", "sum"])
 def test_the_users_word_splits_a_step_without_a_proof(word):
     def build():
@@ -129,7 +130,8 @@ def test_a_variable_that_is_made_from_rows_needs_one_device_whatever_the_word(wo
     )
 
 
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.in_full), 2])
+@pytest.mark.in_full
+@pytest.mark.parametrize("devices", [1, 2])
 def test_a_fit_leaves_no_graph_behind(devices):
     def graphs_after_a_fit():
         fit(

@@ -84,6 +84,7 @@ class Adversarial(keras.Model):
         return {"critic": critic_loss, "forger": loss}
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("entropy", [keras.losses.Hinge(), None], ids=["coupled", "by rows"])
 def test_a_gan_that_judges_forged_and_real_rows_together(entropy):
     class Gan(Adversarial):
@@ -184,6 +185,7 @@ class NoisyCell(layers.Layer):
         return state, [state]
 
 
+@pytest.mark.in_full
 def test_masked_layers_on_sequences_of_any_length():
     def middle(x, _):
         x = layers.Bidirectional(layers.GRU(2, return_sequences=True, dropout=0.2))(x)

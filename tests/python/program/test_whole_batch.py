@@ -69,6 +69,7 @@ LOSSES = built_in(losses, losses.Loss)
 COUPLED_LOSSES = {"Circle", "Dice", "Hinge", "SquaredHinge", "Tversky"}
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("coupled", [True, False])
 def test_every_built_in_loss(coupled, gathered):
     names = [name for name in LOSSES if (name in COUPLED_LOSSES) == coupled]
@@ -99,6 +100,7 @@ def made(cls):
     return cls(name="metric", **{name: NEEDED[name] for name in needed})
 
 
+@pytest.mark.in_full
 @pytest.mark.timeout(600)
 def test_every_built_in_metric():
     classes = built_in(metrics, metrics.Metric)
@@ -159,6 +161,7 @@ def test_a_function_that_couples_rows_as_loss_and_as_metric(name):
     assert_same_answer(build, regression(), 3)
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize(
     "reduction",
     # JAX cannot differentiate a loss that is left unreduced.
@@ -219,6 +222,7 @@ class Usual(keras.Model):
         return {metric.name: metric.result() for metric in self.metrics}
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("loss", ["mse", COUPLINGS["sum"], COUPLINGS["root"], pairs])
 @pytest.mark.tensorflow
 def test_compute_loss_and_nested_logs_in_a_custom_step(loss):
@@ -229,6 +233,7 @@ def test_compute_loss_and_nested_logs_in_a_custom_step(loss):
     assert_same_answer(build, regression((7, 8, 5)), 3)
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize("reduce", [ops.sum, lambda x: x], ids=["by the layer", "by Keras"])
 @pytest.mark.parametrize("step_reduction", ["auto", "sum"])
 def test_a_summed_added_loss(reduce, step_reduction):

@@ -37,6 +37,7 @@ def train(model, dataset, steps=None, **arguments):
     return drive("fit", model, [], data=data, devices=2, **arguments)
 
 
+@pytest.mark.in_full
 def test_epochs_end_and_start_over_where_those_of_fit_do(bundles):
     known = as_dataset(regression(ROWS))
     unknown = known.filter(lambda *_: True)

@@ -133,6 +133,7 @@ PAIRINGS = {
 }
 
 
+@pytest.mark.in_full
 # Keras 2 refuses unnamed targets for named outputs.
 @pytest.mark.parametrize(
     ("k", "case"),

@@ -43,6 +43,7 @@ Replicas.__init__ = init
 """
 
 
+@pytest.mark.in_full
 @pytest.mark.parametrize(
     ("remedies", "state"),
     [

@@ -185,6 +185,7 @@ def test_the_most_recently_used_values_that_fit_are_kept(monkeypatch):
     assert values.find("new") is None
 
 
+@pytest.mark.in_full
 @pytest.mark.tensorflow
 def test_a_raw_random_stream_starts_anew_for_each_model(warm):
     def build():

@@ -48,6 +48,7 @@ child_env <- function(...) {
     "current",
     R_LIBS = paste(.libPaths(), collapse = .Platform$path.sep),
     PYTHONPATH = normalizePath(testthat::test_path("fixtures", "one-backend")),
+    PYTHONFAULTHANDLER = "1", # After a segfault, the output then shows each thread's stack.
     TESTTHAT = "",
     ...
   )

@@ -123,7 +123,7 @@ test_that("a signal during start-up leaves no file in the working directory", {
   expect_length(dir(all.files = TRUE, no.. = TRUE), 0)
 })
 
-test_that("a frozen loader is replaced, but not for ever", {
+test_in_full("a frozen loader is replaced, but not for ever", {
   local_mocked_bindings(seconds_until_frozen = 0.5)
   mark <- withr::local_tempfile()
   fn <- function(i, epoch) {
@@ -177,7 +177,7 @@ test_that("a loader that computes or waits is left to work", {
   expect_no_message(draw())
 })
 
-test_that("a job that is suspended and continued as a whole loses no loader", {
+test_in_full("a job that is suspended and continued as a whole loses no loader", {
   script <- start_script(packages = "kerasfleet", {
     testthat::local_mocked_bindings(seconds_until_frozen = 2.5, .package = "kerasfleet")
     draw <- local_loaders(workers = 1, frame = globalenv(), function(i, epoch) {
@@ -218,7 +218,7 @@ test_that("a full temporary folder is named as the cause", {
   expect_match(conditionMessage(expect_full(failing())$parent), "cannot write")
 })
 
-test_that("forks of a loader or of the session leave the loaders working", {
+test_in_full("forks of a loader or of the session leave the loaders working", {
   script <- start_script(packages = "kerasfleet", {
     fork <- function() {
       # A collection in the fork runs the finalizers of what it has inherited.
@@ -242,7 +242,7 @@ test_that("forks of a loader or of the session leave the loaders working", {
   expect_no_match(script$output(), "Replacing")
 })
 
-test_that("quick batches are ordered many at a time, and a fault is one batch's alone", {
+test_in_full("quick batches are ordered many at a time, and a fault is one batch's alone", {
   orders <- 0
   send <- send_order
   local_mocked_bindings(send_order = function(...) {

@@ -76,7 +76,7 @@ test_in_full("a loader has the script's variables and packages, and the user's d
   expect_script_succeeds(script)
 })
 
-test_that("a variable is sent to a loader once, and a large batch stays out of the session", {
+test_in_full("a variable is sent to a loader once, and a large batch stays out of the session", {
   use_keras()
   large <- numbers(3000, 4)
   sent <- NULL
@@ -170,7 +170,7 @@ for (signal in c("SIGKILL", "SIGINT")) {
   })
 }
 
-test_that("a fit that waits for its input says so once, and the report shows it", {
+test_in_full("a fit that waits for its input says so once, and the report shows it", {
   use_keras()
   slow <- noisy_source(before = function(i, epoch) Sys.sleep(0.3))
   said <- capture_messages(trained_from(slow, epochs = 3))
@@ -183,7 +183,7 @@ test_that("a fit that waits for its input says so once, and the report shows it"
   expect_s3_class(plot(fit_report()), "kerasfleet_report")
 })
 
-test_that("a shuffled source has a new order in each pass, for any loaders, and resumes exactly", {
+test_in_full("a shuffled source has a new order in each pass, for any loaders, and resumes", {
   use_keras()
   folder <- withr::local_tempdir()
   seen <- NULL

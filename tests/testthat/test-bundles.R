@@ -30,7 +30,7 @@ test_that("bundles of a generator train what single batches do, to the bit", {
   expect_same_weights(model, train_on_each(small_model(optimizer = "sgd"), rep(batches, 2)))
 })
 
-test_that("bundles of a batch_source() train what single batches do, up to one that fails", {
+test_in_full("bundles of a batch_source() train what single batches do, up to one that fails", {
   batches <- many_batches(300)
   train <- function(workers, broken = 0, ...) {
     model <- fragile_model()

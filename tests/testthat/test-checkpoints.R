@@ -277,7 +277,7 @@ for (case in sampled(signals, if (on_jax()) 1 else 2)) {
   )
 }
 
-test_that("under nohup, a fit outlasts SIGHUP", {
+test_in_full("under nohup, a fit outlasts SIGHUP", {
   script <- start_script(prefix = "nohup", {
     hanging_up <- noisy_source(before = \(i, epoch) tools::pskill(Sys.getpid(), tools::SIGHUP))
     fit_here(small_model(), hanging_up, devices = 1)
@@ -321,7 +321,7 @@ test_that("a folder that fails is a warning, and an error only if it stays so to
   ))
 })
 
-test_that("a path means the same folder in any locale", {
+test_in_full("a path means the same folder in any locale", {
   use_keras()
   skip_on_os("windows")
   parent <- withr::local_tempdir()
@@ -369,7 +369,7 @@ test_that("a model whose preprocessor makes a noisy layer at its first call resu
   expect_identical(run(folder, 3), run(NULL, 3))
 })
 
-test_that("a batch_source() is compared where it repeats, and as the script has made it", {
+test_in_full("a batch_source() is compared where it repeats, and as the script has made it", {
   use_keras()
   run <- function(folder, fn, n = 3, ...) {
     fit_here(small_model(), batch_source(fn, n), checkpoint = folder, devices = 1, ...)
@@ -420,7 +420,7 @@ test_that("a callback's private values come back with their types and attributes
   expect_identical(from_parts(parts), values)
 })
 
-test_that("a session that is killed in mid-epoch resumes from its timed checkpoint", {
+test_in_full("a session that is killed in mid-epoch resumes from its timed checkpoint", {
   use_keras()
   folder <- withr::local_tempdir()
   before <- quote(function(i, epoch) {
@@ -486,7 +486,7 @@ test_that("a long fit's metrics are written out now and then, and whole at its e
   expect_equal(written[[length(written)]], c(1:995, rep(NA, 5)))
 })
 
-test_that("a finished fit is loaded for its own generator, seeded or not, and for no other", {
+test_in_full("a finished fit is loaded for its own generator, seeded or not, and for no other", {
   use_keras()
   x <- numbers(12, 4)
   makers <- list(
@@ -514,7 +514,7 @@ test_that("a finished fit is loaded for its own generator, seeded or not, and fo
   }
 })
 
-test_that("a script of two phases that share a generator and a callback's variables is resumed", {
+test_in_full("two phases that share a generator and a callback's variables are resumed", {
   use_keras()
   script <- function(folder, broken_at = 0) {
     model <- small_model()

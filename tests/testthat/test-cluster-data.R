@@ -1,6 +1,6 @@
 sample_on("tensorflow")
 
-test_that("workers whose data would not be trained exactly once are refused, and told the fix", {
+test_in_full("workers whose data would not be trained exactly once are refused, and told the fix", {
   results <- results_of(start_cluster({
     attempt <- function(...) {
       outcome <- outcome_of(small_model(), ...)

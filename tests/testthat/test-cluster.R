@@ -119,7 +119,7 @@ test_in_full("workers that differ are told how", {
   expect_match(results[[1]]$layer$said, "`units` of layer 3")
 })
 
-test_that("whatever stops one worker stops all at the same step", {
+test_in_full("whatever stops one worker stops all at the same step", {
   workers <- start_cluster({
     stopped_by <- function(act, ..., other = function() NULL) {
       source <- noisy_source(12, function(i, epoch) {
@@ -171,7 +171,7 @@ test_that("whatever stops one worker stops all at the same step", {
   expect_equal(seen, c(1, 11, 7:12)) # The first two are compared with the checkpoint's.
 })
 
-test_that("a crash or a stall of one trainer, and a resume, change no bit", {
+test_in_full("a crash or a stall of one trainer, and a resume, change no bit", {
   results <- results_of(start_cluster({
     run <- function(before, ...) {
       control <- fleet_control(step_timeout = 4, startup_timeout = 60)

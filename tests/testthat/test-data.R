@@ -99,7 +99,7 @@ test_that("a dataset that shuffles gives each epoch the order of its next pass",
   expect_like_fit(\() list(shuffling(reshuffle_each_iteration = FALSE), epochs = 3))
 })
 
-test_that("datasets and Python sources train as under fit(), in any mix", {
+test_in_full("datasets and Python sources train as under fit(), in any mix", {
   use_keras()
   expect_like_fit(\() list(as_dataset(), epochs = 2, shuffle = FALSE, validation_data = list(x, y)))
   expect_like_fit(\() {

@@ -47,7 +47,7 @@ test_in_full("a time limit on one worker stops all at the same step", {
   expect_match(results[[1]]$said, "Worker 2 of 2 reached its time limit")
 })
 
-test_that("a fork can be ended, and keeps neither the lock nor a thread", {
+test_in_full("a fork can be ended, and keeps neither the lock nor a thread", {
   script <- start_script({
     cluster <- NULL
     batches <- cycling()
@@ -106,7 +106,7 @@ test_that("a signal inside a nested call ends the outer fit, with its checkpoint
   expect_length(dir(file.path(script$folder, "folder"), "zip$"), 1)
 })
 
-test_that("a signal gets the last snapshot saved even if R never comes back", {
+test_in_full("a signal gets the last snapshot saved even if R never comes back", {
   script <- start_script({
     deaf <- function() {
       tools::pskill(Sys.getpid())

@@ -75,7 +75,7 @@ test_that("a library that is there but cannot be imported is named, with NumPy's
   expect_match(failed$fix, "^Install a NumPy")
 })
 
-test_that("an error in tracing is not blamed on the devices", {
+test_in_full("an error in tracing is not blamed on the devices", {
   use_keras()
   folder <- withr::local_tempdir()
   breaking <- c("import keras", "keras.layers.Dense.call = lambda self, inputs: 1 / 0")

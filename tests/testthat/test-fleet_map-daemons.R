@@ -111,7 +111,7 @@ test_that("only a socket in a private folder is taken as it is", {
   })
 })
 
-test_that("a daemon behind a socket that ssh forwards checks its own files for a stored result", {
+test_in_full("a daemon behind a forwarded socket checks its own files for a stored result", {
   sshd <- local_sshd()
   expect_script({
     socket <- tempfile()

@@ -46,7 +46,7 @@ for (ending in sampled(endings, 1)) {
   })
 }
 
-test_that("a signal ends a map at any moment, and Ctrl-C never loses a result", {
+test_in_full("a signal ends a map at any moment, and Ctrl-C never loses a result", {
   script <- start_script({
     run <- function() {
       suppressMessages(fleet_map(1:6, checkpoint = "kept", seed = 1, function(i) {

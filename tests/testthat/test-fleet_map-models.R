@@ -1,6 +1,6 @@
 only_on("jax")
 
-test_that("items start from the session's Keras settings, and leave theirs behind", {
+test_in_full("items start from the session's Keras settings, and leave theirs behind", {
   expect_script(packages = c("keras3", "kerasfleet"), {
     config_set_dtype_policy("mixed_float16")
     config_set_image_data_format("channels_first")
@@ -105,7 +105,7 @@ test_in_full("Keras is seeded and set up even if nothing shows that an item will
   })
 })
 
-test_that("a model computes as it did in its item and keeps its names, or else is not loaded", {
+test_in_full("a model computes as it did in its item and keeps its names, or else is not loaded", {
   expect_script(packages = c("keras3", "kerasfleet"), {
     x <- as.data.frame(numbers(8, 4))
     y <- factor(rep(c("a", "b"), 4))

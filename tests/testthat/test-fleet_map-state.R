@@ -63,7 +63,7 @@ test_in_full("a package that an item loads keeps its own options, and the item's
   })
 })
 
-test_that("`.setup` runs once in each process, and its variables are seen by every function", {
+test_in_full("`.setup` runs once in each process, and its variables are seen by every function", {
   expect_script({
     log <- file("unsendable", "w")
     scale <- 100
@@ -99,7 +99,7 @@ test_that("`.setup` runs once in each process, and its variables are seen by eve
   })
 })
 
-test_that("a variable that was not sent is named, with the ways out, and never seems absent", {
+test_in_full("a variable that was not sent is named, with the ways out, and never seems absent", {
   expect_script({
     refused <- function(code, text) expect_error(code, text, class = "kerasfleet_error_variable")
     threshold <- 3

@@ -1,6 +1,6 @@
 only_on("jax")
 
-test_that("a stored result is used until something behind it has changed, which is named", {
+test_in_full("a stored result is used until something behind it has changed, which is named", {
   expect_script({
     squash <- sqrt
     steps <- list(\(x) 1, \(x) 2)
@@ -65,7 +65,7 @@ test_that("a stored result is used until something behind it has changed, which 
   })
 })
 
-test_that("a file counts however its path was made and whatever has read it, unless it is output", {
+test_in_full("an input file counts however its path was made and whatever has read it", {
   expect_script({
     dir.create("out")
     for (i in 1:5) {

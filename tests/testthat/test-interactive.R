@@ -55,7 +55,7 @@ test_in_full("in Jupyter, the interrupt button gives back the kernel, and keeps 
   expect_match(run$stdout, "kept interrupted TRUE FALSE.*then completed")
 })
 
-test_that("Ctrl-Z in a shell suspends the trainer too, and `fg` lets both go on", {
+test_in_full("Ctrl-Z in a shell suspends the trainer too, and `fg` lets both go on", {
   skip_on_cran()
   skip_on_os(c("windows", "mac"))
   folder <- withr::local_tempdir()
@@ -104,7 +104,7 @@ test_that("Ctrl-Z in a shell suspends the trainer too, and `fg` lets both go on"
   expect_no_error(await("ended completed 0"))
 })
 
-test_that("R's help server, from which RStudio's Viewer reads, answers during a fit", {
+test_in_full("R's help server, from which RStudio's Viewer reads, answers during a fit", {
   script <- start_script({
     testthat::local_mocked_bindings(
       getThemeInfo = \() list(),

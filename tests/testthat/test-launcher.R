@@ -136,7 +136,7 @@ test_that("a slow generator is no silence, but a frozen link is, and no stall", 
   expect_true(has_ended(trainers[[1]]))
 })
 
-test_that("a far trainer ends when its session is silent, and nothing outlives a killed session", {
+test_in_full("a far trainer ends when its session is silent, and nothing outlives a killed R", {
   script <- start_script(
     env = c(SLOW_LINK = normalizePath(test_path("fixtures", "slow_link.py"))),
     {
@@ -169,7 +169,7 @@ test_that("a far trainer ends when its session is silent, and nothing outlives a
   wait_until(\() all(vapply(children, has_ended, TRUE)), 10)
 })
 
-test_that("srun's queue is waited for, can be left, and a job's end loses no step", {
+test_in_full("srun's queue is waited for, can be left, and a job's end loses no step", {
   slurm <- local_slurm()
   blocker <- slurm("sbatch", "--parsable", "--exclusive", "--wrap", "sleep 600")
   wait_until(\() slurm("squeue", "-ho", "%t") == "R")
@@ -197,7 +197,7 @@ test_that("srun's queue is waited for, can be left, and a job's end loses no ste
   wait_until(\() slurm("squeue", "-h") == "", 30)
 })
 
-test_that("a launcher needs nothing that Windows lacks, and serves tidymodels too", {
+test_in_full("a launcher needs nothing that Windows lacks, and serves tidymodels too", {
   expect_script_succeeds(start_script({
     train_on_each(small_model(), some_batches(2)) # The backend has then imported all that it needs.
     reticulate::import_from_path("like_windows", !!normalizePath(test_path("fixtures")))$withhold()

@@ -50,7 +50,7 @@ test_that("bad input is named, and leaves the weights as they are", {
   expect_equal(dir(folder), "checkpoint-000001.zip")
 })
 
-test_that("it works while a fit is writing to the folder, and never sees half of a step", {
+test_in_full("it works while a fit is writing to the folder, and never sees half of a step", {
   use_keras()
   script <- start_script({
     model <- counting_model(8)

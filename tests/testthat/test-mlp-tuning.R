@@ -37,7 +37,7 @@ test_that("tune fits once for all values of `epochs`, and other engines tune as 
   expect_identical(found$.pred, at_epoch(expected, 4)$.pred)
 })
 
-test_that("a stored fit predicts in a new session on the other backend, however loaded", {
+test_in_full("a stored fit predicts in a new session on the other backend, however loaded", {
   use_keras()
   folder <- withr::local_tempdir()
   with_r_layer <- function(inputs, outputs) {

@@ -78,7 +78,7 @@ test_that("one fit gives the result of each shorter one", {
   expect_false(identical(predict(fit_for(30, seed = 2), mtcars), predict(longest, mtcars)))
 })
 
-test_that("a fit keeps only the weights that it has room for, or is asked for", {
+test_in_full("a fit keeps only the weights that it has room for, or is asked for", {
   use_keras()
   fit <- mlp_fit(mpg ~ ., mtcars, hidden_units = c(1000, 1000), epochs = 12)
   expect_named(fit$fit$shorter$weights, c("3", "6", "9"))
@@ -111,7 +111,7 @@ test_that("a fit keeps only the weights that it has room for, or is asked for", 
   )
 })
 
-test_that("the user's own network gets the values that it names", {
+test_in_full("the user's own network gets the values that it names", {
   use_keras()
   seen <- NULL
   logits <- function(inputs, outputs, hidden_units, depth, dropout = 0.25) {
@@ -185,7 +185,7 @@ test_that("neither a fit that diverged nor an interrupted one is taken for finis
   expect_true("interrupt" %in% found)
 })
 
-test_that("the user's own network gets scaled data only where that is harmless", {
+test_in_full("the user's own network gets scaled data only where that is harmless", {
   use_keras()
   data <- data.frame(id = rep(0:9, 4), count = rep(c(1, 5), 20))
   is_scaled <- function(layers, loss = NULL, ...) {
@@ -207,7 +207,7 @@ test_that("the user's own network gets scaled data only where that is harmless",
   expect_identical(is_scaled(dense(), normalize = FALSE), c(FALSE, FALSE))
 })
 
-test_that("sigmoids give their own probabilities, in the network or in its loss", {
+test_in_full("sigmoids give their own probabilities, in the network or in its loss", {
   use_keras()
   data <- data.frame(a = rep(c(-1, 1), each = 40), kind = gl(2, 1, 80))
   data$kind[1:80] <- rep(c(1, 2, 1, 2), c(36, 4, 4, 36))
@@ -251,7 +251,7 @@ test_that("a date and a time stand for each other, with a formula or without", {
   }
 })
 
-test_that("frequency weights are repeated rows, also for validation, and classes can be weighted", {
+test_in_full("frequency weights are repeated rows, also for validation; class weights work", {
   use_keras()
   counts <- subset(as.data.frame(Titanic), Freq > 0)
   people <- counts[rep(seq_len(nrow(counts)), counts$Freq), ]

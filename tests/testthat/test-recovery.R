@@ -131,7 +131,7 @@ test_in_full("slow code is named, and neither that nor a suspended job is a stal
   expect_match(script$output(), "waiting for `on_epoch_end` of callback")
 })
 
-test_that("a stall on a thread is reported, and the script can still end", {
+test_in_full("a stall on a thread is reported, and the script can still end", {
   script <- start_script({
     endless <- function(x) {
       op_while_loop(function(x) op_max(x) > 9e9, function(x) tuple(x + 1), tuple(x))[[1]]

@@ -44,7 +44,7 @@ test_on_tensorflow("a dataset's reader frees no R objects, though its buffer is 
   expect_script_succeeds(script)
 })
 
-test_that("a failed start of a process, the user's or a loader's, does not get R killed", {
+test_in_full("a failed start of a process, the user's or a loader's, does not get R killed", {
   script <- start_script({
     failing <- callback_lambda(on_epoch_end = function(epoch, logs) {
       try(processx::run("no-such-program"), silent = TRUE)
@@ -93,7 +93,7 @@ test_on_jax("a fork is refused at once if JAX has started before it, and only th
   expect_script_succeeds(script)
 })
 
-test_that("a fit outlives the loss of its temporary folders, and takes any environment", {
+test_in_full("a fit outlives the loss of its temporary folders, and takes any environment", {
   local_default_cache()
   script <- start_script({
     Sys.setlocale("LC_CTYPE", "C.UTF-8")
@@ -118,7 +118,7 @@ test_that("a fit outlives the loss of its temporary folders, and takes any envir
   expect_script_succeeds(script)
 })
 
-test_that("too few file descriptors are named as the cause, wherever they run out", {
+test_in_full("too few file descriptors are named as the cause, wherever they run out", {
   local_default_cache()
   skip_on_os("mac")
   script <- start_script({

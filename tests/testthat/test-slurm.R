@@ -113,7 +113,7 @@ test_in_full("R in a shell from srun --pty is alone, but an srun from there is a
   expect_equal(paste(files, sizes), c("shell-1 1", "step-1 2", "step-2 2"), info = shown)
 })
 
-test_that("two tasks of srun train one model, and their job resumes on one", {
+test_in_full("two tasks of srun train one model, and their job resumes on one", {
   use_keras()
   slurm <- local_slurm()
   folder <- example_job()
@@ -126,7 +126,7 @@ test_that("two tasks of srun train one model, and their job resumes on one", {
   expect_true(file.exists(file.path(folder, "model.keras")))
 })
 
-test_that("a map's items run on daemons that are Slurm jobs, and outlive a cancelled one", {
+test_in_full("a map's items run on daemons that are Slurm jobs, and outlive a cancelled one", {
   skip_if_not(nzchar(system.file(package = "mirai")))
   slurm <- local_slurm()
   env <- c(SLURM_CONF = attr(slurm, "settings"))

@@ -28,7 +28,7 @@
 #' @section GPUs:
 #' | Case | What happens |
 #' |---|---|
-#' | Several tasks on one node, also with `cluster = FALSE` | They divide its GPUs, unless Slurm has bound GPUs to tasks or, with `TF_CONFIG`, `CUDA_VISIBLE_DEVICES` is set. `--gpu-bind=none` binds nothing. Prefer `--gpus-per-task`: Keras makes a model on the first GPU that it sees, so unbound tasks all keep theirs on one card. |
+#' | Several tasks on one node, also with `cluster = FALSE` | They divide its GPUs, unless Slurm has bound GPUs to tasks or, with `TF_CONFIG`, `CUDA_VISIBLE_DEVICES` is set. `--gpu-bind=none` binds nothing. Prefer one task on each node. Unbound tasks all keep their models on the first card, where Keras makes them. Tasks that each see only their own card, as with `--gpus-per-task`, may lose NVLink, or make NCCL fail. |
 #' | Two workers on one GPU, on JAX | It is an error, since NCCL refuses that. |
 #' | The same on TensorFlow | They use a ring all-reduce if a node has more tasks than GPUs, or if the binding may give two the same one, as `--ntasks-per-gpu=2` and `--gpu-bind=closest` do. If the nodes differ in their number of GPUs, or you share one through `CUDA_VISIBLE_DEVICES`, give `remedies = "no_nccl"`. |
 #' | Exclusive-process mode | It is refused, since a session and its trainer are two processes. |

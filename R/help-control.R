@@ -12,8 +12,8 @@
 #' | Kind | Remedies after a plain restart |
 #' |---|---|
 #' | `stall` | `no_p2p` (NCCL without peer-to-peer), `no_nccl` (a ring all-reduce), `one_device` |
-#' | `nccl` | `no_nccl`, `one_device` |
-#' | `cuda` | `deterministic` (op determinism), `one_device` |
+#' | `nccl` | `no_p2p`, `no_nccl`, `one_device` |
+#' | `cuda` | `deterministic` (op determinism, which can make embeddings much slower), `one_device` |
 #' | `crash`, `cudnn`, `connection`, `link`, `gpu unavailable` | None |
 #' | `out of memory` | On JAX, at once: `shard` on several devices, and then on GPUs `preallocate` (their free memory in one piece, against fragmentation). Otherwise not restarted. |
 #' | `missing gpu`, `error` | Not restarted |
@@ -47,16 +47,19 @@
 #' generator may have been called for later batches, which are not trained.
 #'
 #' @section Launchers:
-#' The *far machine* needs Linux, Python 3.10 or later, and the backend in this session's version, apart
-#' from its last number. For JAX, that number may be higher, but not lower.
+#' The *far machine* needs Linux, and the backend in this session's version, apart from its last number.
+#' For JAX, that number may be higher, but not lower. NumPy's version may differ. Python must be 3.10 or
+#' later; JAX needs 3.11 from its version 0.7 on, and 3.12 from 0.11 on.
 #'
 #' | Subject | Rule |
 #' |---|---|
 #' | The words | kerasfleet passes them to no shell, though ssh hands them to one on the far machine. It adds `-I -B -u -q -i`, so the last word must be Python, or a script that passes its arguments on. |
-#' | The command | It must pass on its standard input and output, open no terminal, and ask nothing. Where ssh needs a second factor, log in once at a terminal with a `ControlMaster` that stays open. |
+#' | The command | It must pass on its standard input and output, open no terminal, and ask nothing. Where ssh needs a second factor, log in once at a terminal with a `ControlMaster` that stays open. The ssh of Windows has none, so there use that of WSL: `c("wsl", "ssh", ...)`. |
 #' | Environment variables | The trainer has the far machine's, and of yours only `NCCL_P2P_DISABLE`, `NVIDIA_TF32_OVERRIDE` and `TF_ENABLE_ONEDNN_OPTS`. Set others with `env` in the command. The command itself gets all of yours, and `srun` passes them on unless you give it `--export`. |
 #' | Safety | Only the command protects your data and weights on their way. What comes back runs no code in your session, and may be only as large as what was asked for, plus 5 MB. A prediction of unknown size may have 1 GB for each batch and device. |
 #' | Kernels | Keras picks some by the session's own devices. From a session without a GPU, it leaves out cuDNN's recurrent layers and flash attention, and on TensorFlow `jit_compile = "auto"` means no XLA. Libraries of custom TensorFlow operations are not sent. |
+#' | GPUs | If the driver shows a GPU that the backend cannot use, the call is refused, unless `devices` has names such as `"CPU:0"`. Only one task of a Slurm job is used, so ask for one node: a plain `--gpus=4` may span several. |
+#' | Docker | Give it `--log-driver=none`, or it writes every snapshot of the weights into its log. NCCL needs `--shm-size`. |
 #' | Arrays | They cross once, except for text, sparse matrices, data that the model preprocesses, and data that is reshaped for the model. |
 #' | Delay | Batches run ahead by three round trips. Each epoch's end, and each validation, costs about one. |
 #' | A cluster | Its workers cannot have a launcher. |

@@ -131,8 +131,8 @@ A stalled or crashed trainer is replaced. If the same kind of fault comes again,
 gets the next remedy:\tabular{ll}{
    Kind \tab Remedies after a plain restart \cr
    \code{stall} \tab \code{no_p2p} (NCCL without peer-to-peer), \code{no_nccl} (a ring all-reduce), \code{one_device} \cr
-   \code{nccl} \tab \code{no_nccl}, \code{one_device} \cr
-   \code{cuda} \tab \code{deterministic} (op determinism), \code{one_device} \cr
+   \code{nccl} \tab \code{no_p2p}, \code{no_nccl}, \code{one_device} \cr
+   \code{cuda} \tab \code{deterministic} (op determinism, which can make embeddings much slower), \code{one_device} \cr
    \code{crash}, \code{cudnn}, \code{connection}, \code{link}, \verb{gpu unavailable} \tab None \cr
    \verb{out of memory} \tab On JAX, at once: \code{shard} on several devices, and then on GPUs \code{preallocate} (their free memory in one piece, against fragmentation). Otherwise not restarted. \cr
    \verb{missing gpu}, \code{error} \tab Not restarted \cr
@@ -172,14 +172,17 @@ generator may have been called for later batches, which are not trained.
 
 \section{Launchers}{
 
-The \emph{far machine} needs Linux, Python 3.10 or later, and the backend in this session's version, apart
-from its last number. For JAX, that number may be higher, but not lower.\tabular{ll}{
+The \emph{far machine} needs Linux, and the backend in this session's version, apart from its last number.
+For JAX, that number may be higher, but not lower. NumPy's version may differ. Python must be 3.10 or
+later; JAX needs 3.11 from its version 0.7 on, and 3.12 from 0.11 on.\tabular{ll}{
    Subject \tab Rule \cr
    The words \tab kerasfleet passes them to no shell, though ssh hands them to one on the far machine. It adds \code{-I -B -u -q -i}, so the last word must be Python, or a script that passes its arguments on. \cr
-   The command \tab It must pass on its standard input and output, open no terminal, and ask nothing. Where ssh needs a second factor, log in once at a terminal with a \code{ControlMaster} that stays open. \cr
+   The command \tab It must pass on its standard input and output, open no terminal, and ask nothing. Where ssh needs a second factor, log in once at a terminal with a \code{ControlMaster} that stays open. The ssh of Windows has none, so there use that of WSL: \code{c("wsl", "ssh", ...)}. \cr
    Environment variables \tab The trainer has the far machine's, and of yours only \code{NCCL_P2P_DISABLE}, \code{NVIDIA_TF32_OVERRIDE} and \code{TF_ENABLE_ONEDNN_OPTS}. Set others with \code{env} in the command. The command itself gets all of yours, and \code{srun} passes them on unless you give it \code{--export}. \cr
    Safety \tab Only the command protects your data and weights on their way. What comes back runs no code in your session, and may be only as large as what was asked for, plus 5 MB. A prediction of unknown size may have 1 GB for each batch and device. \cr
    Kernels \tab Keras picks some by the session's own devices. From a session without a GPU, it leaves out cuDNN's recurrent layers and flash attention, and on TensorFlow \code{jit_compile = "auto"} means no XLA. Libraries of custom TensorFlow operations are not sent. \cr
+   GPUs \tab If the driver shows a GPU that the backend cannot use, the call is refused, unless \code{devices} has names such as \code{"CPU:0"}. Only one task of a Slurm job is used, so ask for one node: a plain \code{--gpus=4} may span several. \cr
+   Docker \tab Give it \code{--log-driver=none}, or it writes every snapshot of the weights into its log. NCCL needs \code{--shm-size}. \cr
    Arrays \tab They cross once, except for text, sparse matrices, data that the model preprocesses, and data that is reshaped for the model. \cr
    Delay \tab Batches run ahead by three round trips. Each epoch's end, and each validation, costs about one. \cr
    A cluster \tab Its workers cannot have a launcher. \cr

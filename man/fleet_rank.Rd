@@ -51,7 +51,7 @@ container hides that process, start the workers with \verb{env -u SLURM_PTY_PORT
 \section{GPUs}{
 \tabular{ll}{
    Case \tab What happens \cr
-   Several tasks on one node, also with \code{cluster = FALSE} \tab They divide its GPUs, unless Slurm has bound GPUs to tasks or, with \code{TF_CONFIG}, \code{CUDA_VISIBLE_DEVICES} is set. \code{--gpu-bind=none} binds nothing. Prefer \code{--gpus-per-task}: Keras makes a model on the first GPU that it sees, so unbound tasks all keep theirs on one card. \cr
+   Several tasks on one node, also with \code{cluster = FALSE} \tab They divide its GPUs, unless Slurm has bound GPUs to tasks or, with \code{TF_CONFIG}, \code{CUDA_VISIBLE_DEVICES} is set. \code{--gpu-bind=none} binds nothing. Prefer one task on each node. Unbound tasks all keep their models on the first card, where Keras makes them. Tasks that each see only their own card, as with \code{--gpus-per-task}, may lose NVLink, or make NCCL fail. \cr
    Two workers on one GPU, on JAX \tab It is an error, since NCCL refuses that. \cr
    The same on TensorFlow \tab They use a ring all-reduce if a node has more tasks than GPUs, or if the binding may give two the same one, as \code{--ntasks-per-gpu=2} and \code{--gpu-bind=closest} do. If the nodes differ in their number of GPUs, or you share one through \code{CUDA_VISIBLE_DEVICES}, give \code{remedies = "no_nccl"}. \cr
    Exclusive-process mode \tab It is refused, since a session and its trainer are two processes. \cr

@@ -155,6 +155,23 @@ def test_preallocation_takes_what_is_free_on_the_fullest_card(monkeypatch):
     assert float(os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"]) == pytest.approx(0.46)
 
 
+@pytest.mark.parametrize(
+    ("own", "fraction"),
+    [
+        ({}, "1.00"),
+        ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, "0.5"),
+        ({"XLA_CLIENT_MEM_FRACTION": "0.5"}, None),
+    ],
+)
+def test_a_trainer_may_grow_to_the_whole_card_unless_its_machine_says_otherwise(
+    own, fraction, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **own})
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    devices._configure(Start(("GPU:0",)), "GPU", [0])
+    assert os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION") == fraction
+
+
 def placed(gpus=0, **cluster):
     session = backend_of(keras.Sequential()).devices()
     session = replace(session, gpus=tuple(f"GPU:{i}" for i in range(gpus)))
@@ -169,7 +186,7 @@ def test_tasks_that_share_a_card_are_refused_and_unbound_ones_advised():
             placed(1, crowd=2, **cluster)
     assert placed(1, crowd=2, binding="closest") == []
     (text,) = placed(2, crowd=2, neighbours=(0, 2))
-    assert "--gpus-per-task" in text
+    assert "--ntasks-per-node=1" in text
 
 
 def test_a_tpu_is_not_passed_over_in_silence(monkeypatch):

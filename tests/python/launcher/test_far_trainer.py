@@ -1,12 +1,14 @@
 """A real trainer behind a launcher, against a local one."""
 
 import contextlib
+import importlib
 import os
 import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -14,6 +16,8 @@ from driving import KIND, ON_JAX, assert_same_weights, dense, drive, fit, keras,
 from kerasfleet.hosts.fleet import Fleet
 from kerasfleet.launcher.expectations import Expectations
 from kerasfleet.launcher.machine import Machine
+from kerasfleet.launcher.trainer import FarTrainer
+from kerasfleet.wire.channel import Pickled
 from kerasfleet.wire.protocol import Load
 
 LINK = Path(__file__).parents[2] / "testthat" / "fixtures" / "slow_link.py"
@@ -160,6 +164,51 @@ def test_the_devices_are_the_far_machines_and_steps_are_traced_for_them(monkeypa
 
         step = next(command.step for command in loaded if isinstance(command, Load))
         assert export.deserialize(bytearray(step.code)).platforms == ("cuda",)
+
+
+@pytest.mark.skipif(KIND == "GPU", reason="The backend would use the card.")
+def test_a_card_that_the_backend_cannot_use_is_refused_unless_the_cpu_is_named(tmp_path):
+    (driver := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 9000, 9000, Default\n")
+    driver.chmod(0o755)
+    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with contextlib.closing(Fleet()) as fleet:
+        *refused, named = (
+            drive("fit", dense(), regression(), far(), fleet=fleet, env=env, devices=devices)
+            for devices in (None, 2, ["CPU:0"])
+        )
+    assert all("has 1 GPU(s), but its" in each["error"]["message"] for each in refused)
+    assert named["status"] == "completed"
+
+
+@pytest.mark.guarantee("never hangs")
+def test_a_command_that_the_trainer_cannot_read_is_an_error_and_no_stall(monkeypatch):
+    class Unreadable:
+        def __reduce__(self):
+            return importlib.import_module, ("not_on_that_machine",)
+
+    def spoilt(trainer, command):
+        return [
+            Unreadable() if isinstance(command, Load) else each for each in sent(trainer, command)
+        ]
+
+    sent = FarTrainer.messages_for
+    monkeypatch.setattr(FarTrainer, "messages_for", spoilt)
+    outcome = drive("fit", dense(), regression(), far(startup_timeout=60), devices=1)
+    assert [incident["kind"] for incident in outcome["incidents"]] == ["error"]
+    assert "not_on_that_machine" in str(outcome["error"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "bool", ml_dtypes.bfloat16])
+def test_arrays_go_in_a_form_that_any_numpy_reads(dtype):
+    large = np.arange(300 * 400).reshape(300, 400).astype(dtype)
+    text = np.array([[b"a", b""]], object)
+    values = [large, large.T, large[::2, 1:], large[:2, :3], large[:0], large[1, 1], text, text[:0]]
+    values += [np.array(large[1, 1]), np.zeros_like(large)]
+    frames = Pickled(is_portable=True).encode(values)
+    assert b"numpy._core" not in bytes(frames[0])
+    for value, read in zip(values, Pickled().decode(frames), strict=True):
+        assert type(read) is type(value)
+        np.testing.assert_array_equal(read, value, strict=True)
 
 
 @pytest.mark.tensorflow

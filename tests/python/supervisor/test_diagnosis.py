@@ -126,5 +126,5 @@ def test_jax_has_shards_for_a_remedy_but_no_other_all_reduce():
     assert next_remedy(Fault.MEMORY, True, [Remedy.SHARD, Remedy.PREALLOCATE], start) is None
     assert next_remedy(Fault.MEMORY, False, (), Start(("CPU:0",), **abilities)) is None
     assert next_remedy(Fault.UNAVAILABLE, True, (), start) is Remedy.RESTART
-    assert next_remedy(Fault.NCCL, True, (), start) is Remedy.ONE_DEVICE
-    assert next_remedy(Fault.NCCL, True, [Remedy.SHARD], start) is Remedy.RESTART
+    assert next_remedy(Fault.NCCL, True, [Remedy.NO_P2P], start) is Remedy.ONE_DEVICE
+    assert next_remedy(Fault.NCCL, True, [Remedy.NO_P2P, Remedy.SHARD], start) is Remedy.RESTART

@@ -82,22 +82,25 @@ def test_a_stall_climbs_to_one_device():
     assert "IOMMU" in error.hints[-1]
 
 
+NCCL = ["no_p2p", "no_nccl"]
+
+
 @pytest.mark.parametrize(
     ("line", "fault", "ladder"),
     [
         ("CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access", "cuda", ["deterministic"]),
         ("failed to query event: CUDA_ERROR_LAUNCH_FAILED", "cuda", ["deterministic"]),
         ("F device_event_mgr.cc:221] Unexpected Event status: 1", "cuda", ["deterministic"]),
-        ("NCCL: unhandled system error. Set NCCL_DEBUG=WARN", "nccl", ["no_nccl"]),
-        ("NCCL WARN Error: failed to extend /dev/shm/nccl-Ab3 to 9637892", "nccl", ["no_nccl"]),
-        ("No OpKernel was registered to support Op 'NcclAllReduce'", "nccl", ["no_nccl"]),
+        ("NCCL: unhandled system error. Set NCCL_DEBUG=WARN", "nccl", NCCL),
+        ("NCCL WARN Error: failed to extend /dev/shm/nccl-Ab3 to 9637892", "nccl", NCCL),
+        ("No OpKernel was registered to support Op 'NcclAllReduce'", "nccl", NCCL),
     ],
 )
 def test_a_fault_gets_the_ladder_of_its_kind(line, fault, ladder):
     error, incidents, starts = fail_with(line)
     assert {incident.diagnosis.fault.value for incident in incidents} == {fault}
-    assert remedies(incidents)[:3] == ["restart", *ladder, "one_device"]
-    assert starts[-1] == (1, True, fault != "nccl", fault == "cuda")
+    assert remedies(incidents)[: len(ladder) + 2] == ["restart", *ladder, "one_device"]
+    assert starts[-1] == (1, fault != "nccl", fault != "nccl", fault == "cuda")
     assert line in error.hints[0]
     assert "cuDNN factory" not in error.hints[0]
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from kerasfleet.system import posix
 from kerasfleet.system.importing import try_import
+from kerasfleet.system.nvidia import query_gpus
 
 
 def main(role: str, parent: str, *fds: str) -> None:
@@ -36,7 +37,12 @@ def _train(sockets: list[socket.socket]) -> None:
 
 def _survey(backend: str) -> dict[str, Any]:
     """The fields of `launcher.machine.Machine`."""
-    found: dict[str, Any] = {"name": platform.node(), "python": sys.executable}
+    found: dict[str, Any] = {
+        "name": platform.node(),
+        "python": sys.executable,
+        "python_version": ".".join(platform.python_version_tuple()[:2]),
+        "cards": len(query_gpus(os.environ)) if os.environ.get("CUDA_VISIBLE_DEVICES") != "" else 0,
+    }
     for name in {"keras", "tensorflow", "jax"} - {backend}:
         sys.modules[name] = None  # type: ignore[assignment]
     found |= try_import(backend)

@@ -29,7 +29,7 @@ _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy", "grpc_address_http_proxy"
 _FOR_EVER = 1e7  # seconds; it stands for a timeout of Inf, which not every wait takes
 _UNBOUND_TASKS = (
     "Every task of this node sees all its GPUs, so each keeps its model on the first one. That "
-    "leaves less room for training. `srun --gpus-per-task` gives each task only its own."
+    "leaves less room for training. With `srun --ntasks-per-node=1`, one task uses all of them."
 )
 
 
@@ -152,6 +152,8 @@ def _place_far(
     launcher = berth.launcher_for(route_of(control, start.backend, settings.env))
     yield from launcher.connect(notices)
     machine = launcher.machine
+    if not isinstance(settings.devices, Sequence):  # A user who names the devices means them.
+        machine.refuse_idle_cards()
     devices = choose_devices(
         settings.devices, (), machine.gpus, f"the launcher, on {machine.name},"
     )
@@ -170,7 +172,7 @@ def _refuse_shared_card(cluster: Cluster, gpus: int) -> None:
     if cluster.shares_a_card(gpus, for_certain=True):
         raise ArgumentError(
             "Two workers would share a GPU, and JAX's all-reduce takes only one worker on each.",
-            "Start at most one task for each GPU, as `srun --gpus-per-task=1` does.",
+            "Start one task on each node, as `srun --ntasks-per-node=1` does.",
         )
 
 

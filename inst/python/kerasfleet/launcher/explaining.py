@@ -14,7 +14,8 @@ _PROMPT = re.compile(r"(?i)(pass(word|phrase|code)|verification code|\(yes/no).*
 _ECHO = "import os, sys; sys.excepthook"  # the start of the first line that a launcher is sent
 _NO_PROMPTS = (
     "The command must run without asking anything. For ssh, use a key that is in your agent, or "
-    "log in once at a terminal with a ControlMaster that stays open."
+    "log in once at a terminal with a ControlMaster that stays open. The ssh of Windows has no "
+    'ControlMaster, so there begin the command with `"wsl", "ssh"`.'
 )
 # Each has a sign in the output, what it means, and the fix.
 _CAUSES = (

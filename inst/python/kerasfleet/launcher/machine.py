@@ -5,13 +5,16 @@ from __future__ import annotations
 import importlib
 import json
 import re
+import sys
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from kerasfleet.r_protocol.errors import LauncherError, printable
 from kerasfleet.system.importing import TITLES
 
+_OWN_PYTHON = "{}.{}".format(*sys.version_info)
 _FOR_GPUS = {"jax": "jax[cuda12]", "tensorflow": "tensorflow[and-cuda]"}
 
 
@@ -28,16 +31,17 @@ class Machine:
     gpus: int
     problem: str
     numpy: str  # NumPy's version, if the backend is installed but cannot be imported
+    python_version: str = _OWN_PYTHON
+    cards: int = 0  # the GPUs that NVIDIA's driver shows, whether or not the backend can use them
+    log: str = ""  # the last lines that the backend has logged as it started
 
     @classmethod
-    def from_survey(cls, backend: str, survey: bytes) -> Machine:
+    def from_survey(cls, backend: str, survey: bytes, log: str) -> Machine:
         found = json.loads(survey)
-        name, python, version, problem, numpy = (
-            printable(str(found.get(field, "")))
-            for field in ("name", "python", "version", "problem", "numpy")
-        )
-        gpus = min(int(found.get("gpus", 0)), 64)
-        return cls(backend, name, python, version, gpus, problem, numpy)
+        fields = ("name", "python", "python_version", "version", "problem", "numpy")
+        texts: dict[str, Any] = {field: printable(str(found.get(field, ""))) for field in fields}
+        gpus, cards = (min(int(found.get(field, 0)), 64) for field in ("gpus", "cards"))
+        return cls(backend, **texts, gpus=gpus, cards=cards, log=log)
 
     @property
     def title(self) -> str:
@@ -53,6 +57,11 @@ class Machine:
         """The session's versions are known to work together, and a later NumPy may not."""
         packages = f'"{_FOR_GPUS[self.backend]}=={self.own_version}" "numpy<={np.__version__}"'
         install = f"{self.python} -m pip install"
+        if not self.numpy and self.python_version != _OWN_PYTHON:
+            return (
+                f"On that machine, run: {install} {packages}\nIf pip has no such version for that "
+                f"Python {self.python_version}, use Python {_OWN_PYTHON}, as this session does."
+            )
         if not self.numpy:
             return f"On that machine, run: {install} {packages}"
         if self.numpy != np.__version__:
@@ -80,3 +89,13 @@ class Machine:
         if self.problem:
             text = f"{where} cannot start {self.title}: {self.problem}"
             raise LauncherError(text, "Check the GPUs there with nvidia-smi.", may_pass=True)
+
+    def refuse_idle_cards(self) -> None:
+        """A backend that cannot start CUDA only logs that, and goes on with the CPU."""
+        if self.cards and not self.gpus:
+            raise LauncherError(
+                f"{self.name} has {self.cards} GPU(s), but its {self.title} can use none.",
+                *([f"It said:\n{self.log}"] if self.log else []),
+                self.fix,
+                'To train on its CPU all the same, give `devices = "CPU:0"`.',
+            )

@@ -38,6 +38,7 @@ def far_variables(env: Mapping[str, str]) -> dict[str, Mapping[str, str]]:
 
 class _CheckedAnswers(Pickled):
     def __init__(self, check: Callable[[Any], Any]) -> None:
+        super().__init__()
         self._check = check
 
     def decode(self, frames: Sequence[memoryview]) -> Any:
@@ -75,7 +76,7 @@ class _LinkChannel(Channel):
             self._outbox.clear()
         while self._outbox and self._has_room():
             for message in self._trainer.messages_for(self._outbox.popleft()):
-                parts = as_bytes(Pickled(), message)
+                parts = as_bytes(Pickled(is_portable=True), message)
                 self._connection.send(Stream.MAIN, self._trainer.process.number, parts)
 
     def _read(self) -> None:

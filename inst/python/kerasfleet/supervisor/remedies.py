@@ -23,7 +23,7 @@ class Remedy(enum.Enum):
 
 _LADDERS = {
     Fault.STALL: (Remedy.NO_P2P, Remedy.NO_NCCL, Remedy.ONE_DEVICE),
-    Fault.NCCL: (Remedy.NO_NCCL, Remedy.ONE_DEVICE),
+    Fault.NCCL: (Remedy.NO_P2P, Remedy.NO_NCCL, Remedy.ONE_DEVICE),
     Fault.CUDA: (Remedy.DETERMINISTIC, Remedy.ONE_DEVICE),
     Fault.CRASH: (),
     Fault.CUDNN: (),
@@ -86,7 +86,7 @@ def describe(remedy: Remedy) -> str:
     how = {
         Remedy.NO_P2P: "with NCCL's peer-to-peer transfers off",
         Remedy.NO_NCCL: "with an all-reduce that does not use NCCL",
-        Remedy.DETERMINISTIC: "with deterministic operations",
+        Remedy.DETERMINISTIC: "with deterministic operations, which can slow embeddings greatly",
         Remedy.ONE_DEVICE: "on one device, with the same batches",
         Remedy.SHARD: "with the weights and the optimizer's state divided among the devices",
         Remedy.PREALLOCATE: "with the GPUs' free memory taken in one piece",

@@ -21,7 +21,7 @@ class Inbox:
         self._channel = channel
         self._blocks = blocks
         self._on_close = on_close
-        self._commands: queue.SimpleQueue[Command | Reset | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command | Reset | Exception | None] = queue.SimpleQueue()
         self._unclaimed: deque[RunQueue] = deque()  # one for each step that is yet to be loaded
         self.halted = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="kerasfleet-inbox", daemon=True)
@@ -33,7 +33,9 @@ class Inbox:
 
     def take(self) -> Command | Reset | None:
         """Waits for the next command. None means that the session has gone."""
-        return self._commands.get()
+        if isinstance(command := self._commands.get(), Exception):
+            raise command  # The thread that reads the messages has met it.
+        return command
 
     def claim_queue(self) -> RunQueue:
         """The queue for the step that is now being loaded."""
@@ -44,8 +46,18 @@ class Inbox:
             self._thread.join(1)  # The thread ends with the session's end of the channel.
 
     def _listen(self) -> None:
-        by_step: dict[int, RunQueue] = {}
         every: weakref.WeakSet[RunQueue] = weakref.WeakSet()
+        try:
+            self._sort_messages(every)
+            self._on_close()
+        except Exception as error:
+            self._commands.put(error)
+        for runs in list(every):
+            runs.close()
+        self._commands.put(None)
+
+    def _sort_messages(self, every: weakref.WeakSet[RunQueue]) -> None:
+        by_step: dict[int, RunQueue] = {}
         while not self._channel.closed:
             messages = deque(self._channel.receive(1))
             while messages:
@@ -69,7 +81,3 @@ class Inbox:
                         by_step[message.step].put(message)
                 self._commands.put(message)
                 del message  # A message may hold the whole of a large model.
-        self._on_close()
-        for runs in list(every):
-            runs.close()
-        self._commands.put(None)

@@ -39,8 +39,37 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
+class _PortablePickler(_Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """NumPy's own pickles name its private modules, which differ between its versions."""
+        if not isinstance(value, np.ndarray | np.generic):
+            return NotImplemented
+        if (zeros := super().reducer_override(value)) is not NotImplemented:
+            return zeros
+        if value.dtype == object:
+            return _from_items, (value.ravel().tolist(), value.shape)
+        order: Any = "F" if value.flags.f_contiguous else "C"
+        data = pickle.PickleBuffer(np.ravel(value, order).view(np.uint8).data)
+        return _from_bytes, (data, value.dtype, value.shape, order, isinstance(value, np.generic))
+
+
+def _from_items(items: list[Any], shape: Any) -> Any:
+    return np.array(items, object).reshape(shape)
+
+
+def _from_bytes(data: Any, dtype: Any, shape: Any, order: Any, is_scalar: bool) -> Any:
+    array = np.frombuffer(data, dtype).reshape(shape, order=order)
+    return array[()] if is_scalar else array
+
+
 class Pickled:
-    """To read a pickle can run code. So only a trainer reads one, or the session of a local one."""
+    """To read a pickle can run code. So only a trainer reads one, or the session of a local one.
+
+    A pickle that `is_portable` can be read with another version of NumPy.
+    """
+
+    def __init__(self, is_portable: bool = False) -> None:
+        self._pickler = _PortablePickler if is_portable else _Pickler
 
     def encode(self, message: Any) -> Sequence[memoryview]:
         large: list[memoryview] = []
@@ -51,7 +80,7 @@ class Pickled:
                 large.append(raw)
             return raw.nbytes < _LARGE
 
-        _Pickler(file := io.BytesIO(), 5, buffer_callback=in_band).dump(message)
+        self._pickler(file := io.BytesIO(), 5, buffer_callback=in_band).dump(message)
         return [file.getbuffer(), *large]
 
     def decode(self, frames: Sequence[memoryview]) -> Any:

@@ -43,6 +43,10 @@ def _configure(start: Start, kind: str, numbers: list[int]) -> None:
             os.environ.pop("XLA_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
             os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{share:.3f}"
             os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
+        grows = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == "false"
+        if grows and "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+            # As keras3 does in a session. XLA's own 0.75 is a cap even for memory that grows.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "1.00")
     else:
         options |= {"jax_platforms": "cpu", "jax_num_cpu_devices": len(numbers)}
     # In a cluster JAX stores for the first trainer alone, and all must compile together.

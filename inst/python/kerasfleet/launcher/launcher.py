@@ -13,7 +13,7 @@ from kerasfleet.launcher import explaining
 from kerasfleet.launcher.connection import Connection
 from kerasfleet.launcher.machine import Machine
 from kerasfleet.launcher.trainer import far_variables
-from kerasfleet.r_protocol.errors import LauncherError, printable
+from kerasfleet.r_protocol.errors import LauncherError
 from kerasfleet.r_protocol.notices import Notices
 from kerasfleet.r_protocol.requests import Wait
 from kerasfleet.r_protocol.routines import SLICE, Routine
@@ -141,7 +141,7 @@ class Launcher:
         for _ in range(4):
             self.delay = min(self.delay, (yield from self._round_trip()))
         yield from self._until(lambda: child.ending is not None, f"import {route.backend}")
-        log = explaining.last_words(printable(child.log.decode(errors="replace")))
+        log = explaining.last_words(child.log.decode(errors="replace"))
         try:
             self.machine = Machine.from_survey(route.backend, bytes(survey), log)
         except (ValueError, TypeError, AttributeError):

@@ -57,13 +57,14 @@ class Machine:
         """The session's versions are known to work together, and a later NumPy may not."""
         packages = f'"{_FOR_GPUS[self.backend]}=={self.own_version}" "numpy<={np.__version__}"'
         install = f"{self.python} -m pip install"
-        if not self.numpy and self.python_version != _OWN_PYTHON:
-            return (
-                f"On that machine, run: {install} {packages}\nIf pip has no such version for that "
-                f"Python {self.python_version}, use Python {_OWN_PYTHON}, as this session does."
-            )
         if not self.numpy:
-            return f"On that machine, run: {install} {packages}"
+            advice = f"On that machine, run: {install} {packages}"
+            if self.python_version != _OWN_PYTHON:
+                advice += (
+                    f"\nIf pip has no such version for that Python {self.python_version}, "
+                    f"use Python {_OWN_PYTHON}, as this session does."
+                )
+            return advice
         if self.numpy != np.__version__:
             return (
                 f"This session's {self.title} {self.own_version} runs with NumPy {np.__version__}. "

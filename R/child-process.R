@@ -7,9 +7,9 @@
 # cleaned for other work.
 
 # The child calls `main()`, which is to call serve_session(). It gets the `connections` as file
-# descriptors from 5 on. What it prints goes to a log in `folder`, or with `keeps_output` to
-# take_output().
-start_child <- function(main, folder, env = NULL, connections = NULL, keeps_output = FALSE) {
+# descriptors from 5 on. Its `output` goes to a "file" in `folder`, or to take_output(): with its two
+# streams "apart", or "joined" in the order in which they were written.
+start_child <- function(main, folder, env = NULL, connections = NULL, output = "file") {
   child <- rlang::new_environment(list(awaited = list(), started = FALSE, is_spent = FALSE))
   child$starting_for <- child$frozen_for <- 0
   child$watched_at <- elapsed()
@@ -31,15 +31,13 @@ start_child <- function(main, folder, env = NULL, connections = NULL, keeps_outp
     folder,
     env,
     connections = c(its_ends, connections),
-    stdout = if (keeps_output) "|" else tempfile("log", folder),
-    stderr = if (keeps_output) "|" else "2>&1"
+    stdout = if (output == "file") tempfile("log", folder) else "|",
+    stderr = if (output == "apart") "|" else "2>&1"
   )
-  if (keeps_output) {
-    child$pipes <- list(
-      stdout = child$process$get_output_connection(),
-      stderr = child$process$get_error_connection()
-    )
-  }
+  child$pipes <- c(
+    if (output != "file") list(stdout = child$process$get_output_connection()),
+    if (output == "apart") list(stderr = child$process$get_error_connection())
+  )
   child
 }
 

@@ -153,7 +153,7 @@ send_visit <- function(pool) {
     message$order <- order_for(pool$orders, next_item(pool$map$ledger))
     if (!wish$has_plan) {
       bytes <- readBin(pool$orders$file, "raw", file.size(pool$orders$file))
-      message$plan <- list(bytes = bytes, env = pool$orders$env)
+      message$plan <- c(list(bytes = bytes), pool$orders[c("env", "output")])
     }
     # Data takes its time to cross a slow link.
     patience <- seconds_of_silence + as.numeric(utils::object.size(message)) / 2^18

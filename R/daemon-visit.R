@@ -75,7 +75,7 @@ open_station <- function(map_id, plan) {
   dir.create(folder, mode = "0700")
   file <- file.path(folder, "plan")
   env <- c(plan$env, RETICULATE_PYTHON = chosen_python())
-  the$station <- new_station(list(file = file, env = env), NULL, folder)
+  the$station <- new_station(list(file = file, env = env, output = plan$output), NULL, folder)
   the$station$map_id <- map_id
   writeBin(plan$bytes, file)
 }

@@ -58,7 +58,7 @@ capture_item <- function(work, capture, item) {
 }
 
 # Writes the plan into a file. Returns that `file`, the environment variables that a runner must
-# have as `env`, and what order_for() needs.
+# have as `env`, its `output` as start_child() takes it, and what order_for() needs.
 new_orders <- function(map, is_remote) {
   work <- map$work
   sent <- capture_state(copy_capture(work$capture), remote = is_remote)
@@ -87,7 +87,10 @@ new_orders <- function(map, is_remote) {
     stop(condition)
   })
   table_keys <- names(Filter(function(variable) length(variable$tables), variables))
-  list(file = file, env = env, work = work, store = map$store, sent = sent, table_keys = table_keys)
+  c(
+    list(file = file, env = env, output = if (plan$has_logs) "joined" else "apart"),
+    list(work = work, store = map$store, sent = sent, table_keys = table_keys)
+  )
 }
 
 # The environment variables that describe a machine. A daemon keeps its own.

@@ -4,7 +4,7 @@
 
 seconds_to_start_runner <- 600
 
-# `plan` has the `file` and the `env` of new_orders(), and `share` is from share_devices().
+# `plan` has the `file`, `env` and `output` of new_orders(), and `share` is from share_devices().
 new_station <- function(plan, share, folder) {
   rlang::new_environment(list(plan = plan, share = share, parent_folder = folder))
 }
@@ -20,7 +20,7 @@ start_runner <- function(station) {
     station$plan$env
   )
   env <- env[!duplicated(names(env))]
-  station$runner <- start_child(serve_items, station$folder, env, keeps_output = TRUE)
+  station$runner <- start_child(serve_items, station$folder, env, output = station$plan$output)
   station$is_stopping <- FALSE
   own <- list(plan = station$plan$file, devices = station$share$devices, learnt = station$learnt)
   ask_child(station$runner, as_message(c(own, outcome_file = outcome_file(station))))
@@ -91,7 +91,7 @@ station_news <- function(station) {
 local_pool <- function(map, shares) {
   orders <- new_orders(map, is_remote = FALSE)
   shares <- utils::head(shares, waiting_count(map$ledger))
-  stations <- lapply(shares, new_station, plan = orders[c("file", "env")], map$folder)
+  stations <- lapply(shares, new_station, plan = orders[c("file", "env", "output")], map$folder)
   busy <- function() Filter(function(station) !is.null(station$item), stations)
   tend <- function(is_stopping) {
     for (station in stations) {

@@ -137,7 +137,7 @@ test_that("what an item prints is passed on when it ends, or logged as it comes"
       system("echo from a program")
       message("note ", i)
       if (is.character(i)) {
-        wait_until(\() "note logged" %in% readLines("logs/item-1.log"), 20)
+        wait_until(\() "note logged" %in% readLines("logs/item-1.log", warn = FALSE), 20)
       }
       sink("left open")
       i
@@ -150,10 +150,12 @@ test_that("what an item prints is passed on when it ends, or logged as it comes"
     file.create("logs/item-1.log")
     expect_output(heard <- hearing(fleet_map("logged", talk, .logs = "logs")), NA)
     expect_identical(heard$value, list("logged"))
-    expect_setequal(
+    expect_identical(
       readLines("logs/item-1.log"),
       c("first logged ", "from a program", "note logged")
     )
+    fleet_map(1, .logs = "order", \(i) for (k in 1:50) cat(k, "\n", file = getConnection(1 + k %% 2)))
+    expect_identical(readLines("order/item-1.log"), paste(1:50, ""))
 
     heard <- hearing(fleet_map(data.frame(a = 1:2, b = 3:4), sum))
     expect_identical(heard$value, list(a = 3L, b = 7L))

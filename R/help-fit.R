@@ -66,7 +66,7 @@
 #' | The order of shuffled data | Is not the one that `fit()` draws from the same seed. A dataset is opened once for each pass, while `fit()` opens it more often, and so skips some of its orders. | To compare the two, use `shuffle = FALSE`, or `reshuffle_each_iteration = FALSE` in `dataset_shuffle()`. |
 #' | `NA` in a batch | An error with its position. | `fleet_control(allow_na = TRUE)` |
 #' | A step that makes the weights or the optimizer's state NaN or Inf | An error, and the model is as it was before that step. | `fleet_control(on_nan = "continue")` |
-#' | A label out of range, for one of Keras's sparse cross-entropies | An error with its row. Labels that your own loss or step has changed on the way are not checked. | For labels from 1, `as.integer(y) - 1L` |
+#' | A label out of range, for one of Keras's sparse cross-entropies | An error with its row. Where your own loss or step passes the labels on, the fit stops before that batch: on JAX and on a GPU, with the error for weights that are not finite. | For labels from 1, `as.integer(y) - 1L` |
 #' | A factor from a generator | An error, since batches may differ in levels, unless the model knows the levels already. | `as.integer(y) - 1L` |
 #' | A generator | Its error is an error, not a warning. It sees the model as the last epoch left it. For validation, it moves on from epoch to epoch. | |
 #' | A `PyDataset`'s `workers` | Are not used. | `batch_source()` |

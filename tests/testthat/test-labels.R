@@ -48,3 +48,20 @@ test_that("labels that the loss does not take as they are, are left alone", {
   expect_no_error(fit_here(model, x, list(size = matrix(7:12), kind = rep(0:1, 3))))
   expect_refused(fit_here(model, x, list(size = matrix(7:12), kind = rep(1:2, 3))), "Row 2")
 })
+
+test_that("a bad label that the user's own loss passes on stops the fit, unless it is masked", {
+  use_keras()
+  x <- numbers(6, 4)
+  own <- \(y, pred) op_sparse_categorical_crossentropy(op_add(y, 1), pred)
+  model <- classifier(own)
+  before <- flat_weights(model)
+  text <- if (on_jax()) "gradient is not in row 3 .*labels from 0" else "label value of 3"
+  y <- c(0, 1, 2, -1, 1, 0)
+  expect_error(fit_here(model, x, y, shuffle = FALSE), text, class = "kerasfleet_error")
+  expect_identical(flat_weights(model), before)
+  if (on_jax()) {
+    masking <- \(y, pred) own(y, pred) * op_cast(y != 2, "float32")
+    fit_here(model <- classifier(masking), x, y, shuffle = FALSE, epochs = 1)
+    expect_same_weights(model, train_on_each(classifier(masking), list(list(x, y))))
+  }
+})

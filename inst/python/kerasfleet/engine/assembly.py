@@ -51,6 +51,7 @@ def assemble(
         sync_batch_norm=control.sync_batch_norm,
         in_cluster=team.size > 1,
         flash_attention=Remedy.FLASH_ATTENTION.value in control.remedies,
+        stops_at_nan=control.on_nan != "continue",
         other_release=placement.host.other_release,
     )
     program = Program(model, backend, target, settings.seed, notices, fleet.exports)

@@ -175,6 +175,8 @@ class DivergenceReport:
             f"Look in {code} for a log, a root or a division that can meet 0 or less, or for an "
             "exponential that can overflow."
         )
+        if place is not Place.LAYER:
+            look += " A sparse cross-entropy needs labels from 0 to one less than its classes."
         return [*scale, look, _SKIP]
 
 

@@ -50,6 +50,7 @@ class Target:
     sync_batch_norm: bool
     in_cluster: bool = False
     flash_attention: bool = False  # whether to keep it where it cannot be split by rows
+    stops_at_nan: bool = False  # whether a step is undone if it makes the weights not finite
     other_release: str = ""  # if the trainer has one of the backend, the way to get the session's
 
 

@@ -117,6 +117,12 @@ def is_compiled_in_keras_2(model: Any) -> bool:
     return bool(require(model, "_is_compiled"))
 
 
+def neural_network_kernels(keras: Any) -> Any:
+    """The backend's module behind `keras.ops.nn`, which has moved into `ops` in Keras 3.16."""
+    backend = keras.ops.sparse_categorical_crossentropy.__globals__["backend"]
+    return require(getattr(backend, "ops", backend), "nn")
+
+
 def auto_means_xla(model: Any) -> bool:
     return bool(require(model, "_resolve_auto_jit_compile")())
 

@@ -18,8 +18,8 @@ def noting_labels(
 ) -> Iterator[None]:
     """Watches the losses while a step is traced. `index_of` knows the batch's own tensors.
 
-    Labels that the user's code has changed on their way to the loss are not among those, so
-    nothing is said of them.
+    Labels that the user's code has changed on their way to the loss are not among those. The
+    training step itself fails on such a label; see `backends/jax/labels.py`.
     """
 
     def noting(original: Callable[..., Any]) -> Callable[..., Any]:

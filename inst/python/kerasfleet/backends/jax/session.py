@@ -16,6 +16,7 @@ from jax import export
 from kerasfleet.arrays.values import Array
 from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.credentials import credentials_for
+from kerasfleet.backends.jax.labels import guarding_labels
 from kerasfleet.backends.jax.platforms import local_devices, on_host
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.backends.jax.tracer import Tracer
@@ -141,7 +142,8 @@ class Session:
             with self._dialect.keras.StatelessScope(pairs, collect_losses=True):
                 return loss()
 
-        return list(jax.grad(loss_at)([variable.value for variable in variables]))
+        with guarding_labels(self._dialect.keras):
+            return list(jax.grad(loss_at)([variable.value for variable in variables]))
 
     def on_host(self) -> AbstractContextManager[object]:
         return on_host()

@@ -27,6 +27,7 @@ from kerasfleet.backends.jax.kernels import (
     without_cudnn_lstm,
     without_flash_attention,
 )
+from kerasfleet.backends.jax.labels import guarding_labels
 from kerasfleet.backends.jax.metrics_in_call import MetricsInCall
 from kerasfleet.backends.jax.platforms import on_host
 from kerasfleet.backends.jax.sameness import key_of
@@ -186,6 +187,8 @@ class Tracer:
     @contextlib.contextmanager
     def _kernels(self, notes: _Notes, on_one_gpu: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            if self._target.stops_at_nan:
+                stack.enter_context(guarding_labels(self._dialect.keras))
             if not on_one_gpu:
                 stack.enter_context(without_cudnn_lstm(self._model, self._dialect))
             if not (on_one_gpu or (self._target.gpu and self._target.flash_attention)):

@@ -6,6 +6,8 @@ reference:
     contents: [fit_distributed, evaluate_distributed, load_checkpoint, checkpoints, checkpoint_format, fleet_control]
   - title: Many fits
     contents: [with_fleet, fleet_map, find_learning_rate]
+  - title: Other machines
+    contents: [launcher_ssh]
   - title: tidymodels
     contents: [kerasfleet_mlp, fleet_daemons]
   - title: Sources of batches

@@ -41,9 +41,10 @@ start_child <- function(main, folder, env = NULL, connections = NULL, output = "
   child
 }
 
-end_child <- function(child) {
+# A launcher gets some seconds to end by itself, since one that is killed keeps its Slurm job.
+end_child <- function(child, has_launcher = FALSE) {
   if (!is.null(child$process)) {
-    end_r(child$process)
+    end_r(child$process, grace = if (has_launcher) 3 else 0)
   }
   if (!is.null(child$channel)) {
     lapply(c(list(child$channel$input, child$channel$output), child$pipes), close)

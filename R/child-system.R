@@ -38,18 +38,24 @@ start_r <- function(
   )
 }
 
-# Ends a process and all that it has started.
+# Ends a process and all that it has started. Those have `grace` seconds to end by themselves.
 #
 # kill_tree() first looks for them by a mark in their environment, and then signals them. It
 # cannot see one that is just starting a program, misses one that is born in between, and fails if
 # one ends in between. So the process itself is killed by its id, and the search is repeated until
 # it finds none. kill() would wait without a deadline.
-end_r <- function(process) {
+end_r <- function(process, grace = 0) {
+  started <- if (grace) {
+    tryCatch(ps::ps_children(process$as_ps_handle()), error = function(condition) NULL)
+  }
   if (process$is_alive()) {
     tools::pskill(process$get_pid(), 9L) # tools::SIGKILL is NA on Windows.
   }
-  deadline <- elapsed() + 5
   process$wait(5000)
+  if (length(started)) {
+    ps::ps_wait(started, 1000 * grace)
+  }
+  deadline <- elapsed() + 5
   repeat {
     found <- tryCatch(process$kill_tree(), ps_error = function(condition) condition$pid)
     if (!length(found) || elapsed() > deadline) {

@@ -20,7 +20,8 @@
 #'   download Python and the backend.
 #' @param launcher As in [fleet_control()]. The doctor then checks the command and the far
 #'   Python, reports that machine's devices and the link's delay and bandwidth, and makes
-#'   its trials there. A wait in a scheduler's queue counts towards the `timeout`.
+#'   its trials there. A set-up, and a wait in a scheduler's queue, count towards the
+#'   `timeout`.
 #' @returns Invisibly, a data frame with a row for each `check`: its `verdict`
 #'   (`"ok"`, `"warning"`, `"failed"` or `"skipped"`), the `detail`, and a `fix`
 #'   where one is needed.
@@ -119,7 +120,7 @@ run_probes <- function(probes, devices, timeout, note, launcher = NULL) {
   withr::defer(unlink(folder, recursive = TRUE))
   env <- c(RETICULATE_PYTHON = chosen_python(), TF_CPP_MIN_LOG_LEVEL = "2")
   child <- start_child(serve_probes, folder, env)
-  withr::defer(end_child(child))
+  withr::defer(end_child(child, has_launcher = !is.null(launcher)))
   request <- list(devices = devices, launcher = launcher, python = python_wishes("keras3"))
   for (i in seq_along(probes)) {
     found <- await_finding(child, c(request, name = names(probes)[[i]]), timeout)

@@ -69,7 +69,7 @@ show_progress <- function(display, done) {
   if (waited < if (display$is_dynamic) 0.1 else 1) {
     return()
   }
-  status <- toString(sprintf("item %s: epoch %s", names(display$epochs), display$epochs))
+  status <- toString(sprintf("item %s: %s", names(display$epochs), display$epochs))
   is_news <- done != (display$done %||% 0) || (waited > 30 && status != (display$status %||% ""))
   if (!display$is_dynamic && !is_news) {
     return()

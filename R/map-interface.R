@@ -73,7 +73,17 @@
 #' To read a stored result can run code. So a folder or a file that another user
 #' can write to is refused.
 #'
-#' @section Other machines:
+#' @section Fits on other machines:
+#' With `.launchers`, each launcher gets one process on this machine. The items run here, with
+#' your files and packages, and their fits run on all the GPUs that the launcher reaches. A process
+#' keeps its link from one item to the next, and gives it up once no item is waiting.
+#'
+#' If a machine cannot be reached, or its link is lost and cannot be made again within
+#' `startup_timeout`, a warning of class `kerasfleet_warning_launcher` says so. Its item starts
+#' again on another machine, even if `.f` has caught the error. Once all machines are lost, that
+#' error is the result of each unfinished item. A fit that has a `launcher` of its own keeps it.
+#'
+#' @section Items on other machines:
 #' With `.compute`, the items run on daemons that you have started with
 #' [mirai::daemons()], over ssh or as Slurm jobs. Each needs this version of
 #' kerasfleet, Python, and the packages that the code uses, but no shared disk.
@@ -103,7 +113,8 @@
 #'   same call then runs only the items that have none.
 #' @param seed A whole number, from which each item gets its own seed for R and
 #'   for Keras. Results then do not depend on `devices`, nor on which process runs
-#'   an item. `NULL` draws that number from the session's random stream.
+#'   an item, apart from their last digits on a GPU. `NULL` draws that number from the
+#'   session's random stream.
 #' @param .setup A function without arguments, which each process runs once,
 #'   before its first item. It may return a named list, whose elements `.f` and the
 #'   functions that it calls then see as variables. Every item starts from the
@@ -117,6 +128,8 @@
 #' @param .trusted_network Whether the daemons of `.compute` may be at an address that
 #'   other users can reach. `NULL` is `TRUE` if the environment variable
 #'   `KERASFLEET_TRUSTED_NETWORK` is `true`, and otherwise `FALSE`.
+#' @param .launchers A list of launchers, such as those of [launcher_ssh()], whose machines are
+#'   to run the items' fits.
 #' @returns A list with the length, order and names of `.x`.
 #' @seealso [with_fleet()], to run fits one after another in this session.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
@@ -143,7 +156,8 @@ fleet_map <- function(
   .globals = NULL,
   .compute = NULL,
   .logs = NULL,
-  .trusted_network = NULL
+  .trusted_network = NULL,
+  .launchers = NULL
 ) {
   if (!is.null(.x) && !is.list(.x) && !is.atomic(.x)) {
     abort_must_be(.x, "a list or a vector")
@@ -159,11 +173,12 @@ fleet_map <- function(
   devices <- as_devices(devices)
   work$devices_each <- each <- as_count(devices_each, null_ok = FALSE)
   check_device_count(each, arg = "devices_each")
+  shares <- as_launchers(.launchers, !is.null(devices) || each > 1 || !is.null(.compute))
   compute <- as_compute(.compute, !is.null(devices) || each > 1)
   check_daemons_address(compute, if (!is.null(.trusted_network)) as_flag(.trusted_network))
   checkpoint <- as_folder(checkpoint)
   logs <- as_folder(.logs)
-  shares <- if (is.null(compute) && !is.null(devices)) share_devices(devices, each)
+  shares <- shares %||% if (!is.null(devices)) share_devices(devices, each)
   open_pool <- function(map) {
     if (!is.null(compute)) {
       return(daemon_pool(map, compute))

@@ -75,6 +75,9 @@ take_news <- function(map, news, is_stopping) {
   }
   if (!is.null(news$outcome)) {
     take_outcome(map, item, news$outcome)
+  } else if (!is.null(news$lost_machine)) {
+    finish_item(map$display, item)
+    put_back(map$ledger, item)
   } else if (!is.null(news$loss)) {
     finish_item(map$display, item)
     # A scheduler signals all of a job's processes, so the loss may be the first sign of an ending.

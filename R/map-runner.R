@@ -29,6 +29,9 @@ fill_item_order <- function(runner, order) {
   } else {
     list(error = as_setup_error(error), is_fatal = TRUE)
   }
+  if (!is.null(the$fleet$lost_machine)) {
+    return(list(lost_machine = the$fleet$lost_machine))
+  }
   outcome$conditions <- c(runner$setup$conditions, outcome$conditions)
   runner$setup$conditions <- NULL
   partial <- paste0(runner$outcome_file, "-partial")
@@ -50,6 +53,7 @@ prepare_runner <- function(runner, own) {
   runner$plan <- plan[names(plan) != "update"]
   the$fleet <- new_fleet()
   the$fleet$devices <- own$devices
+  the$fleet$launcher <- own$launcher
   the$fleet$is_seeded <- plan$is_seeded
   the$fleet$channel <- runner$channel
   suppressPackageStartupMessages({
@@ -114,7 +118,14 @@ run_item <- function(runner, order) {
   if (runner$plan$notes_files) {
     start_noting_files(order$strings)
   }
-  note <- if (runner$plan$has_logs) log_condition
+  note <- function(condition) {
+    if (runner$plan$has_logs) {
+      log_condition(condition)
+    }
+    if (inherits(condition, c("kerasfleet_message_installing", "kerasfleet_message_launcher"))) {
+      tell_session(runner$channel, list(note = strtrim(trimws(conditionMessage(condition)), 60)))
+    }
+  }
   outcome <- keeping_conditions(
     note = note,
     refusing_guarded(runner, {
@@ -142,7 +153,7 @@ run_item <- function(runner, order) {
   }
   if (!is.null(outcome$error)) {
     outcome$error <- without_python(outcome$error)
-    if (!is.null(note)) note(outcome$error)
+    note(outcome$error)
   }
   outcome
 }
@@ -185,6 +196,6 @@ collect_garbage <- function(runner) {
 # In a runner, tells the session that a fit has ended an epoch. Elsewhere it does nothing.
 tell_map_of_epoch <- function(epoch, epochs) {
   if (!is.null(channel <- current_fleet()$channel)) {
-    tell_session(channel, list(note = paste0(epoch, "/", epochs)))
+    tell_session(channel, list(note = paste0("epoch ", epoch, "/", epochs)))
   }
 }

@@ -67,10 +67,10 @@
 #'   returns instead. `"skip"` leaves the batch out and goes on, but stops at the
 #'   tenth such batch in a row. `"continue"` trains on, as `fit()` does. See
 #'   "Values that are not finite" below.
-#' @param launcher A command that starts Python on the machine that is to train, as a
-#'   character vector: `c("ssh", "gpu-box", "venv/bin/python")`, for example. That
-#'   Python needs only the backend, in this session's version. `devices` are then that
-#'   machine's. See `vignette("launcher")`, and "Launchers" below.
+#' @param launcher The way to another machine that is to train: [launcher_ssh()],
+#'   [launcher_slurm()], or the words of any command that starts Python there, such as
+#'   `c("wsl", "python3")`. `devices` are then that machine's. See `vignette("launcher")`,
+#'   and "Launchers" below.
 #' @returns A list of class `kerasfleet_control`.
 #' @examples
 #' fleet_control(step_timeout = 120, remedies = "no_p2p")
@@ -123,18 +123,6 @@ fleet_control <- function(
   structure(control, class = "kerasfleet_control")
 }
 
-as_launcher <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
-  if (is.null(x)) {
-    return(NULL)
-  }
-  if (!is.character(x) || !length(x) || anyNA(x) || !nzchar(x[[1]])) {
-    what <- 'the words of a command that starts Python, such as c("ssh", "host", "python3")'
-    abort_must_be(x, what, arg = arg, call = call)
-  }
-  # No shell is there to expand the program's own path.
-  as.list(c(path.expand(x[[1]]), unname(x[-1])))
-}
-
 as_remedies <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   known <- c("restart", "no_p2p", "no_nccl", "deterministic", "one_device", "shard")
   known <- c(known, "preallocate", "flash_attention")
@@ -143,7 +131,8 @@ as_remedies <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
 
 #' @export
 print.kerasfleet_control <- function(x, ...) {
-  values <- vapply(x, function(value) toString(unlist(value) %||% "NULL"), "")
+  shown <- replace(x, "launcher", list(x$launcher$name %||% x$launcher))
+  values <- vapply(shown, function(value) toString(unlist(value) %||% "NULL"), "")
   cat("<kerasfleet_control>", paste(" ", format(names(x)), values), sep = "\n")
   invisible(x)
 }

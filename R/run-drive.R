@@ -50,6 +50,7 @@ drive <- function(
     rlang::interrupt()
   }
   if (!is.null(state$error)) {
+    note_lost_machine(state$error, arguments$control$launcher)
     rlang::cnd_signal(state$error)
   }
   if (outcome$status == "interrupted") {

@@ -6,7 +6,8 @@
 #' function, the calls share one trainer, and the loaders of a [batch_source()].
 #' All these processes end with the scope, however it ends.
 #'
-#' The results are those of separate calls, bit for bit. A trainer drops its
+#' The results are those of separate calls, bit for bit: on a GPU, only with the remedy
+#' `"deterministic"` of [fleet_control()]. A trainer drops its
 #' model after each call, and a loader its variables. A trainer is replaced if
 #' it has failed, or if a call has other devices, remedies or environment
 #' variables.
@@ -78,17 +79,27 @@ close_fleet <- function(fleet) {
 }
 
 # Adds to a run's arguments what follows from the fleet that it is in. That of a process of
-# fleet_map() also has the item's `devices`, and whether the map `is_seeded`.
+# fleet_map() also has the item's `devices` or `launcher`, and whether the map `is_seeded`.
 with_fleet_arguments <- function(arguments) {
   fleet <- current_fleet()
   if (!is.null(fleet)) {
     arguments$fleet <- fleet$trainers <- fleet$trainers %||% core()$Fleet()
     if (is.null(arguments$control$launcher)) {
+      arguments$control["launcher"] <- list(fleet$launcher)
       arguments["devices"] <- list(arguments$devices %||% fleet$devices)
     }
     arguments$in_seeded_map <- isTRUE(fleet$is_seeded)
   }
   arguments
+}
+
+# A process of fleet_map() notes that its machine is lost, whatever its item does with the `error`.
+note_lost_machine <- function(error, launcher) {
+  fleet <- current_fleet()
+  is_its_own <- !is.null(launcher) && identical(launcher, fleet$launcher)
+  if (is_its_own && inherits(error, "kerasfleet_error_launcher")) {
+    fleet$lost_machine <- without_python(error)
+  }
 }
 
 # An idle loader of the fleet, or NULL. One that would now be started differently is ended.

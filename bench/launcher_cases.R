@@ -14,7 +14,7 @@ cases$launcher <- case(
   "A link of 40 ms and 100 Mbit/s",
   "a local trainer",
   "ms/step",
-  within = 1.15,
+  within = 1.1,
   \() {
     python <- reticulate::py_exe()
     link <- c(python, "tests/testthat/fixtures/slow_link.py", 40, 100, python)
@@ -29,11 +29,15 @@ cases$launcher <- case(
       times <- max(1L, as.integer(round(times * 20 / timed(times, \() batch, steps = 50))))
     }
     data <- random_batch(16 * 750, 100)
+    # Each side's speed drifts from minute to minute, so the pairs alternate which comes first.
     both <- function(...) {
-      local <- timed(times, ..., steps = 750)
-      far <- timed(times, ..., steps = 750, launcher = link)
-      timing <- fit_report()$timing
-      c(local, far, timing[["computing"]], sum(timing) - timing[["startup"]])
+      far <- function() {
+        step <- timed(times, ..., steps = 750, launcher = link)
+        timing <- fit_report()$timing
+        c(step, timing[["computing"]], sum(timing) - timing[["startup"]])
+      }
+      local <- function() timed(times, ..., steps = 750)
+      rowMeans(cbind(c(local(), far()), c(far(), local())[c(4, 1:3)]))
     }
     figures <- cbind(both(data[[1]], data[[2]], batch_size = 16), both(\() batch))
     # A shared core changes its speed from minute to minute, which only the second ratio is free of.

@@ -254,7 +254,7 @@ For one device, a message names the layer and the operation. In a cluster, that 
    The order of shuffled data \tab Is not the one that \code{fit()} draws from the same seed. A dataset is opened once for each pass, while \code{fit()} opens it more often, and so skips some of its orders. \tab To compare the two, use \code{shuffle = FALSE}, or \code{reshuffle_each_iteration = FALSE} in \code{dataset_shuffle()}. \cr
    \code{NA} in a batch \tab An error with its position. \tab \code{fleet_control(allow_na = TRUE)} \cr
    A step that makes the weights or the optimizer's state NaN or Inf \tab An error, and the model is as it was before that step. \tab \code{fleet_control(on_nan = "continue")} \cr
-   A label out of range, for one of Keras's sparse cross-entropies \tab An error with its row. Labels that your own loss or step has changed on the way are not checked. \tab For labels from 1, \code{as.integer(y) - 1L} \cr
+   A label out of range, for one of Keras's sparse cross-entropies \tab An error with its row. Where your own loss or step passes the labels on, the fit stops before that batch: on JAX and on a GPU, with the error for weights that are not finite. \tab For labels from 1, \code{as.integer(y) - 1L} \cr
    A factor from a generator \tab An error, since batches may differ in levels, unless the model knows the levels already. \tab \code{as.integer(y) - 1L} \cr
    A generator \tab Its error is an error, not a warning. It sees the model as the last epoch left it. For validation, it moves on from epoch to epoch. \tab  \cr
    A \code{PyDataset}'s \code{workers} \tab Are not used. \tab \code{batch_source()} \cr

@@ -110,10 +110,10 @@ returns instead. \code{"skip"} leaves the batch out and goes on, but stops at th
 tenth such batch in a row. \code{"continue"} trains on, as \code{fit()} does. See
 "Values that are not finite" below.}
 
-\item{launcher}{A command that starts Python on the machine that is to train, as a
-character vector: \code{c("ssh", "gpu-box", "venv/bin/python")}, for example. That
-Python needs only the backend, in this session's version. \code{devices} are then that
-machine's. See \code{vignette("launcher")}, and "Launchers" below.}
+\item{launcher}{The way to another machine that is to train: \code{\link[=launcher_ssh]{launcher_ssh()}},
+\code{\link[=launcher_slurm]{launcher_slurm()}}, or the words of any command that starts Python there, such as
+\code{c("wsl", "python3")}. \code{devices} are then that machine's. See \code{vignette("launcher")},
+and "Launchers" below.}
 }
 \value{
 A list of class \code{kerasfleet_control}.
@@ -146,7 +146,7 @@ that \code{deterministic} helps with some CUDA faults. For \code{no_nccl} there 
    \verb{missing gpu} \tab The trainer does not see a GPU that the session does, as when \code{tensorflow::set_random_seed()} has set \code{CUDA_VISIBLE_DEVICES} to \code{-1}. \cr
    \code{no_nccl} \tab JAX has only NCCL, and so passes over it. \cr
    \code{one_device} \tab It trains the same batches. \cr
-   \code{deterministic} \tab It asks for the same bits in every run on a GPU, but can be slower by orders of magnitude. A \code{seed} turns it on only on JAX, for a step with no convolution, max pooling or embedding. For other steps, a message says once that runs may differ in their last digits. \cr
+   \code{deterministic} \tab It asks for the same bits in every run on a GPU, but can be slower by orders of magnitude. It also turns off the tuning of matrix products. So a \code{seed} does not turn it on, and a message says once that runs may differ in their last digits. On a GPU, every promise of equal bits needs this remedy. \cr
    \code{flash_attention} \tab JAX cannot divide cuDNN's attention and LSTM among GPUs, so these are used on one GPU only. Plain attention keeps a score for each pair of positions, and a message says so above 1 GB. This remedy saves that memory, but each GPU then computes the whole batch. \cr
    The trainer's log \tab \code{fit_report()$incidents$evidence} has its last lines and, for a stall, its stacks. The trainer sees only its own GPUs, and numbers them from 0. \code{NCCL_DEBUG} is \code{WARN} unless you have set it. \cr
    The trainer's settings \tab It gets the session's TF32 and op determinism and, on Linux, its libraries of custom operations. \cr
@@ -172,16 +172,17 @@ generator may have been called for later batches, which are not trained.
 
 \section{Launchers}{
 
-The \emph{far machine} needs Linux, and the backend in this session's version, apart from its last number.
+The \emph{far machine} needs Linux. \code{\link[=launcher_ssh]{launcher_ssh()}} and \code{\link[=launcher_slurm]{launcher_slurm()}} install the rest. A Python that
+you provide needs the backend in this session's version, apart from its last number.
 For JAX, that number may be higher, but not lower. NumPy's version may differ. Python must be 3.10 or
 later; JAX needs 3.11 from its version 0.7 on, and 3.12 from 0.11 on.\tabular{ll}{
    Subject \tab Rule \cr
-   The words \tab kerasfleet passes them to no shell, though ssh hands them to one on the far machine. It adds \code{-I -B -u -q -i}, so the last word must be Python, or a script that passes its arguments on. \cr
+   The words of a plain command \tab kerasfleet passes them to no shell, though ssh hands them to one on the far machine. It adds \code{-I -B -u -q -i}, so the last word must be Python, or a script that passes its arguments on. \cr
    The command \tab It must pass on its standard input and output, open no terminal, and ask nothing. Where ssh needs a second factor, log in once at a terminal with a \code{ControlMaster} that stays open. The ssh of Windows has none, so there use that of WSL: \code{c("wsl", "ssh", ...)}. \cr
    Environment variables \tab The trainer has the far machine's, and of yours only \code{NCCL_P2P_DISABLE}, \code{NVIDIA_TF32_OVERRIDE} and \code{TF_ENABLE_ONEDNN_OPTS}. Set others with \code{env} in the command. The command itself gets all of yours, and \code{srun} passes them on unless you give it \code{--export}. \cr
    Safety \tab Only the command protects your data and weights on their way. What comes back runs no code in your session, and may be only as large as what was asked for, plus 5 MB. A prediction of unknown size may have 1 GB for each batch and device. \cr
-   Kernels \tab Keras picks some by the session's own devices. From a session without a GPU, it leaves out cuDNN's recurrent layers and flash attention, and on TensorFlow \code{jit_compile = "auto"} means no XLA. Libraries of custom TensorFlow operations are not sent. \cr
-   GPUs \tab If the driver shows a GPU that the backend cannot use, the call is refused, unless \code{devices} has names such as \code{"CPU:0"}. Only one task of a Slurm job is used, so ask for one node: a plain \code{--gpus=4} may span several. \cr
+   Kernels \tab A step is traced for the far GPUs, so it has cuDNN's recurrent layers and flash attention wherever it would have them there. On JAX that needs the very same release at both ends, and takes a few seconds for each new shape. For an LSTM from a session without CUDA, it also needs a recent JAX, such as 0.12. On TensorFlow, \code{compile()} has turned \code{jit_compile = "auto"} into \code{FALSE} in a session without a GPU, so give \code{TRUE} there to have XLA. Libraries of custom TensorFlow operations are not sent. \cr
+   GPUs \tab If the driver shows a GPU that the backend cannot use, the call is refused, unless \code{devices} has names such as \code{"CPU:0"}. So it is for AMD's cards on JAX. Only one task of a Slurm job is used, and a message says if there are more. In a plain command ask for one node, since \code{--gpus=4} may span several. \cr
    Docker \tab Give it \code{--log-driver=none}, or it writes every snapshot of the weights into its log. NCCL needs \code{--shm-size}. \cr
    Arrays \tab They cross once, except for text, sparse matrices, data that the model preprocesses, and data that is reshaped for the model. \cr
    Delay \tab Batches run ahead by three round trips. Each epoch's end, and each validation, costs about one. \cr
@@ -189,10 +190,10 @@ later; JAX needs 3.11 from its version 0.7 on, and 3.12 from 0.11 on.\tabular{ll
 }
 \tabular{ll}{
    If \tab Then \cr
-   The job waits in a queue \tab A message says so. The wait has no limit but \code{time_limit}, and Ctrl-C takes the job out of the queue. A command that shows no sign of a queue has \code{startup_timeout} to start Python. If the queue is behind ssh, give that \verb{-o ServerAliveInterval=30}, so that it notices a dead network meanwhile. \cr
+   The job waits in a queue \tab A message says so. The wait has no limit but \code{time_limit}, and Ctrl-C takes the job out of the queue. A command that shows no sign of a queue has \code{startup_timeout} to start Python. Behind a plain ssh command, a job stays in the queue until its turn, which \code{\link[=launcher_slurm]{launcher_slurm()}} prevents. \cr
    The link drops, the laptop sleeps, or the job's time runs out \tab The launcher is run again, and the new trainer catches up from the last snapshot. No step is lost. The incident is of the kind \code{link}. \cr
    The link is silent for \code{worker_timeout} \tab The same. The far end then ends itself too, and frees its GPUs. Slow R code or a long transfer does not trigger this timeout. \cr
-   The launcher fails when it is run again \tab It is tried at growing intervals, for \code{startup_timeout} in all. A refused login is not tried again. \cr
+   The launcher fails when it is run again \tab It is tried at growing intervals, for \code{startup_timeout} in all. A refused login is not tried again. The error, of class \code{kerasfleet_error_launcher}, then says which step the model and the checkpoint hold, and how to go on. \cr
    The far trainer crashes or stalls \tab It is replaced within the same job, with the remedies above. \cr
    You press Ctrl-C while the link is down \tab The model holds the last snapshot. \cr
    R is killed \tab The launcher and the far processes end. They have made no file that has a name. On Windows, a launcher that is still in a queue stays there until its turn. \cr

@@ -14,7 +14,8 @@ download Python and the backend.}
 
 \item{launcher}{As in \code{\link[=fleet_control]{fleet_control()}}. The doctor then checks the command and the far
 Python, reports that machine's devices and the link's delay and bandwidth, and makes
-its trials there. A wait in a scheduler's queue counts towards the \code{timeout}.}
+its trials there. A set-up, and a wait in a scheduler's queue, count towards the
+\code{timeout}.}
 }
 \value{
 Invisibly, a data frame with a row for each \code{check}: its \code{verdict}

@@ -16,7 +16,8 @@ fleet_map(
   .globals = NULL,
   .compute = NULL,
   .logs = NULL,
-  .trusted_network = NULL
+  .trusted_network = NULL,
+  .launchers = NULL
 )
 }
 \arguments{
@@ -38,7 +39,8 @@ same call then runs only the items that have none.}
 
 \item{seed}{A whole number, from which each item gets its own seed for R and
 for Keras. Results then do not depend on \code{devices}, nor on which process runs
-an item. \code{NULL} draws that number from the session's random stream.}
+an item, apart from their last digits on a GPU. \code{NULL} draws that number from the
+session's random stream.}
 
 \item{.setup}{A function without arguments, which each process runs once,
 before its first item. It may return a named list, whose elements \code{.f} and the
@@ -57,6 +59,9 @@ then not passed on.}
 \item{.trusted_network}{Whether the daemons of \code{.compute} may be at an address that
 other users can reach. \code{NULL} is \code{TRUE} if the environment variable
 \code{KERASFLEET_TRUSTED_NETWORK} is \code{true}, and otherwise \code{FALSE}.}
+
+\item{.launchers}{A list of launchers, such as those of \code{\link[=launcher_ssh]{launcher_ssh()}}, whose machines are
+to run the items' fits.}
 }
 \value{
 A list with the length, order and names of \code{.x}.
@@ -144,7 +149,19 @@ To read a stored result can run code. So a folder or a file that another user
 can write to is refused.
 }
 
-\section{Other machines}{
+\section{Fits on other machines}{
+
+With \code{.launchers}, each launcher gets one process on this machine. The items run here, with
+your files and packages, and their fits run on all the GPUs that the launcher reaches. A process
+keeps its link from one item to the next, and gives it up once no item is waiting.
+
+If a machine cannot be reached, or its link is lost and cannot be made again within
+\code{startup_timeout}, a warning of class \code{kerasfleet_warning_launcher} says so. Its item starts
+again on another machine, even if \code{.f} has caught the error. Once all machines are lost, that
+error is the result of each unfinished item. A fit that has a \code{launcher} of its own keeps it.
+}
+
+\section{Items on other machines}{
 
 With \code{.compute}, the items run on daemons that you have started with
 \code{\link[mirai:daemons]{mirai::daemons()}}, over ssh or as Slurm jobs. Each needs this version of

@@ -26,7 +26,8 @@ function, the calls share one trainer, and the loaders of a \code{\link[=batch_s
 All these processes end with the scope, however it ends.
 }
 \details{
-The results are those of separate calls, bit for bit. A trainer drops its
+The results are those of separate calls, bit for bit: on a GPU, only with the remedy
+\code{"deterministic"} of \code{\link[=fleet_control]{fleet_control()}}. A trainer drops its
 model after each call, and a loader its variables. A trainer is replaced if
 it has failed, or if a call has other devices, remedies or environment
 variables.

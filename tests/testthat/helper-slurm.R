@@ -11,6 +11,8 @@ local_slurm <- function(frame = parent.frame()) {
   writeBin(charToRaw(strrep(basename(folder), 8)), at("key"))
   Sys.chmod(at("key"), "600")
   writeLines(slurm_settings(folder, local_ports(2, frame)), at("slurm.conf"))
+  file.symlink("/dev/null", at(paste0("card", 0:3))) # Slurm takes these for GPUs.
+  writeLines(paste0("Name=gpu File=", at("card[0-3]")), at("gres.conf"))
   env <- child_env(
     SLURM_CONF = at("slurm.conf"),
     R_USER_CONFIG_DIR = folder,
@@ -89,7 +91,8 @@ slurm_settings <- function(folder, ports) {
     SlurmdSpoolDir = folder,
     SlurmctldPidFile = file.path(folder, "slurmctld.pid"),
     SlurmdPidFile = file.path(folder, "slurmd.pid"),
-    NodeName = "localhost NodeAddr=127.0.0.1 CPUs=2",
+    GresTypes = "gpu",
+    NodeName = "localhost NodeAddr=127.0.0.1 CPUs=2 Gres=gpu:4",
     PartitionName = "main Nodes=localhost Default=YES State=UP"
   )
   paste0(names(settings), "=", settings)

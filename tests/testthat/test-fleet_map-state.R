@@ -154,7 +154,11 @@ test_that("what an item prints is passed on when it ends, or logged as it comes"
       readLines("logs/item-1.log"),
       c("first logged ", "from a program", "note logged")
     )
-    fleet_map(1, .logs = "order", \(i) for (k in 1:50) cat(k, "\n", file = getConnection(1 + k %% 2)))
+    fleet_map(1, .logs = "order", \(i) {
+      for (k in 1:50) {
+        cat(k, "\n", file = getConnection(1 + k %% 2))
+      }
+    })
     expect_identical(readLines("order/item-1.log"), paste(1:50, ""))
 
     heard <- hearing(fleet_map(data.frame(a = 1:2, b = 3:4), sum))

@@ -1,6 +1,8 @@
 """What is asked of JAX for GPUs. There are none, so Keras and the driver are made to say so."""
 
+import contextlib
 import os
+import subprocess
 import sys
 from dataclasses import replace
 from unittest import mock
@@ -13,11 +15,13 @@ from jax import export
 from defaults import SETTINGS
 from driving import assert_same_answer, keras
 from kerasfleet.backends.choose import backend_of
+from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.running import devices
 from kerasfleet.backends.jax.running.replicas import Replicas
 from kerasfleet.batches.batch import Signature
 from kerasfleet.cluster.membership import Cluster
 from kerasfleet.hosts import placement
+from kerasfleet.launcher.launcher import Launcher, Route
 from kerasfleet.program.backend import Target
 from kerasfleet.program.program import Program
 from kerasfleet.r_protocol.errors import ArgumentError, TrainerError
@@ -45,32 +49,19 @@ def traced(model, rows=4, **target):
     return step, [notice.text for notice in iter(said.take, None)]
 
 
-@pytest.mark.parametrize(
-    ("build", "is_free"),
-    [
-        (lambda: model_of((4,), layers.Dense(3)), True),
-        (lambda: model_of((4, 2), layers.LSTM(3)), True),
-        (lambda: model_of((4, 4, 1), lambda x: layers.MaxPooling2D()(layers.Dense(2)(x))), False),
-        (lambda: model_of((4, 4, 1), layers.Conv2D(2, 3)), False),
-        (lambda: model_of((4,), layers.Embedding(9, 2), "int32"), False),
-    ],
-)
-def test_a_seed_asks_for_determinism_only_where_that_is_free(build, is_free):
-    step, said = traced(build(), seeded=True)
-    assert step.deterministic == is_free
-    assert ["last digits" in text for text in said] == [True] * (not is_free)
-    step, said = traced(build(), seeded=True, deterministic=True)
-    assert said == []
-    assert not traced(build())[0].deterministic
+def test_a_seed_says_that_determinism_must_be_asked_for():
+    model = model_of((4,), layers.Dense(3))
+    assert ["last digits" in text for text in traced(model, seeded=True)[1]] == [True]
+    assert traced(model, seeded=True, deterministic=True)[1] == traced(model)[1] == []
 
 
-@pytest.mark.parametrize(("remedy", "of_step"), [(False, False), (False, True), (True, False)])
-def test_the_options_that_the_compiler_gets(remedy, of_step, monkeypatch):
+@pytest.mark.parametrize("remedy", [False, True])
+def test_the_options_that_the_compiler_gets(remedy, monkeypatch):
     mesh = devices.claim_devices(Start(("CPU:0",), in_session=True))
     monkeypatch.setattr(sys.modules[Replicas.__module__], "claim_devices", lambda _: mesh)
     lowered = mock.Mock()
-    Replicas(Start(("GPU:0",), deterministic=remedy))._compile(lowered, of_step)
-    options = [{"xla_gpu_deterministic_ops": True}] * (remedy or of_step)
+    Replicas(Start(("GPU:0",), deterministic=remedy))._compile(lowered)
+    options = [{"xla_gpu_deterministic_ops": True}] * remedy
     lowered.compile.assert_called_once_with(*options)
 
 
@@ -113,6 +104,33 @@ def test_cudnn_is_used_on_one_gpu_alone(make, with_cudnn):
     model = model_of((5, 4), make())
     targets = [{}, {"several_replicas": True}, {"gpu": False}]
     assert [has_cudnn(traced(model, **target)[0]) for target in targets] == [True, False, False]
+
+
+FAR_CUDNN = """
+import jax._src.cudnn.fused_attention_stablehlo as attention, jaxlib.gpu_rnn as rnn
+rnn.compute_rnn_workspace_reserve_space_sizes = lambda inputs, units, *_: (1, 1000 * inputs + units)
+attention.check_cudnn_version = lambda: 91200
+attention.check_compute_capability = lambda least: float(least) <= 9
+attention.is_cuda_compute_capability_equal = lambda its: its == "9.0"
+"""
+
+
+@pytest.mark.parametrize("has_cudnn", [True, False])
+def test_a_far_gpu_gets_the_kernels_of_its_own_cudnn(has_cudnn, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAR_CUDNN * has_cudnn)
+    command = ("env", f"PYTHONPATH={tmp_path}", sys.executable)
+    with contextlib.closing(Launcher(Route(command, "jax", 60, 60, os.environ, "", False))) as far:
+        for _ in far.connect(Notices()):
+            pass
+        attention = layers.MultiHeadAttention(2, 8, dtype="mixed_bfloat16")
+        model = model_of((6, 4), lambda x: layers.LSTM(3)(attention(x, x)))
+        step = traced(model, ask_machine=far.ask)[0]
+    text = export.deserialize(bytearray(step.code)).mlir_module()
+    has_lstm = has_cudnn and private.can_export_lstm_without_cuda()
+    assert ["cudnn_rnn" in text, "tensor<4003xf32>" in text] == [has_lstm] * 2
+    assert has_lstm or jax.__version_info__ < (0, 12) or not has_cudnn
+    assert ("__cudnn$fmha" in text) == has_cudnn
+    assert "CustomSPMDPartitioning" not in text  # That would hold an address in this process.
 
 
 def test_long_sequences_are_told_how_to_keep_flash_attention(with_cudnn):
@@ -193,6 +211,23 @@ def test_a_tpu_is_not_passed_over_in_silence(monkeypatch):
     assert placed() == []
     monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     assert ["TPU" in text for text in placed()] == [True]
+
+
+def test_amd_gpus_are_named(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    card = mock.Mock(**{"client.platform_version": "PJRT C API\nrocm 70000"})
+    monkeypatch.setattr(jax, "devices", lambda *_: [card])
+    assert ["ROCm" in text for text in placed()] == [True]
+
+
+def test_a_trainer_on_a_thread_keeps_nccl_to_the_loopback_address():
+    session = backend_of(keras.Sequential()).devices()
+    session = replace(session, gpus=("GPU:0",), present=lambda: ["GPU:0"])
+    settings = replace(SETTINGS, control=replace(SETTINGS.control, isolation="session"), env={})
+    host = placement.place_near(session, settings, mock.Mock(), Notices()).host
+    with host._meanwhile():
+        assert subprocess.getoutput("echo $NCCL_SOCKET_IFNAME") == "lo"
+    assert subprocess.getoutput("echo $NCCL_SOCKET_IFNAME") == ""
 
 
 def test_a_cluster_on_an_old_jax_is_told_what_to_install(monkeypatch):

@@ -22,8 +22,8 @@ def test_shapes_that_were_dropped_are_compiled_again(limit, monkeypatch):
     free, made, forgotten = [], [], []
     get, restarted = compiled.CompiledSteps.get, Watchdog.restarted
 
-    def counting(self, key, lower, deterministic):
-        result = get(self, key, lambda: made.append(key) or lower(), deterministic)
+    def counting(self, key, lower):
+        result = get(self, key, lambda: made.append(key) or lower())
         free.append(posix.free_mappings())
         return result
 

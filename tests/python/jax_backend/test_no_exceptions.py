@@ -167,9 +167,9 @@ def test_a_model_from_a_keras_distribution_is_refused_only_while_that_is_in_forc
 def test_on_a_cpu_only_a_step_without_convolutions_is_put_in_a_loop(convolves, monkeypatch):
     texts, compile_ = [], Replicas._compile
 
-    def compiling(self, lowered, deterministic):
+    def compiling(self, lowered):
         texts.append(lowered.as_text())
-        return compile_(self, lowered, deterministic)
+        return compile_(self, lowered)
 
     monkeypatch.setattr(Replicas, "_compile", compiling)
     middle = layers.Conv1D(2, 2) if convolves else layers.Dense(2)

@@ -4,7 +4,7 @@ import pytest
 
 from kerasfleet.supervisor.diagnosis import Failure, Fault, diagnose
 from kerasfleet.supervisor.remedies import Remedy, next_remedy
-from kerasfleet.wire.protocol import Start
+from kerasfleet.wire.protocol import STEP_MARK, Start
 
 REMOTE = "remote process exited or there was a network error"
 NCCL = [
@@ -128,3 +128,11 @@ def test_jax_has_shards_for_a_remedy_but_no_other_all_reduce():
     assert next_remedy(Fault.UNAVAILABLE, True, (), start) is Remedy.RESTART
     assert next_remedy(Fault.NCCL, True, [Remedy.NO_P2P], start) is Remedy.ONE_DEVICE
     assert next_remedy(Fault.NCCL, True, [Remedy.NO_P2P, Remedy.SHARD], start) is Remedy.RESTART
+
+
+def test_what_a_trainer_has_outlived_is_not_the_cause_of_its_crash():
+    retry = "failed to allocate 3GiB from device: CUDA_ERROR_OUT_OF_MEMORY\n"
+    logs = [retry + STEP_MARK * steps for steps in (0, 1, 2)]
+    found = [diagnose(Failure("was killed by SIGSEGV", log)) for log in logs]
+    assert [its.fault for its in found] == [Fault.MEMORY, Fault.MEMORY, Fault.CRASH]
+    assert found[2].evidence == retry.strip()

@@ -28,9 +28,9 @@ IMAGES, LABELS = np.ones((4, 4, 4, 3), "f4"), np.arange(4) % 3
 FUSED = {"SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"}
 
 
-def on_gpus(model, batch, seeded=False, deterministic=False):
+def on_gpus(model, batch, seeded=False, deterministic=False, **more):
     """The functions that a trainer with two GPUs would load."""
-    target = Target(True, True, seeded, seeded, "auto", True)
+    target = Target(True, True, seeded, seeded, "auto", True, **more)
     program = Program(model, backend_of(model), target, None, Notices())
     parts = split_parts(batch, any_length=False)
     conformed = Conformer(program.layout(Kind.TRAIN), False).conform(parts)
@@ -92,12 +92,12 @@ def test_keras_2_keeps_its_way_to_cudnn_and_its_answer():
 
 
 @pytest.mark.parametrize("cell", [layers.LSTM, layers.GRU])
-def test_a_masked_recurrent_layer_of_cudnn_is_proven(cell, monkeypatch):
+def test_a_masked_recurrent_layer_of_cudnn_is_proven(cell):
     embedding = layers.Embedding(3, 2, mask_zero=True)
     model = keras.Sequential([keras.Input((5,)), embedding, layers.Bidirectional(cell(1))])
     model.compile("sgd", "mse")
-    monkeypatch.setattr(tf.config, "list_logical_devices", lambda kind=None: ["a GPU"])
-    nodes = nodes_of(on_gpus(model, (np.ones((4, 5), "f4"), np.ones((4, 2), "f4"))))
+    batch = np.ones((4, 5), "f4"), np.ones((4, 2), "f4")
+    nodes = nodes_of(on_gpus(model, batch, ask_machine=print))  # The GPUs are on another machine.
     assert {"CudnnRNNV3", "CollectiveReduceV2"} <= {node.op for node in nodes}
 
 

@@ -38,8 +38,10 @@ class WindingDown:
                     job.mirror.update_model()
                 job.note_snapshot()
                 job.save()
-        except Exception as error:
-            self._ending.fail(error)
+                if isinstance(error := self._ending.state.error, TrainerError):
+                    error.hints += job.what_is_kept()
+        except Exception as failure:
+            self._ending.fail(failure)
         else:
             self._ending.take(Event.DONE)
         yield from self._leave(job)

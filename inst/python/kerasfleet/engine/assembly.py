@@ -53,6 +53,7 @@ def assemble(
         flash_attention=Remedy.FLASH_ATTENTION.value in control.remedies,
         stops_at_nan=control.on_nan != "continue",
         other_release=placement.host.other_release,
+        ask_machine=placement.host.ask_machine,
     )
     program = Program(model, backend, target, settings.seed, notices, fleet.exports)
     stack.callback(program.state.clear)

@@ -25,11 +25,18 @@ def boot(
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # So nothing that is printed from now on gets among the packets.
     os.write(outgoing, greeting)
+
+    def read(most: int) -> bytes:
+        is_ready = select.select([incoming], [], [], patience)[0]
+        return (is_ready and os.read(incoming, most)) or os._exit(0)
+
+    seen, line = b"", b"\n%b\n" % token
+    while line not in seen:
+        seen = seen[-len(line) :] + read(4096)
     with tempfile.TemporaryFile(buffering=0) as archive:  # It has no name, so it cannot be left.
+        archive.write(seen.partition(line)[2])
         while left := size - archive.tell():
-            is_ready = select.select([incoming], [], [], patience)[0]
-            if not (is_ready and archive.write(os.read(incoming, left))):
-                return
+            archive.write(read(left))
         sys.path.insert(0, f"/dev/fd/{archive.fileno()}")
         from kerasfleet.far.relay import Relay
 

@@ -1,4 +1,4 @@
-"""What the relay starts: a trainer, or a *survey* of what the machine has."""
+"""What the relay starts: a trainer, a *survey* of the machine, or the answer to a question."""
 
 from __future__ import annotations
 
@@ -7,23 +7,31 @@ import os
 import platform
 import socket
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from kerasfleet.system import posix
-from kerasfleet.system.importing import try_import
+from kerasfleet.system.importing import import_late, try_import
 from kerasfleet.system.nvidia import query_gpus
 
 
 def main(role: str, parent: str, *fds: str) -> None:
-    """`role` is "run_trainer", or else the name of the backend to survey."""
+    """`role` is "run_trainer", a question as a list in JSON, or the backend to survey."""
     posix.become_child(int(parent))
     posix.print_stacks_on_request()
     sockets = [socket.socket(fileno=int(fd)) for fd in fds]
     if role == "run_trainer":
         _train(sockets)
+    elif role.startswith("["):
+        answer = import_late("backends.jax.private").answer
+        sockets[0].sendall(json.dumps(answer(*json.loads(role))).encode())
     else:
         sockets[0].sendall(json.dumps(_survey(role)).encode())
     os._exit(0)
+
+
+def slurm_step(env: Mapping[str, str]) -> str:
+    return f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
 
 
 def _train(sockets: list[socket.socket]) -> None:
@@ -42,6 +50,8 @@ def _survey(backend: str) -> dict[str, Any]:
         "python": sys.executable,
         "python_version": ".".join(platform.python_version_tuple()[:2]),
         "cards": len(query_gpus(os.environ)) if os.environ.get("CUDA_VISIBLE_DEVICES") != "" else 0,
+        "step": slurm_step(os.environ),
+        "tasks": os.environ.get("SLURM_STEP_NUM_TASKS", 1),
     }
     for name in {"keras", "tensorflow", "jax"} - {backend}:
         sys.modules[name] = None  # type: ignore[assignment]
@@ -51,7 +61,9 @@ def _survey(backend: str) -> dict[str, Any]:
     try:
         module = sys.modules[backend]
         if backend == "jax":
-            found["gpus"] = module.local_device_count() * (module.default_backend() == "gpu")
+            platforms = import_late("backends.jax.platforms")
+            found["unused"] = platforms.unusable_accelerator()
+            found["gpus"] = 0 if found["unused"] else len(platforms.local_devices("GPU"))
         else:
             found["gpus"] = len(module.config.list_physical_devices("GPU"))
     except Exception as error:

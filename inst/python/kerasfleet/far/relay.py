@@ -7,12 +7,14 @@ hangs. These are the packets of the stream `CONTROL`:
     start             end the present child, and start one in this `role`, with these variables
     end               end the present child
     ping              answer with `pong`: after so many bytes of `filler`, or the child's `stacks`
+    ask               put a `question` to JAX, in a process of its own
     beat              the session is still there
 
     from the relay
     hello             Python has started
     pong, beat        the relay is still there, and has `received` so many bytes for the child
     ended             the child has ended with this `status`
+    answer            that process has given this `text`, which is empty if it has failed
 """
 
 from __future__ import annotations
@@ -90,6 +92,7 @@ class Relay:
         self._unpacker, self._packer = Unpacker(token), Packer(token, 1)  # after the `hello`
         self._python, self._archive = python, archive
         self._child: _Child | None = None
+        self._asked: _Child | None = None  # the process that has a question
 
     def run(self, patience: float) -> None:
         """Returns once the session has gone, or has been silent for `patience`."""
@@ -108,12 +111,14 @@ class Relay:
                     for packet in self._unpacker.unpack(data):
                         self._take(*packet)
                 self._tend_child()
+                self._tend_question()
                 if looked_at >= beat_at + beat and not self._outbox.parts:
                     beat_at = looked_at
                     self._report("beat")
                 self._outbox.write()
         finally:
             self._end_child()
+            self._end_question()
 
     def _sources(self) -> list[int]:
         """A snapshot's pieces wait for a free link, so that answers do not wait for them."""
@@ -125,7 +130,8 @@ class Relay:
     def _wait(self, timeout: float) -> list[int]:
         outboxes = [self._outbox, *([self._child.outbox] if self._child else [])]
         waiting = [outbox.fd for outbox in outboxes if outbox.parts]
-        return select.select([self._incoming, *self._sources()], waiting, [], timeout)[0]
+        asked = [self._asked.outbox.fd] if self._asked else []
+        return select.select([self._incoming, *self._sources(), *asked], waiting, [], timeout)[0]
 
     def _send(self, stream: Stream, payload: bytes) -> None:
         number = self._child.number if self._child else 0
@@ -146,10 +152,10 @@ class Relay:
         if order["what"] in ("start", "end"):
             self._end_child()
         if order["what"] == "start":
-            arguments = f"/dev/fd/{self._archive}", order["role"], str(os.getpid())
-            env = {**order["defaults"], **os.environ, **order["env"]}
-            command = [*self._python, "-B", "-c", _CHILD, *arguments]
-            self._child = _Child(number, command, env, self._archive)
+            self._child = self._spawn(number, order["role"], order)
+        if order["what"] == "ask":
+            self._end_question()
+            self._asked = self._spawn(0, order["question"], order)
         if order["what"] == "ping":
             if order.get("stacks") and self._child:
                 posix.request_stacks(self._child.process)
@@ -158,6 +164,21 @@ class Relay:
             for _ in range(0, order.get("filler", 0), MOST_BYTES):
                 self._send(Stream.FILLER, os.urandom(MOST_BYTES))
             self._report("pong")
+
+    def _spawn(self, number: int, role: str, order: dict[str, Any]) -> _Child:
+        arguments = f"/dev/fd/{self._archive}", role, str(os.getpid())
+        env = {**order["defaults"], **os.environ, **order["env"]}
+        return _Child(number, [*self._python, "-B", "-c", _CHILD, *arguments], env, self._archive)
+
+    def _tend_question(self) -> None:
+        if self._asked and select.select([self._asked.outbox.fd], [], [], 0)[0]:
+            self._report("answer", text=os.read(self._asked.outbox.fd, 1000).decode())
+            self._end_question()
+
+    def _end_question(self) -> None:
+        asked, self._asked = self._asked, None
+        if asked is not None:
+            asked.close()
 
     def _tend_child(self) -> None:
         if (child := self._child) is None:

@@ -8,6 +8,7 @@ from kerasfleet.arrays.values import Array
 from kerasfleet.hosts.fleet import Berth
 from kerasfleet.launcher.launcher import Launcher
 from kerasfleet.launcher.trainer import FarTrainer
+from kerasfleet.r_protocol.errors import LauncherError
 from kerasfleet.r_protocol.notices import Notices
 from kerasfleet.r_protocol.routines import Routine
 from kerasfleet.supervisor.host import Host, Trainer
@@ -27,6 +28,7 @@ class FarHost(Host):
         self.times = _LinkTimekeeper()
         self.delay, machine = launcher.delay, launcher.machine
         self.other_release = "" if machine.version == machine.own_version else machine.fix
+        self.ask_machine = launcher.ask
         self._berth = berth
         self._launcher = launcher
         self._has_later_epochs = has_later_epochs
@@ -39,7 +41,11 @@ class FarHost(Host):
         )
 
     def recover(self) -> Routine[None]:
-        yield from self._launcher.reconnect(self._notices)
+        try:
+            yield from self._launcher.reconnect(self._notices)
+        except LauncherError as error:
+            text = "The link to the trainer's machine was lost, and could not be made again."
+            raise LauncherError(text, error.message, *error.hints) from None
         self.delay = self._launcher.delay
 
     def keep(self, trainer: Trainer) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from kerasfleet.cluster.membership import Cluster
@@ -13,6 +14,7 @@ from kerasfleet.hosts.devices import choose_devices, reason_for_thread
 from kerasfleet.hosts.far import FarHost
 from kerasfleet.hosts.fleet import Berth
 from kerasfleet.hosts.near import ProcessHost, ThreadHost
+from kerasfleet.launcher.commands import Recipe
 from kerasfleet.launcher.launcher import Route
 from kerasfleet.program.backend import Backend, SessionDevices
 from kerasfleet.r_protocol.errors import ArgumentError
@@ -26,6 +28,7 @@ from kerasfleet.system.nvidia import Gpu, gpu_numbers, query_gpus
 from kerasfleet.wire.protocol import Start
 
 _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy", "grpc_address_http_proxy")
+_NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"  # NCCL listens even for the GPUs of one process.
 _FOR_EVER = 1e7  # seconds; it stands for a timeout of Inf, which not every wait takes
 _UNBOUND_TASKS = (
     "Every task of this node sees all its GPUs, so each keeps its model on the first one. That "
@@ -134,14 +137,19 @@ def place_near(
     start = replace(start, devices=cards or devices, rank=cluster.rank if cluster and joined else 0)
     env = _without_proxies(settings.env) if joined else settings.env
     if not (joined and cluster and not cluster.is_on_one_machine):
-        env = {"NCCL_SOCKET_IFNAME": "lo", **env}  # NCCL listens even for the GPUs of one process.
+        env = {_NCCL_INTERFACE: "lo", **env}
     return Placement(ProcessHost(berth), start, env, control.max_restarts, remedies)
 
 
 def route_of(control: Control, backend: str, env: Mapping[str, str]) -> Route:
-    command = tuple(control.launcher or ())
+    if isinstance(control.launcher, Mapping):
+        recipe = Recipe(**control.launcher)
+        command, name, sets_up = recipe.command(backend), recipe.name, recipe.python is None
+    else:
+        command = tuple(control.launcher or ())
+        name, sets_up = " ".join(command), False
     limits = (min(its, _FOR_EVER) for its in (control.worker_timeout, control.startup_timeout))
-    return Route(command, backend, next(limits), next(limits), env)
+    return Route(command, backend, next(limits), next(limits), env, f"`{name}`", sets_up)
 
 
 def _place_far(
@@ -214,7 +222,16 @@ def _on_a_thread(
             'The remedy "no_p2p" cannot be applied to a trainer on a thread. '
             "Set the environment variable NCCL_P2P_DISABLE to 1 before R starts.",
         )
-    meanwhile = determinism or contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def meanwhile() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if _NCCL_INTERFACE not in env and gpu_numbers(start.devices):
+                os.putenv(_NCCL_INTERFACE, "lo")
+                stack.callback(os.unsetenv, _NCCL_INTERFACE)
+            stack.enter_context((determinism or contextlib.nullcontext)())
+            yield
+
     return Placement(ThreadHost(feed, meanwhile), start, env, 0, remedies)
 
 

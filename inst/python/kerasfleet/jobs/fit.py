@@ -142,6 +142,21 @@ class Fit(Job):
         self._forget_lost_epochs()
         self._checkpointer.write(last=True)
 
+    def what_is_kept(self) -> tuple[str, ...]:
+        held, position = self.driver.steps_held, self._progress.position
+        if not (steps := self._progress.earlier_steps + held):
+            return ("The model is as it was before this call.",)
+        epochs = self._progress.logs[-1][0] + 1 if self._progress.logs else position.epoch
+        kept = f"The model holds {steps} step(s), and {epochs} epoch(s) are finished."
+        if lost := self.driver.steps_done - held:
+            kept += f" The {lost} step(s) since its last snapshot are lost."
+        if folder := self.settings.checkpoint:
+            return kept, f"The checkpoint in {folder} has the same. To go on, run this call again."
+        return kept, (
+            "There is no checkpoint, so keep the model with save_model(). To go on, fit it with "
+            f"`initial_epoch = {epochs + 1}`."
+        )
+
     def close(self) -> None:
         self._checkpointer.close()
         super().close()

@@ -133,6 +133,10 @@ class Job:
     def save(self) -> None:
         """Called at any ending, once the model holds the last snapshot."""
 
+    def what_is_kept(self) -> tuple[str, ...]:
+        """After `save`, hints for the error of a trainer that is lost."""
+        return ()
+
     def close(self) -> None:
         for stream in self.streams:
             stream.close()

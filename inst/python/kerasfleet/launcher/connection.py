@@ -27,7 +27,7 @@ from kerasfleet.far.packets import (
     control,
 )
 from kerasfleet.far.relay import beat_seconds
-from kerasfleet.launcher.process import LauncherProcess, archive, first_line
+from kerasfleet.launcher.process import LauncherProcess, archive, opening
 from kerasfleet.system import collector, posix
 
 _LONGEST_GAP = 0.25  # A longer one between two looks means that the session was not running.
@@ -53,10 +53,11 @@ class Connection:
         self.is_greeted = False  # whether the far Python has started
         self.queued = 0  # the bytes that are yet to be written
         self.pongs = self._pings = 0
+        self.answer: dict[str, Any] | None = None  # the relay's report on the latest question
         self._patience = patience
         self._problem: str | None = None
         self._token = secrets.token_hex(8).encode()
-        self._first_line = first_line(self._token, patience, env)
+        self._opening = opening(self._token, patience, env)
         self._unpacker = Unpacker(self._token)
         self._outbox: deque[tuple[Stream, int, memoryview]] = deque()
         self._numbers = itertools.count(1)
@@ -162,11 +163,13 @@ class Connection:
                 while rest:
                     rest = rest[pipe.write(rest) :]
 
-            write(self._first_line)
-            with self.news:
-                self.news.wait_for(lambda: self.is_greeted or self._problem is not None)
+            for tries in itertools.count():  # A login script may have read all that was there.
+                write(self._opening)
+                with self.news:
+                    if self.news.wait_for(lambda: self.is_greeted or self.is_lost, 2**tries):
+                        break
             if self._problem is None:
-                write(archive())
+                write(b"\n%b\n%b" % (self._token, archive()))
             while packet := self._next_packet():
                 write(packer.pack(*packet))
 
@@ -206,7 +209,10 @@ class Connection:
         if stream == Stream.CONTROL:
             report = json.loads(payload)
             self.is_greeted = True
-            self.pongs += report["what"] == "pong"
+            if report["what"] == "pong":
+                self.pongs += 1
+            elif report["what"] == "answer":
+                self.answer = report
             if child:
                 child.received = int(report["received"])
                 if report["what"] == "ended":

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from kerasfleet.far.packets import KEPT_TEXT, MOST_BYTES, Stream
+from kerasfleet.far.children import slurm_step
+from kerasfleet.far.packets import KEPT_TEXT, MOST_BYTES, Stream, control
 from kerasfleet.launcher import explaining
 from kerasfleet.launcher.connection import Connection
 from kerasfleet.launcher.machine import Machine
@@ -22,6 +25,8 @@ _NOTICEABLE_SECONDS = 5.0
 _PROMPT_SECONDS = 1.0  # for which a question must stand, to be taken for one
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0  # between tries
 _MOST_FILLER = 1 << 25
+_LONGEST_SET_UP = 4 * 3600.0  # uv itself gives up on a download that stands still.
+_ANSWER_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -33,10 +38,11 @@ class Route:
     patience: float
     startup_timeout: float = field(compare=False)
     env: Mapping[str, str] = field(compare=False)
+    name: str = field(compare=False)  # for messages
+    sets_up: bool = field(compare=False)  # whether the command provides the far Python
 
-    @property
-    def name(self) -> str:
-        return f"`{' '.join(self.command)}`"
+    def failure(self, what: str, output: str) -> LauncherError:
+        return explaining.failure(self.name, self.command, what, output)
 
 
 class Launcher:
@@ -49,6 +55,7 @@ class Launcher:
         self.route = route
         self.delay = 0.0
         self._is_open = False
+        self._answers: dict[str, str] = {}  # by question
 
     def connect(self, notices: Notices) -> Routine[None]:
         """Does nothing if the link stands."""
@@ -60,6 +67,9 @@ class Launcher:
         try:
             yield from self._await_python(notices)
             yield from self._survey()
+            if self.machine.tasks > 1 and self.machine.step != slurm_step(route.env):
+                text = f"The launcher's job has {self.machine.tasks} tasks, and only one is used. "
+                notices.inform("launcher", text + "launcher_slurm() asks for one, with all GPUs.")
         except BaseException:
             self.close()
             raise
@@ -95,7 +105,24 @@ class Launcher:
                 return size / max(seconds - self.delay, seconds / 2)
             size *= 2
 
+    def ask(self, *question: object) -> Any:
+        """Puts a trace's question to the far JAX; see `backends/jax/private.py`."""
+        connection, text = self.connection, json.dumps(question)
+        if text not in self._answers:
+            order = control("ask", question=text, **far_variables(self.route.env))
+            with connection.news:
+                connection.answer = None
+                connection.send(Stream.CONTROL, 0, [order])
+                connection.news.wait_for(
+                    lambda: connection.answer or connection.is_lost, _ANSWER_SECONDS
+                )
+                self._answers[text] = str((connection.answer or {}).get("text", ""))
+        if not self._answers[text]:
+            raise RuntimeError(f"{self.machine.name} gave no answer to {text}.")
+        return json.loads(self._answers[text])
+
     def close(self) -> None:
+        self._answers.clear()
         if self._is_open:
             self._is_open = False
             self.connection.close()
@@ -103,23 +130,31 @@ class Launcher:
     def _await_python(self, notices: Notices) -> Routine[None]:
         connection, route, began = self.connection, self.route, time.monotonic()
         output, changed_at, has_told = "", began, False
+        set_up_until, shown = began + _LONGEST_SET_UP, 0
         while True:
             with connection.news:
-                if connection.news.wait_for(lambda: connection.is_greeted, SLICE):
-                    return
+                is_greeted = connection.news.wait_for(lambda: connection.is_greeted, SLICE)
             loss, now = connection.loss(), time.monotonic()
             if (latest := connection.output()) != output:
                 output, changed_at = latest, now
+            progress, is_installing = explaining.installation(output)
+            for line in progress[shown:]:
+                notices.inform("installing", line)
+            shown = len(progress)
+            if is_greeted:
+                return
+            if is_installing and now < set_up_until:
+                began = now
             if loss or (explaining.is_stuck(output) and now > changed_at + _PROMPT_SECONDS):
-                raise explaining.failure(route.name, f"{loss} before Python had started", output)
-            is_queued = explaining.is_queued(route.command, output)
+                raise route.failure(f"{loss} before Python had started", output)
+            is_queued = explaining.may_be_queued(route.command, output)
             if now > began + route.startup_timeout and not is_queued:
                 what = (
                     f"started no Python within the `startup_timeout` of {route.startup_timeout:g} s"
                 )
-                raise explaining.failure(route.name, what, output)
+                raise route.failure(what, output)
             if not has_told and (
-                explaining.is_queued((), output) or now > began + _NOTICEABLE_SECONDS
+                explaining.says_queued(output) or now > began + _NOTICEABLE_SECONDS
             ):
                 has_told, words = True, explaining.last_words(output, 1)
                 text = f"Waiting for {route.name} to start Python."
@@ -143,7 +178,7 @@ class Launcher:
         yield from self._until(lambda: child.ending is not None, f"import {route.backend}")
         log = explaining.last_words(child.log.decode(errors="replace"))
         try:
-            self.machine = Machine.from_survey(route.backend, bytes(survey), log)
+            self.machine = Machine.from_survey(route.backend, bytes(survey), log, route.sets_up)
         except (ValueError, TypeError, AttributeError):
             raise LauncherError(
                 f"The launcher's Python {child.ending} as it imported {route.backend}.",
@@ -163,7 +198,7 @@ class Launcher:
                 if connection.news.wait_for(is_ready, SLICE):
                     return
             if loss := connection.loss():
-                raise explaining.failure(route.name, loss, connection.output())
+                raise route.failure(loss, connection.output())
             yield Wait()
         raise LauncherError(
             f"The launcher's Python did not {what} within {route.startup_timeout:g} s.",

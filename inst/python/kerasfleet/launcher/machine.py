@@ -15,6 +15,7 @@ from kerasfleet.r_protocol.errors import LauncherError, printable
 from kerasfleet.system.importing import TITLES
 
 _OWN_PYTHON = "{}.{}".format(*sys.version_info)
+_ON_CPU = 'To train on its CPU all the same, give `devices = "CPU:0"`.'
 _FOR_GPUS = {"jax": "jax[cuda12]", "tensorflow": "tensorflow[and-cuda]"}
 
 
@@ -34,14 +35,27 @@ class Machine:
     python_version: str = _OWN_PYTHON
     cards: int = 0  # the GPUs that NVIDIA's driver shows, whether or not the backend can use them
     log: str = ""  # the last lines that the backend has logged as it started
+    unused: str = ""  # as in `SessionDevices`
+    step: str = ""  # the step of a Slurm job that the far Python is in
+    tasks: int = 1  # of that step
+    is_set_up: bool = False  # whether kerasfleet has installed that Python
 
     @classmethod
-    def from_survey(cls, backend: str, survey: bytes, log: str) -> Machine:
+    def from_survey(cls, backend: str, survey: bytes, log: str, is_set_up: bool) -> Machine:
         found = json.loads(survey)
-        fields = ("name", "python", "python_version", "version", "problem", "numpy")
+        fields = (
+            "name",
+            "python",
+            "python_version",
+            "version",
+            "problem",
+            "numpy",
+            "unused",
+            "step",
+        )
         texts: dict[str, Any] = {field: printable(str(found.get(field, ""))) for field in fields}
-        gpus, cards = (min(int(found.get(field, 0)), 64) for field in ("gpus", "cards"))
-        return cls(backend, **texts, gpus=gpus, cards=cards, log=log)
+        texts |= {field: min(int(found.get(field, 0)), 64) for field in ("gpus", "cards", "tasks")}
+        return cls(backend, **texts, log=log, is_set_up=is_set_up)
 
     @property
     def title(self) -> str:
@@ -55,6 +69,11 @@ class Machine:
     @property
     def fix(self) -> str:
         """The session's versions are known to work together, and a later NumPy may not."""
+        if self.is_set_up:
+            return (
+                f"To have it installed anew, remove {self.python.removesuffix('/bin/python')} on "
+                "that machine. A CUDA in its LD_LIBRARY_PATH may also hide the installed one."
+            )
         packages = f'"{_FOR_GPUS[self.backend]}=={self.own_version}" "numpy<={np.__version__}"'
         install = f"{self.python} -m pip install"
         if not self.numpy:
@@ -93,10 +112,15 @@ class Machine:
 
     def refuse_idle_cards(self) -> None:
         """A backend that cannot start CUDA only logs that, and goes on with the CPU."""
+        if self.unused:
+            raise LauncherError(
+                f"{self.name} has {self.unused}, which kerasfleet cannot use on {self.title}.",
+                _ON_CPU,
+            )
         if self.cards and not self.gpus:
             raise LauncherError(
                 f"{self.name} has {self.cards} GPU(s), but its {self.title} can use none.",
                 *([f"It said:\n{self.log}"] if self.log else []),
                 self.fix,
-                'To train on its CPU all the same, give `devices = "CPU:0"`.',
+                _ON_CPU,
             )

@@ -28,6 +28,9 @@ _FIRST_LINE = (
     "assert sys.version_info >= (3, 10), 'Python %s is older than 3.10.' % sys.version[:6]; "
     "exec({code!a}); boot(*{arguments!a}); os._exit(0)\n"
 )
+# A login script may read some lines. A Python that has lost its arguments reads all its input as
+# one program, and would wait for the end of that, if the last line here did not stop it.
+_OPENING = "\n" * 8 + _FIRST_LINE + "'\n"
 _GRACE_SECONDS = 2.0
 
 
@@ -43,13 +46,16 @@ def archive() -> bytes:
     return content.getvalue()
 
 
-def first_line(token: bytes, patience: float, env: Mapping[str, str]) -> bytes:
-    """Has the far Python say hello, and then read the `archive`."""
+def opening(token: bytes, patience: float, env: Mapping[str, str]) -> bytes:
+    """Has the far Python say hello, and read the `archive` that follows a line with the token.
+
+    The far Python passes over all before that line, so these bytes may be sent more than once.
+    """
     greeting = Packer(token).pack(Stream.CONTROL, 0, control("hello"))
     step = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")]
     arguments = greeting, len(archive()), token, patience, len(_ARGUMENTS), step
     code = (_CORE / "far" / "boot.py").read_text(encoding="utf-8")
-    return _FIRST_LINE.format(code=code, arguments=arguments).encode()
+    return _OPENING.format(code=code, arguments=arguments).encode()
 
 
 class LauncherProcess:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from kerasfleet.arrays.values import Array
@@ -32,7 +32,7 @@ class SessionDevices:
     present: Callable[[], Sequence[str]]  # all that a trainer on a thread could use
     # Inside this context, a trainer on a thread is deterministic. None if it cannot be.
     determinism: Callable[[], AbstractContextManager[object]] | None
-    unused: str = ""  # an accelerator that the backend has, and that is no GPU
+    unused: str = ""  # an accelerator that the backend has, and that is no GPU of NVIDIA's
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Target:
     flash_attention: bool = False  # whether to keep it where it cannot be split by rows
     stops_at_nan: bool = False  # whether a step is undone if it makes the weights not finite
     other_release: str = ""  # if the trainer has one of the backend, the way to get the session's
+    # Where the trainer's GPUs are on another machine, this has that machine's JAX call a function.
+    ask_machine: Callable[..., Any] | None = field(default=None, compare=False)
 
 
 class UnsplittableError(ModelError):

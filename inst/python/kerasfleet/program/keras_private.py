@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -121,6 +121,14 @@ def neural_network_kernels(keras: Any) -> Any:
     """The backend's module behind `keras.ops.nn`, which has moved into `ops` in Keras 3.16."""
     backend = keras.ops.sparse_categorical_crossentropy.__globals__["backend"]
     return require(getattr(backend, "ops", backend), "nn")
+
+
+def allowing_cudnn() -> AbstractContextManager[None]:
+    """On TensorFlow, has recurrent layers take it that the session has a GPU."""
+    module = sys.modules.get("keras.src.backend.tensorflow.rnn")
+    if not hasattr(module, "_is_gpu_available"):  # Keras 2 leaves the choice to the trainer.
+        return nullcontext()
+    return replaced(module, "_is_gpu_available", lambda: True)
 
 
 def auto_means_xla(model: Any) -> bool:

@@ -179,8 +179,7 @@ class Program:
             self.state.add(variable, key)
         self.steps.append(draft.export(len(self.steps)))
         target, step = self._target, self.steps[-1].step
-        is_exact = target.deterministic or step.deterministic
-        if target.seeded and target.gpu and step.kind is Kind.TRAIN and not is_exact:
+        if target.seeded and target.gpu and step.kind is Kind.TRAIN and not target.deterministic:
             self._notices.inform_in_session("digits", _LAST_DIGITS)
         for generator in self.steps[-1].seed_generators:
             self._apply_seed(generator)

@@ -33,7 +33,7 @@ class Control:
     sync_batch_norm: bool
     trusted_network: bool | None
     on_nan: str
-    launcher: Sequence[str] | None
+    launcher: Sequence[str] | Mapping[str, Any] | None  # a command, or the fields of a `Recipe`
 
 
 @dataclass

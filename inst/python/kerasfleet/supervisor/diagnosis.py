@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kerasfleet.system.shortages import DESCRIPTORS_HINT
+from kerasfleet.wire.protocol import STEP_MARK
 
 
 class Fault(enum.Enum):
@@ -151,7 +152,8 @@ _ADVICE = {
 
 
 def last_lines(text: str, count: int = 30) -> str:
-    lines = [line for line in text.splitlines() if line.strip() and not _HARMLESS.search(line)]
+    lines = text.replace(STEP_MARK, "").splitlines()
+    lines = [line for line in lines if line.strip() and not _HARMLESS.search(line)]
     return "\n".join(line[:500] for line in lines[-count:])
 
 
@@ -183,8 +185,9 @@ def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
     if missing := _MISSING_GPU.search(error):
         evidence = last_lines(f"{log}\n{missing[1]}")
         return Diagnosis(Fault.NO_GPU, "did not find its GPUs", evidence, _ADVICE[Fault.NO_GPU])
+    # What the trainer has outlived is no cause. The next step may have begun before the last mark.
+    evidence, log = last_lines(f"{log}\n{error}"), "".join(log.split(STEP_MARK)[-2:])
     text, fatal = f"{log}\n{error}", "" if failure.stalled else error or log
-    evidence = last_lines(text)
     if found := _find_sign(_SIGNS, text) or _find_sign(_SIGNS_IF_FATAL, fatal):
         fault, line = found
         if fault is Fault.CONNECTION and not in_cluster:

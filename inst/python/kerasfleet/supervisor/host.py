@@ -5,8 +5,8 @@ Nothing above a host knows whether it is a process, a thread or another machine.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from kerasfleet.arrays.values import Array
 from kerasfleet.feed.store import Feed
@@ -45,6 +45,7 @@ class Host:
     delay = 0.0  # the seconds of a round trip to the trainer
     cheap_snapshot_bytes = 1 << 24  # A smaller snapshot is never too costly to take.
     other_release = ""  # as in `Target`
+    ask_machine: Callable[..., Any] | None = None  # likewise
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed

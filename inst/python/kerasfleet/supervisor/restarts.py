@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kerasfleet.r_protocol.notices import Notices
 from kerasfleet.r_protocol.routines import Routine
-from kerasfleet.supervisor.diagnosis import Diagnosis, Failure, diagnose
+from kerasfleet.supervisor.diagnosis import Diagnosis, Failure, Fault, diagnose
 from kerasfleet.supervisor.events import Event, Incident
 from kerasfleet.supervisor.remedies import describe
 from kerasfleet.supervisor.supervisor import Supervisor
@@ -30,10 +30,13 @@ class Restarts:
         """Launches the next trainer, or raises if the incident has no remedy."""
         if incident.remedy is None:
             raise self._supervisor.error_for(incident)
+        # Only a link that is made again loses no work.
+        is_cut_off = incident.diagnosis.fault is Fault.LINK
+        remedy = "Running the launcher again." if is_cut_off else describe(incident.remedy)
         self._notices.inform(
             "incident",
             f"The trainer {incident.diagnosis.summary} at step {incident.step} "
-            f"({incident.diagnosis.fault.value}). {describe(incident.remedy)}",
+            f"({incident.diagnosis.fault.value}). {remedy}",
         )
         yield from self._supervisor.host.recover()
         self.launch()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from kerasfleet.feed.store import Blocks
 from kerasfleet.trainer.commands import Commands
 from kerasfleet.trainer.inbox import Inbox
 from kerasfleet.wire.channel import SocketChannel
-from kerasfleet.wire.protocol import Done, Failed, Reset, Start
+from kerasfleet.wire.protocol import STEP_MARK, Done, Failed, Reset, RunStep, Start
 
 
 def serve(
@@ -42,7 +43,7 @@ def serve(
 def _answer_commands(
     channel: SocketChannel, side: SocketChannel | None, inbox: Inbox, replicas: Replicas
 ) -> None:
-    commands = Commands(inbox, replicas, side)
+    commands, marked_at = Commands(inbox, replicas, side), 0.0
     while not channel.closed and (command := inbox.take()) is not None:
         try:
             if isinstance(command, Reset):
@@ -53,6 +54,10 @@ def _answer_commands(
             for done in commands.carry_out(command):
                 channel.send_whole(replace(done, printed=replicas.printed()))
                 del done  # While a snapshot looks into the variables, a step must copy them.
+                if side and isinstance(command, RunStep) and time.monotonic() > marked_at + 0.1:
+                    marked_at = time.monotonic()
+                    with contextlib.suppress(OSError):  # The log's disk may be full.
+                        os.write(2, STEP_MARK.encode())
         except Exception as error:
             text = replicas.describe(error) or traceback.format_exc()
             channel.send_whole(Failed(text, replicas.printed()))

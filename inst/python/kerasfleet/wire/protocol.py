@@ -42,6 +42,9 @@ from kerasfleet.arrays.values import Array, Copies, Role
 LEAST_LOSS_SCALE = 2.0**-24
 """The least float16. With a smaller scale, even a gradient of 1 is rounded to 0."""
 
+STEP_MARK = "\x1f"
+"""A trainer's process writes this into its log after a finished step, at most every 0.1 seconds."""
+
 
 class Kind(enum.Enum):
     TRAIN = "train"
@@ -117,7 +120,6 @@ class Step:
     xla: Xla = Xla.OFF
     entry: str = ""  # the name of the function to call, if `code` has several
     raw_random: tuple[str, ...] = ()  # its operations that draw what no variable decides
-    deterministic: bool = False  # whether a seed asks for deterministic operations at no cost
     watched: tuple[str, ...] = ()  # the keys of the variables that must stay finite
     # Whether the devices look at `watched` after each step. Otherwise each `Read` looks.
     watches_each_step: bool = False

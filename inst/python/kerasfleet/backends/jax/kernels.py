@@ -3,24 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 
+from kerasfleet.backends.jax import private
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.system.patching import replaced
 
-# Under determinism, XLA makes a scatter whose indices may repeat into a loop over them. The
-# gradients of an embedding and of max pooling are such scatters. A convolution loses its tuning.
-_SLOW_IF_DETERMINISTIC = re.compile(
-    r'stablehlo\.(select_and_scatter|convolution|scatter"(?!.*unique_indices = true))'
-)
 
+@contextlib.contextmanager
+def as_on_far_gpu(ask: Callable[..., Any]) -> Iterator[None]:
+    """Has Keras and JAX pick their kernels as in a session on the machine that `ask` reaches.
 
-def is_slow_if_deterministic(exported: Any) -> bool:
-    return bool(_SLOW_IF_DETERMINISTIC.search(exported.mlir_module()))
+    Where a question finds no answer, Keras takes the error for the lack of that kernel.
+    """
+
+    def answer(name: str, *arguments: object) -> Any:
+        stack.callback(jax.clear_caches)  # The next trace may be for another machine.
+        return ask(name, *arguments)
+
+    with contextlib.ExitStack() as stack:
+        for module, name in private.questions_to_cudnn():
+            stack.enter_context(replaced(module, name, partial(answer, name)))
+        if private.can_export_lstm_without_cuda():
+            stack.enter_context(replaced(jax, "default_backend", lambda: "gpu"))
+        yield
 
 
 @contextlib.contextmanager

@@ -18,6 +18,14 @@ def local_devices(kind: str) -> list[Any]:
         return []
 
 
+def unusable_accelerator() -> str:
+    """The name of JAX's devices, if a step cannot be exported for them. Otherwise ""."""
+    platform = jax.default_backend()
+    if platform == "gpu" and "rocm" in jax.devices()[0].client.platform_version.lower():
+        return "AMD GPUs (ROCm)"
+    return "" if platform in ("cpu", "gpu") else platform.upper()
+
+
 def on_host() -> AbstractContextManager[object]:
     """Has new arrays made in the host's memory, unless JAX was started for GPUs alone."""
     scope: AbstractContextManager[object] = jax.default_device(

@@ -17,7 +17,7 @@ from kerasfleet.arrays.values import Array
 from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.credentials import credentials_for
 from kerasfleet.backends.jax.labels import guarding_labels
-from kerasfleet.backends.jax.platforms import local_devices, on_host
+from kerasfleet.backends.jax.platforms import local_devices, on_host, unusable_accelerator
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.backends.jax.tracer import Tracer
 from kerasfleet.program.backend import Inputs, SessionDevices, Target
@@ -78,7 +78,8 @@ class Session:
             )
 
     def devices(self) -> SessionDevices:
-        gpus, cpus = local_devices("GPU"), local_devices("CPU")
+        unused = unusable_accelerator()
+        gpus, cpus = [] if unused else local_devices("GPU"), local_devices("CPU")
         present = [f"GPU:{i}" for i in range(len(gpus))] + [f"CPU:{i}" for i in range(len(cpus))]
         return SessionDevices(
             gpus=tuple(f"GPU:{gpu.local_hardware_id}" for gpu in gpus),
@@ -93,7 +94,7 @@ class Session:
             ),
             present=lambda: present,
             determinism=contextlib.nullcontext,  # It is an option of each compilation.
-            unused="" if (own := jax.default_backend()) in ("cpu", "gpu") else own.upper(),
+            unused=unused,
         )
 
     def secured(self, start: Start, key: bytes, host: str, folder: str) -> Start:

@@ -23,7 +23,7 @@ import numpy as np
 from jax import export
 
 from kerasfleet.backends.jax.kernels import (
-    is_slow_if_deterministic,
+    as_on_far_gpu,
     without_cudnn_lstm,
     without_flash_attention,
 )
@@ -71,7 +71,6 @@ class _Export:
     """The fields are as in `Step`."""
 
     code: bytes
-    deterministic: bool
     results: tuple[TensorType, ...]  # the variables that the step writes, and then its outputs
 
 
@@ -189,6 +188,8 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             if self._target.stops_at_nan:
                 stack.enter_context(guarding_labels(self._dialect.keras))
+            if self._target.gpu and self._target.ask_machine and not self._target.other_release:
+                stack.enter_context(as_on_far_gpu(self._target.ask_machine))
             if not on_one_gpu:
                 stack.enter_context(without_cudnn_lstm(self._model, self._dialect))
             if not (on_one_gpu or (self._target.gpu and self._target.flash_attention)):
@@ -213,9 +214,8 @@ class Tracer:
         program = key_of(exported)
         if (found := self._exports.find((program, target))) is not None:
             return found
-        deterministic = target.seeded and target.gpu and not is_slow_if_deterministic(exported)
         results = tuple(TensorType(its.dtype.name, its.shape) for its in exported.out_avals)
-        made = _Export(bytes(exported.serialize()), deterministic, results)
+        made = _Export(bytes(exported.serialize()), results)
         if program is not None:
             self._exports.add((program, target), made, len(made.code))
             self._exports.trim()
@@ -276,7 +276,7 @@ class Tracer:
         step = replace(step, outputs=exported.results[len(notes.written) :])
         pack_predictions: Callable[..., Any] = partial(jax.tree.unflatten, notes.prediction)
         return Traced(
-            step=replace(step, xla=Xla.ON, deterministic=exported.deterministic),
+            step=replace(step, xla=Xla.ON),
             signature=signature,
             logs=notes.logs,
             pack_predictions=pack_predictions,

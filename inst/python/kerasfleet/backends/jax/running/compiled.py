@@ -21,16 +21,16 @@ Key = tuple[Hashable, Hashable]
 
 
 class CompiledSteps:
-    """`compile_` turns a lowered function into one that can be called, deterministic or not."""
+    """`compile_` turns a lowered function into one that can be called."""
 
-    def __init__(self, compile_: Callable[[Any, bool], Any]) -> None:
+    def __init__(self, compile_: Callable[[Any], Any]) -> None:
         self.times_emptied = 0
         self._compile = compile_
         self._kept: dict[Key, Any] = {}
         self._most_mappings = 0  # the most mappings that one compilation has taken
         self._free_before = 0  # the free mappings before the latest compilation
 
-    def get(self, key: Key, lower: Callable[[], Any], deterministic: bool) -> Any:
+    def get(self, key: Key, lower: Callable[[], Any]) -> Any:
         """Once there is no room, all are dropped, and each is compiled again when it is needed."""
         if key not in self._kept:
             free = posix.free_mappings()
@@ -43,7 +43,7 @@ class CompiledSteps:
                 gc.collect()
                 free = posix.free_mappings()
             self._free_before = free
-            self._kept[key] = self._compile(lower(), deterministic)
+            self._kept[key] = self._compile(lower())
         return self._kept[key]
 
     def forget(self, programs: Collection[Hashable]) -> None:

@@ -39,7 +39,6 @@ class ShardedProgram:
     """
 
     def __init__(self, step: Step, mesh: Mesh, shard: bool) -> None:
-        self.deterministic = step.deterministic
         self._mesh = mesh
         self._exported = export.deserialize(bytearray(step.code))
         self._predicts = step.kind is Kind.PREDICT

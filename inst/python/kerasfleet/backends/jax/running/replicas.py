@@ -99,9 +99,9 @@ class Replicas:
         counts = self._is_first or self._roles[key] is not Role.SUMMED
         return (value if counts else np.zeros_like(value),)
 
-    def _compile(self, lowered: Any, deterministic: bool) -> Any:
+    def _compile(self, lowered: Any) -> Any:
         # XLA has an option that makes deterministic scatters fast, but it has given wrong results.
-        if not (deterministic or self._deterministic):
+        if not self._deterministic:
             return lowered.compile()
         try:
             return lowered.compile({"xla_gpu_deterministic_ops": True})

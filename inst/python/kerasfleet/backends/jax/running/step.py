@@ -91,7 +91,6 @@ class ShardedStep:
         written, outputs = self._compiled.get(
             (program, staged.form),
             lambda: program.jitted(staged.form).lower(*arguments),
-            program.deterministic,
         )(*arguments)
         self._state.replace(program.written, written)
         end, *outputs = outputs

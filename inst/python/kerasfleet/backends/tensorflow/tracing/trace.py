@@ -20,6 +20,7 @@ from kerasfleet.backends.tensorflow.tracing.scopes import ModelScope
 from kerasfleet.backends.tensorflow.tracing.static_shapes import ShapeWatch
 from kerasfleet.batches.batch import Signature, pack
 from kerasfleet.batches.labels import Labels
+from kerasfleet.program import keras_private
 from kerasfleet.program.backend import Target, UnsplittableError
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.labels import noting_labels
@@ -162,8 +163,10 @@ class Tracing:
                 stack.enter_context(hooked(_TfFunction, "__call__", _call_inline))
             if self._target.gpu and self._target.deterministic:
                 stack.enter_context(private.deterministic_cross_entropies())
+            # Keras would pick cuDNN by the session's devices, not the trainer's.
+            if self._target.gpu and self._target.ask_machine:
+                stack.enter_context(keras_private.allowing_cudnn())
             for layer in self._dialect.layers(self._model):
-                # Keras would pick cuDNN by the session's devices, not the trainer's.
                 if not self._target.gpu and getattr(layer, "use_cudnn", False):
                     stack.enter_context(replaced(layer, "use_cudnn", False))
             yield

@@ -53,7 +53,7 @@ class Connection:
         self.is_greeted = False  # whether the far Python has started
         self.queued = 0  # the bytes that are yet to be written
         self.pongs = self._pings = 0
-        self.answer: dict[str, Any] | None = None  # the relay's report on the latest question
+        self.answers: deque[str] = deque(maxlen=1)  # to the latest question
         self._patience = patience
         self._problem: str | None = None
         self._token = secrets.token_hex(8).encode()
@@ -212,7 +212,7 @@ class Connection:
             if report["what"] == "pong":
                 self.pongs += 1
             elif report["what"] == "answer":
-                self.answer = report
+                self.answers.append(str(report["text"]))
             if child:
                 child.received = int(report["received"])
                 if report["what"] == "ended":

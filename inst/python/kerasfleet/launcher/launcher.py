@@ -111,12 +111,12 @@ class Launcher:
         if text not in self._answers:
             order = control("ask", question=text, **far_variables(self.route.env))
             with connection.news:
-                connection.answer = None
+                connection.answers.clear()
                 connection.send(Stream.CONTROL, 0, [order])
                 connection.news.wait_for(
-                    lambda: connection.answer or connection.is_lost, _ANSWER_SECONDS
+                    lambda: connection.answers or connection.is_lost, _ANSWER_SECONDS
                 )
-                self._answers[text] = str((connection.answer or {}).get("text", ""))
+                self._answers[text] = "".join(connection.answers)
         if not self._answers[text]:
             raise RuntimeError(f"{self.machine.name} gave no answer to {text}.")
         return json.loads(self._answers[text])

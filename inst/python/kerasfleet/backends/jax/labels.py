@@ -16,11 +16,6 @@ from kerasfleet.program import keras_private
 from kerasfleet.system.patching import replaced
 
 
-@jax.custom_vjp
-def _guarded(losses: Any, scores: Any, is_bad: Any) -> Any:
-    return losses
-
-
 def _backward(is_bad: Any, gradient: Any) -> tuple[Any, Any, None]:
     """A row that is masked or has no weight gets no gradient, so its label does no harm.
 
@@ -29,6 +24,7 @@ def _backward(is_bad: Any, gradient: Any) -> tuple[Any, Any, None]:
     return gradient, jnp.where(is_bad & (gradient != 0), jnp.nan, jnp.zeros_like(gradient)), None
 
 
+_guarded = jax.custom_vjp(lambda losses, scores, is_bad: losses)
 _guarded.defvjp(lambda losses, _, is_bad: (losses, is_bad), _backward)
 
 

@@ -5,7 +5,7 @@ reference:
   - title: Train, evaluate and predict
     contents: [fit_distributed, evaluate_distributed, load_checkpoint, checkpoints, checkpoint_format, fleet_control]
   - title: Many fits
-    contents: [with_fleet, fleet_map, find_learning_rate]
+    contents: [fit_together, predict.kerasfleet_fits, with_fleet, fleet_map, find_learning_rate]
   - title: Other machines
     contents: [launcher_ssh]
   - title: tidymodels

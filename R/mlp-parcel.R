@@ -2,11 +2,13 @@
 #
 # A parcel is the bytes of a function and of all that it uses. Python objects cannot travel, and are
 # left to the global variables of the session that opens the parcel.
-as_parcel <- function(fn) {
+# `instead(value)` is what the parcel holds for any other variable.
+as_parcel <- function(fn, instead = identity) {
   if (is.raw(fn)) {
     return(fn)
   }
-  serialize(trimmed(fn, \(value) !inherits(value, "python.builtin.object")), NULL)
+  keep <- \(values) lapply(Filter(\(its) !inherits(its, "python.builtin.object"), values), instead)
+  serialize(trimmed(fn, keep), NULL)
 }
 
 # tune sends an engine's arguments as code, with their environments but without global variables. So

@@ -77,9 +77,19 @@ as_mlp_fit <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
 }
 
 #' @rdname kerasfleet_mlp
-#' @param object A fit of this engine, from parsnip or `kerasfleet_mlp()`.
+#' @param object A fit of this engine, from parsnip or `kerasfleet_mlp()`, or one row of the
+#'   result of [fit_together()].
 #' @export
 extract_keras_model <- function(object) {
+  if (is.data.frame(object)) {
+    members <- members_of(object)
+    if (length(members) > 1) {
+      abort_argument(
+        "{.arg object} has {length(members)} members. Give one, as in {.code fits[1, ]}."
+      )
+    }
+    return(member_model(members[[1]], rlang::current_env()))
+  }
   load_network(as_mlp_fit(object), rlang::current_env())
 }
 

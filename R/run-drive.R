@@ -1,9 +1,9 @@
-# Has the core run a `job` ("fit", "evaluate", "predict" or "sweep") to its end. Returns the run's
+# Has the core run a `job` ("fit", "evaluate", "predict", "sweep" or "together") to its end. Returns the run's
 # `report`, and its `value`: the logs of an evaluation, the predictions, or the losses of a sweep.
 #
 # `sources` are the R generators and batch_source() objects, under the names by which the core
 # asks for their batches. `display` is from new_display(). With `has_viewer`, R is to serve the
-# pages of a live plot meanwhile.
+# pages of a live plot meanwhile. `keep(report, value)` may add to the report, however the run ends.
 #
 # Interrupts are suspended throughout, except in the user's own code and at the points where
 # the core is ready for one. So none can land in the middle of tracing, or of writing a
@@ -15,10 +15,12 @@ drive <- function(
   sources,
   display,
   has_viewer = FALSE,
+  keep = function(report, value) report,
   call = caller_env()
 ) {
   state <- new.env(parent = emptyenv())
   state$served_at <- if (has_viewer) elapsed()
+  state$keep <- keep
   state$call <- rlang::error_call(call)
   sources <- Filter(Negate(is.null), sources)
   state$suppliers <- lapply(sources, new_supplier, arguments$control, state$call)
@@ -73,7 +75,7 @@ run_to_end <- function(state, display) {
     state$error <- state$error %||%
       if (is.null(error$key)) core_error(error, state$call) else state$draw_errors[[error$key]]
   }
-  state$report <- new_report(state$outcome)
+  state$report <- state$keep(new_report(state$outcome), state$outcome$value)
   the$report <- state$report # For fit_report() with no argument.
   display(list(what = "done"))
 }
@@ -188,11 +190,12 @@ open_suppliers <- function(state) {
 
 pass_on_interrupt <- function(job, outcome, on_interrupt, verbose) {
   if (verbose > 0 || on_interrupt == "signal") {
-    kept <- if (job == "fit") {
-      "The model keeps its training, and the history is in {.code fit_report()$history}."
-    } else {
+    kept <- switch(
+      job,
+      fit = "The model keeps its training, and the history is in {.code fit_report()$history}.",
+      together = "The finished members are in {.code fit_report()$members}.",
       "See {.fn fit_report}."
-    }
+    )
     cli::cli_inform(
       paste("Interrupted after {outcome$steps %||% 0} step{?s}.", kept),
       class = c("kerasfleet_message_interrupted", "kerasfleet_message")

@@ -89,7 +89,8 @@ each epoch. \code{"auto"} shows a bar on a console, and lines in a log.}
 \item{class_weights}{What each class's loss is multiplied by: a number for each
 level, in their order or by their names, or one number for the rarest class.}
 
-\item{object}{A fit of this engine, from parsnip or \code{kerasfleet_mlp()}.}
+\item{object}{A fit of this engine, from parsnip or \code{kerasfleet_mlp()}, or one row of the
+result of \code{\link[=fit_together]{fit_together()}}.}
 }
 \value{
 An object of class \code{kerasfleet_mlp}, which \code{parsnip::extract_fit_engine()}

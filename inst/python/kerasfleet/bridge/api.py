@@ -3,6 +3,7 @@
 
 from kerasfleet.bridge.link_check import check_link
 from kerasfleet.bridge.loading import load_checkpoint
+from kerasfleet.bridge.members import give_member, model_of_design, predict_members
 from kerasfleet.bridge.model_files import load_with_r_code, save_with_r_code
 from kerasfleet.bridge.questions import dense_ends, limits, loss_of, properties, tensorboard
 from kerasfleet.bridge.run import Run

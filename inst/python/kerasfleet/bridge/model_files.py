@@ -9,16 +9,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from kerasfleet.arrays.nesting import leaves
 from kerasfleet.arrays.values import Array
 from kerasfleet.batches.names import Names
 from kerasfleet.bridge.keras_settings import imported_keras
 from kerasfleet.program.describing import is_keras_object, parts_of, r_function_in
 from kerasfleet.program.layout import fitted_names, is_of_keras, keep_fitted_names
-from kerasfleet.resuming.probing import made_up_array
-from kerasfleet.wire.protocol import TensorType
+from kerasfleet.resuming.outputs import gives_outputs, made_up_outputs
 
 
 def save_with_r_code(model: Any, path: str) -> dict[str, Any]:
@@ -47,7 +43,7 @@ def save_with_r_code(model: Any, path: str) -> dict[str, Any]:
         "functions": described,
         "has_classes": has_classes,
         "names": json.dumps(vars(fitted_names(model))),
-        "outputs": _outputs(model) if has_classes else None,
+        "outputs": made_up_outputs(model) if has_classes else None,
     }
 
 
@@ -65,33 +61,6 @@ def load_with_r_code(
         objects[function["key"]] = function["fn"]
     model = imported_keras().models.load_model(path, custom_objects=objects)
     keep_fitted_names(model, Names(**json.loads(names or "{}")))
-    if outputs is not None and (here := _outputs(model)) is not None:
-        # The tolerance allows for another device, and for half precision.
-        tolerance = 0.02 * np.abs(np.nan_to_num(outputs)).max(initial=0)
-        if not np.allclose(here, outputs, 0, tolerance, equal_nan=True):
-            raise ValueError("With this session's classes, it computes something else.")
+    if not gives_outputs(model, outputs):
+        raise ValueError("With this session's classes, it computes something else.")
     return model
-
-
-def _outputs(model: Any) -> Array | None:
-    """None for a model that has no shape for its inputs, rejects made-up ones or draws noise."""
-    keras = imported_keras()
-
-    def run() -> Array:
-        if inputs := getattr(model, "inputs", None):
-            types = [TensorType(str(getattr(x.dtype, "name", x.dtype)), x.shape) for x in inputs]
-        else:
-            types = [TensorType(keras.backend.floatx(), model.get_build_config()["input_shape"])]
-        shapes = ([2, *(size or 8 for size in type_.shape[1:])] for type_ in types)
-        arrays = [
-            made_up_array("x", TensorType(type_.dtype, tuple(shape)))
-            for type_, shape in zip(types, shapes, strict=True)
-        ]
-        results = leaves(model(arrays if arrays[1:] else arrays[0], training=False))
-        return np.concatenate([np.asarray(each, np.float64).ravel() for each in results])
-
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if np.array_equal(outputs := run(), run(), equal_nan=True):
-            return outputs
-    return None

@@ -26,6 +26,7 @@ from kerasfleet.jobs.fit import Fit
 from kerasfleet.jobs.job import Job
 from kerasfleet.jobs.rate_sweep import RateSweep
 from kerasfleet.jobs.single_pass import Evaluation, Prediction
+from kerasfleet.jobs.together.job import Together
 from kerasfleet.program.backend import Backend
 from kerasfleet.program.checks import check_model
 from kerasfleet.r_protocol.errors import DrawError
@@ -41,6 +42,7 @@ _JOBS: dict[str, type[Job]] = {
     "evaluate": Evaluation,
     "predict": Prediction,
     "sweep": RateSweep,
+    "together": Together,
 }
 _PATIENCE = 60.0  # seconds before a message says which generator or callback is awaited
 

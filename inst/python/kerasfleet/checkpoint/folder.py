@@ -82,6 +82,16 @@ class Folder:
             kept, self._previous = {*names, *self._previous}, names
             self._remove(lambda path: path.name not in kept)
 
+    def add_file(self, name: str, write: Callable[[IO[bytes]], None]) -> None:
+        """Writes or replaces a file that is no part of a fit's checkpoint."""
+        with self._explaining("Could not write a checkpoint to {}"):
+            self._insist_on_holding()
+            self._write_file(name, write)
+
+    def remove_partial_files(self) -> None:
+        with self._explaining("Cannot use {} for checkpoints"):
+            self._remove(lambda path: path.suffix == ".partial")
+
     def close(self) -> None:
         self._frozen = None
         self._lock.close()

@@ -86,14 +86,17 @@ class Driver:
         """The batches that the trainer has yet to answer for."""
         return self._supervisor.backlog
 
-    def room_for(self, kind: Kind) -> int:
-        """How many batches may now come in one bundle. It is 0 while the trainer has enough."""
-        supervisor, (step, size) = self._supervisor, self._last_runs.get(kind, (-1, 0))
+    def room_for(self, kind: Kind, step: int | None = None) -> int:
+        """How many batches may now come in one bundle. It is 0 while the trainer has enough.
+
+        The bundle is for the `step` with that number, or else for the last one of its kind.
+        """
+        supervisor, (last, size) = self._supervisor, self._last_runs.get(kind, (-1, 0))
         is_in_doubt = supervisor.is_spoilt or self.divergences.has_stopped
         must_wait = self.snapshots.pending and (is_in_doubt or not self._overlaps_snapshots)
         if must_wait or supervisor.transferring:
             return 0
-        seconds = self.times.per_batch.get(step, 0)
+        seconds = self.times.per_batch.get(last if step is None else step, 0)
         return bundles.room(seconds, size, self._prefetch, supervisor.backlog, self.host.delay)
 
     # Commands

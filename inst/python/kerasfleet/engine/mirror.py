@@ -133,7 +133,7 @@ class Mirror:
 
     def _update_from(self, snapshot: dict[str, Copies]) -> None:
         state, began = self._program.state, time.monotonic()
-        for key in list(snapshot):
+        for key in [key for key in snapshot if key in state.known]:  # A pack's are no model's.
             copies = snapshot.pop(key)  # Each is freed once the model has it.
             if len(copies) > 1 or copies[0] is not state.known[key]:
                 state.write({key: copies})

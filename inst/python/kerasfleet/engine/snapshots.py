@@ -49,6 +49,10 @@ class Snapshots:
         """The snapshot; see `ReplayLog.state`."""
         return self._supervisor.log.state()
 
+    def as_read(self) -> Mapping[str, Copies]:
+        """The snapshot without what has been assigned since."""
+        return self._supervisor.log.snapshot
+
     def share(self, old: Copies, new: Copies, key: str) -> None:
         """Keeps an equal value in place of one in the snapshot, so that the old can be freed."""
         if self._supervisor.log.snapshot.get(key) is old:

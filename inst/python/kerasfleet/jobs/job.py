@@ -11,6 +11,7 @@ from kerasfleet.jobs.passes import Pass, Passes
 from kerasfleet.jobs.tally import Tally
 from kerasfleet.program.callbacks import Callbacks
 from kerasfleet.program.layout import fitted_names
+from kerasfleet.program.program import Program
 from kerasfleet.program.state import updates_so_far
 from kerasfleet.r_protocol.errors import BatchError
 from kerasfleet.r_protocol.routines import Routine, Status
@@ -67,11 +68,11 @@ class Job:
     def adopt_history(self, history: list[tuple[int, dict[str, Any]]]) -> None:
         """Takes another worker's history, which may have an epoch that this worker did not end."""
 
-    def reader(self, name: str, kind: Kind) -> Reader:
+    def reader(self, name: str, kind: Kind, program: Program | None = None) -> Reader:
         def inform(label: str, text: str) -> None:
             self.notices.inform_once("names", f"In the {name} data: {text}", f"{name} {label}")
 
-        layout = self.program.layout(kind)
+        layout = (program or self.program).layout(kind)
         naming = Naming(layout, self.names, kind is Kind.TRAIN, inform, self._note_lack_of_names)
         conformer = Conformer(layout, self.settings.control.allow_na, self.notices.warn, naming)
         preprocessing = preprocessing_of(self.model, self.program.backend, self.randomness)

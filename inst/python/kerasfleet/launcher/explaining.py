@@ -76,7 +76,8 @@ _CAUSES = (
         "itself. launcher_ssh() and launcher_slurm() take such code as `before`.",
     ),
     (
-        r"(?i)(invalid|unknown|illegal|unrecognized) option.*(-|')[IBuqi]\b|syntax error|-I: ",
+        r"(?i)(invalid|unknown|illegal|unrecognized) option.*(-|')[IBuqi]\b|syntax error|-I: "
+        r"|^usage: ssh",
         "does not end in Python",
         "Its last word must be a Python of the far machine. launcher_ssh() needs only the host.",
     ),

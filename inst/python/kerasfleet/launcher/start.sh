@@ -109,7 +109,7 @@ if [ "$python" ]; then
 else
   cache=${XDG_CACHE_HOME:-$HOME/.cache}/kerasfleet
   stem=$cache/$name-$(uname -m)-
-  export CUDA_CACHE_PATH="${CUDA_CACHE_PATH:-$cache/cuda}"
+  export CUDA_CACHE_PATH="${CUDA_CACHE_PATH:-$cache/cuda}" KERAS_HOME="$cache/keras"
   choose_cuda
   [ -x "$stem$extra/bin/python" ] || set_up || exit 1
   start "$stem$extra/bin/python" -I "$@"

@@ -50,6 +50,7 @@ class Target:
     sync_batch_norm: bool
     in_cluster: bool = False
     flash_attention: bool = False  # whether to keep it where it cannot be split by rows
+    for_packs: bool = False  # whether each log is to be an output, with its value for the pass
     stops_at_nan: bool = False  # whether a step is undone if it makes the weights not finite
     other_release: str = ""  # if the trainer has one of the backend, the way to get the session's
     # Where the trainer's GPUs are on another machine, this has that machine's JAX call a function.
@@ -71,6 +72,8 @@ class Traced:
     loss_tracker: Any  # the metric whose result is the log "loss", or None
     seed_generators: Sequence[Any]  # the generators that the step draws from
     labels: frozenset[Labels]  # the arrays that a sparse cross-entropy is sure to take as labels
+    # Gives a step from `packs.packed` the code for all its members, if the backend needs that.
+    for_pack: Callable[[Step], Step] = lambda step: step
 
     @property
     def keys(self) -> list[str]:
@@ -129,6 +132,9 @@ class Backend(Protocol):
 
     def digest(self, step: Step) -> str | None:
         """Equal for two steps of the same program, in any session that is described alike."""
+
+    def member_bytes(self, step: Step) -> int:
+        """About the memory that each member of a pack adds to this step."""
 
     def run_on_host(self, step: Step, inputs: Sequence[Inputs]) -> list[dict[str, Array]]:
         """Runs a step for one CPU on each of the inputs. Returns the variables that it writes."""

@@ -47,6 +47,12 @@ def flattened(logs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         )
 
 
+def of_whole_pass(model: Any, logs: Any) -> Any:
+    """At the end of a pass, Keras prefers the metrics' results to what the last step returned."""
+    results = model.get_metrics_result()
+    return results if isinstance(logs, Mapping) and results.keys() == logs.keys() else logs
+
+
 def as_numbers(logs: Mapping[str, Any]) -> dict[str, Any]:
     arrays = {name: np.asarray(value) for name, value in flattened(logs)}
     return {name: float(a.item()) if a.size == 1 else a for name, a in arrays.items()}

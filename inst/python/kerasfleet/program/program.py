@@ -59,6 +59,11 @@ class Program:
         self._seed = seed
         self._seeded: dict[int, Any] = {}  # seed generators, by id()
 
+    def for_member(self, model: Any, backend: Backend, seed: int) -> Program:
+        """The program of another model of the same run, whose steps are to go into packs."""
+        target = replace(self._target, several_replicas=False, for_packs=True, seeded=True)
+        return Program(model, backend, target, seed, self._notices, self._exports)
+
     def layout(self, kind: Kind) -> Layout:
         return layout_of(self.model, self.dialect, kind, self.backend.narrows)
 

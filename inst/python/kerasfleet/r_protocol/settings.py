@@ -76,6 +76,17 @@ class RState:
     drawn_seed: int | None = None  # a seed of Keras's that kerasfleet has set, and not the user
 
 
+@dataclass(frozen=True)
+class Members:
+    """What fit_together() is to train: each of the `builds` on each of the `folds`."""
+
+    build: Callable[[int], Any]  # returns the model of the build with that number, from 1
+    builds: Sequence[Mapping[str, int]]  # each has a `seed`, `epochs`, `batch_size` and `row`
+    folds: Sequence[Sequence[Any]]  # each has the numbers of its training and validation rows
+    patience: int | None
+    seed: int  # from which the seeds of the builds and the folds have been drawn
+
+
 def decoded(text: str | bytearray) -> str:
     """R sends a path or a variable as its bytes, unless these are valid text in its locale."""
     return text if isinstance(text, str) else os.fsdecode(bytes(text))
@@ -99,6 +110,7 @@ class Settings:
     epochs: int = 1
     initial_epoch: int = 0
     rates: Sequence[float] = ()  # the learning rate of each step of find_learning_rate()
+    members: Members | None = None
     seed: int | None = None
     in_seeded_map: bool = False  # whether the call is in an item of a fleet_map() with a seed
     checkpoint: str | None = None
@@ -116,6 +128,7 @@ class Settings:
             "r_state": RState(**arguments.get("r_state", {})),
             "data": Data(**arguments["data"]),
             "validation": validation and Data(**validation),
+            "members": Members(**arguments["members"]) if "members" in arguments else None,
         }
         paths = ("checkpoint", "config_folder", "temporary_folder")
         parts |= {name: decoded(arguments[name]) for name in paths if arguments.get(name)}

@@ -26,6 +26,10 @@ def _parts(units: int, each: int) -> int:
     return max(0, -(-units // each))
 
 
+def shuffled(size: int, seed: int, epoch: int) -> Array:
+    return np.random.default_rng([seed, epoch]).permutation(size)
+
+
 class Indexed(Source):
     """Places in the data are counted in `unit`s, of which a batch takes `width`."""
 
@@ -102,7 +106,7 @@ class Indexed(Source):
 
     def order(self, size: int, epoch: int) -> Array:
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(size)
+            self._order = epoch, shuffled(size, self.seed, epoch)
         return self._order[1]
 
 

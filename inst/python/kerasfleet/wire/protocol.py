@@ -82,7 +82,8 @@ class Variable:
     """A variable of the program.
 
     A `per_row` one is updated from a replica's own rows. A replica that has none in a step
-    runs a spare row, and what that did to the variable is undone.
+    runs a spare row, and what that did to the variable is undone. In a pack's step, the rows of
+    the batch and of such a variable are the members.
     """
 
     key: str
@@ -127,6 +128,7 @@ class Step:
     scale: str = ""  # the key of the loss scale, which must not fall below `LEAST_LOSS_SCALE`
     loss: str = ""  # the key of the loss's sum, which each `Read` looks at
     searches_loss: bool = False  # whether the devices look at that sum instead, after each step
+    members: int = 0  # if the step is a pack's, how many it trains; see `program/packs.py`
 
     @property
     def watched_by_devices(self) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from kerasfleet.arrays.values import Array
 from kerasfleet.backends.jax import private
 from kerasfleet.backends.jax.credentials import credentials_for
 from kerasfleet.backends.jax.labels import guarding_labels
+from kerasfleet.backends.jax.packs import bytes_in
 from kerasfleet.backends.jax.platforms import local_devices, on_host, unusable_accelerator
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.backends.jax.tracer import Tracer
@@ -116,6 +117,9 @@ class Session:
     def digest(self, step: Step) -> str | None:
         key = key_of(export.deserialize(bytearray(step.code)))
         return key.hex() if key else None
+
+    def member_bytes(self, step: Step) -> int:
+        return bytes_in(export.deserialize(bytearray(step.code)).mlir_module())
 
     def run_on_host(self, step: Step, inputs: Sequence[Inputs]) -> list[dict[str, Array]]:
         call = export.deserialize(bytearray(step.code)).call

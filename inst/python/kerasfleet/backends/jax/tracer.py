@@ -29,6 +29,7 @@ from kerasfleet.backends.jax.kernels import (
 )
 from kerasfleet.backends.jax.labels import guarding_labels
 from kerasfleet.backends.jax.metrics_in_call import MetricsInCall
+from kerasfleet.backends.jax.packs import for_all_members
 from kerasfleet.backends.jax.platforms import on_host
 from kerasfleet.backends.jax.sameness import key_of
 from kerasfleet.batches.batch import Batch, Signature, pack
@@ -40,7 +41,7 @@ from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.kept import Kept
 from kerasfleet.program.labels import noting_labels
 from kerasfleet.program.layout import overrides
-from kerasfleet.program.logs import LogSources, flattened
+from kerasfleet.program.logs import LogSources, flattened, of_whole_pass
 from kerasfleet.program.state import State
 from kerasfleet.r_protocol.errors import BatchError, LauncherError, ModelError
 from kerasfleet.r_protocol.notices import Notices
@@ -111,11 +112,25 @@ class Tracer:
         notes = _Notes()
         step = jax.jit(partial(self._step, kind, signature, groups, variables, notes))
         specs = [jax.ShapeDtypeStruct(v.shape, v.value.dtype) for v in variables], batch
-        target = self._target
-        on_one_gpu = target.gpu and not target.several_replicas
-        with self._noting_seed_generators(notes), self._kernels(notes, on_one_gpu):
+        with self._noting_seed_generators(notes), self._kernels(notes):
             exported = self._export_once(step, specs)
-        return Draft(partial(self._traced, kind, signature, variables, notes, exported))
+        traced = partial(self._traced, kind, signature, variables, notes, exported)
+        for_pack = partial(self._for_pack, step, notes)
+        return Draft(lambda number: replace(traced(number), for_pack=for_pack))
+
+    def _for_pack(self, one: Any, notes: _Notes, step: Step) -> Step:
+        variables = [each.type for each in step.captures if isinstance(each, Variable)]
+        specs = list(map(_spec, variables)), list(map(_spec, step.batch))
+
+        def code(at_once: bool) -> bytes:
+            pack = jax.jit(for_all_members(one, notes.written, step, at_once))
+            with self._kernels(notes):
+                return bytes(self._exported(pack, specs, pack.trace(*specs)).serialize())
+
+        try:
+            return replace(step, code=code(at_once=True))
+        except Exception:  # Not every kernel has a form for several members, as cuDNN's LSTM lacks.
+            return replace(step, code=code(at_once=False))
 
     def build(self, kind: Kind, signature: Signature | None) -> None:
         """Makes the variables as Keras's own methods do, but in the host's memory."""
@@ -155,7 +170,7 @@ class Tracer:
     ) -> tuple[list[Any], list[Any]]:
         places = {id(variable): place for place, variable in enumerate(variables)}
         state = tuple([values[places[id(v)]] for v in group] for group in groups)
-        step = getattr(self._model, f"{kind.value}_step")
+        step = getattr(self._model, name := f"{kind.value}_step")
         # As in any argument of a compiled function, names are sorted.
         data = jax.tree.map(lambda array: array, pack(signature.structure, batch))
         metrics = None
@@ -177,6 +192,10 @@ class Tracer:
         notes.written = [place for place in sorted(new) if new[place] is not values[place]]
         if metrics is not None:
             metrics.refuse_if_lost({id(variables[place]) for place in notes.written})
+            if self._target.for_packs and overrides(self._model, self._dialect, name):
+                pairs = [(variables[place], value) for place, value in new.items()]
+                with self._dialect.keras.StatelessScope(pairs):
+                    result = of_whole_pass(self._model, result)
         written = [
             jnp.asarray(new[place], values[place].dtype).reshape(values[place].shape)
             for place in notes.written
@@ -184,7 +203,8 @@ class Tracer:
         return written, (_predictions if kind is Kind.PREDICT else _logs)(result, notes)
 
     @contextlib.contextmanager
-    def _kernels(self, notes: _Notes, on_one_gpu: bool) -> Iterator[None]:
+    def _kernels(self, notes: _Notes) -> Iterator[None]:
+        on_one_gpu = self._target.gpu and not self._target.several_replicas
         with contextlib.ExitStack() as stack:
             if self._target.stops_at_nan:
                 stack.enter_context(guarding_labels(self._dialect.keras))

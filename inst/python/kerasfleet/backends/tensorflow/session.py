@@ -22,7 +22,7 @@ from kerasfleet.program.kept import Kept
 from kerasfleet.program.state import State
 from kerasfleet.r_protocol.notices import Notices
 from kerasfleet.sources.randomness import Shared, of_python
-from kerasfleet.wire.protocol import Start, Step
+from kerasfleet.wire.protocol import Start, Step, Variable
 
 
 class Session:
@@ -82,6 +82,10 @@ class Session:
 
     def digest(self, step: Step) -> str | None:
         return probing.digest(step)
+
+    def member_bytes(self, step: Step) -> int:
+        """The members take turns, so only their variables add up."""
+        return sum(each.type.nbytes for each in step.captures if isinstance(each, Variable))
 
     def run_on_host(self, step: Step, inputs: Sequence[Inputs]) -> list[dict[str, Array]]:
         return [probing.run_on_host(step, each) for each in inputs]

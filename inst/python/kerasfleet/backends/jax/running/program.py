@@ -14,6 +14,7 @@ from kerasfleet.arrays import bundles
 from kerasfleet.arrays.values import count_values
 from kerasfleet.backends.jax.running.staging import Form
 from kerasfleet.backends.jax.running.state import Placement, along
+from kerasfleet.program.packs import parts_of
 from kerasfleet.wire.protocol import LEAST_LOSS_SCALE, Kind, Step, Variable
 
 # A step on small batches runs in a compiled loop, unless its variables have more values than this.
@@ -53,7 +54,9 @@ class ShardedProgram:
         inputs = self._exported.in_avals
         self._output_specs = self._exported.out_avals[len(self.written) :]
         self.batch = inputs[len(variables) :]
-        loops = count_values(inputs) <= _SMALL_STATE and not _is_slow_in_a_loop(self._exported)
+        # A pack's data is among its variables, but a step reads only a batch of it.
+        state = inputs[: parts_of(step)[1]] if step.members else inputs
+        loops = count_values(state) <= _SMALL_STATE and not _is_slow_in_a_loop(self._exported)
         batch_size = count_values([*self.batch, *self._output_specs])
         self.capacity = bundles.capacity(batch_size) if loops else 1
 

@@ -38,6 +38,8 @@ class Placement:
     @classmethod
     def of(cls, variable: Variable, mesh: Mesh, shard: bool) -> Placement:
         shape, parts = tuple(size or 0 for size in variable.type.shape), mesh.size
+        if variable.per_row:  # Each device has whole members of a pack.
+            return cls(shape, shape, along(mesh, 0))
         if not shard or variable.role is Role.SUMMED or math.prod(shape) < _SMALLEST_DIVIDED:
             return cls(shape, shape, along(mesh, None))
         axis = max(range(len(shape)), key=lambda i: (shape[i] % parts == 0, shape[i]))

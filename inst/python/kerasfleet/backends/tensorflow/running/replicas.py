@@ -11,6 +11,7 @@ from kerasfleet.arrays.values import Copies
 from kerasfleet.backends.room import Room
 from kerasfleet.backends.running import Held
 from kerasfleet.backends.tensorflow.running.devices import claim_devices
+from kerasfleet.backends.tensorflow.running.pack import PackStep
 from kerasfleet.backends.tensorflow.running.printing import Printing
 from kerasfleet.backends.tensorflow.running.program import ReplicatedProgram
 from kerasfleet.backends.tensorflow.running.step import ReplicatedStep
@@ -31,7 +32,7 @@ class Replicas:
         self.room = Room(start.devices)
         self._strategy = Strategy(start)
         self._printing = Printing()
-        self._steps: list[ReplicatedStep] = []
+        self._steps: list[ReplicatedStep | PackStep] = []
         self._kept: Kept[ReplicatedProgram] = Kept()
         self._not_kept: list[ReplicatedProgram] = []  # Another model would inherit their state.
         # TensorFlow remembers the shapes under a collective's keys for the life of the process.
@@ -39,8 +40,11 @@ class Replicas:
         self._first_key = _FIRST_GROUP_KEY + start.in_session * secrets.randbelow(1 << 30)
         self._plans: dict[str, int] = {}
 
-    def load(self, step: Step, runs: RunQueue) -> ReplicatedStep:
-        self._steps.append(ReplicatedStep(step, self._program_of(step), self._strategy, runs))
+    def load(self, step: Step, runs: RunQueue) -> ReplicatedStep | PackStep:
+        if step.members:
+            self._steps.append(PackStep(step, self._strategy, runs, self._printing))
+        else:
+            self._steps.append(ReplicatedStep(step, self._program_of(step), self._strategy, runs))
         return self._steps[-1]
 
     def assign(self, values: Mapping[str, Copies]) -> None:

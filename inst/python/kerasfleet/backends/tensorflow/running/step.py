@@ -18,7 +18,7 @@ from kerasfleet.wire.protocol import Predictions, RunStep, Step, Variable
 
 
 @dataclass(frozen=True)
-class _Ran:
+class Ran:
     """`results` are as a `Call` returns them. A graph's predictions are packed."""
 
     results: list[list[Any]]
@@ -61,7 +61,7 @@ class ReplicatedStep:
     def close(self) -> None:
         self._queue.close()
 
-    def start(self, run: RunStep) -> _Ran:
+    def start(self, run: RunStep) -> Ran:
         """TensorFlow queues a GPU's work by itself, and has no call that returns any earlier."""
         keys = self._per_row if run.rows < len(self._replicas.devices) else []
         before = self._replicas.read(keys)
@@ -71,7 +71,7 @@ class ReplicatedStep:
         for key, after in self._replicas.read(keys).items():
             role = self._replicas.variables[key].role
             self._replicas.write(key, _without_spare_rows(before[key], after, run.rows, role))
-        return _Ran(outputs, self._is_packed, good if good < run.batches else None)
+        return Ran(outputs, self._is_packed, good if good < run.batches else None)
 
     def skip(self) -> None:
         next(self._runs)

@@ -81,6 +81,9 @@ class Strategy:
             self._copies[captured.key] = [self._variable(captured, d) for d in self.devices]
         return [copy.handle for copy in self._copies[captured.key]]
 
+    def first_copy(self, key: str) -> Any:
+        return self._copies[key][0]
+
     def clear(self) -> None:
         self.variables, self._copies, self._tables = {}, {}, []
 

@@ -25,7 +25,7 @@ from kerasfleet.program.backend import Target, UnsplittableError
 from kerasfleet.program.dialects import Keras3
 from kerasfleet.program.labels import noting_labels
 from kerasfleet.program.layout import overrides
-from kerasfleet.program.logs import LogSources
+from kerasfleet.program.logs import LogSources, of_whole_pass
 from kerasfleet.r_protocol.errors import ModelError
 from kerasfleet.system.patching import replaced
 from kerasfleet.wire.protocol import Kind
@@ -116,6 +116,8 @@ class Tracing:
                     index_of = partial(_index_in, batch)
                     with noting_labels(self._dialect.keras, index_of, trace.labels):
                         result = step(pack(signature.structure, batch))
+                    if self._target.for_packs and trace.custom and kind is not Kind.PREDICT:
+                        result = of_whole_pass(self._model, result)
                 return self._outputs(kind, trace, result)
             finally:
                 private.forget_custom_gradients(tf.compat.v1.get_default_graph())
@@ -136,7 +138,8 @@ class Tracing:
             outputs = self._predictions(trace, result)
         else:
             splitting = replicas.splitting if replicas else None
-            outputs, trace.logs = log_outputs(result, trace.notes.results, splitting)
+            results = () if self._target.for_packs else trace.notes.results
+            outputs, trace.logs = log_outputs(result, results, splitting)
         if replicas is not None:
             splitting = replicas.splitting
             with self._scope.tracing():

@@ -3,6 +3,7 @@
 # on CPUs rewrites bench/results.md.
 source("bench/cases.R")
 source("bench/map_cases.R")
+source("bench/together_cases.R")
 source("bench/mlp_cases.R")
 source("bench/launcher_cases.R")
 source("bench/gpu_cases.R")
@@ -17,7 +18,8 @@ options(width = 160)
 on_backend <- function(backend, name) {
   env <- c(callr::rcmd_safe_env(), KERAS_BACKEND = backend)
   figures <- callr::r(timeout = 1800, env = env, args = list(name), function(name) {
-    for (file in c("session", "cases", "map_cases", "mlp_cases", "launcher_cases", "gpu_cases")) {
+    kinds <- c("map", "together", "mlp", "launcher", "gpu")
+    for (file in c("session", "cases", paste0(kinds, "_cases"))) {
       source(sprintf("bench/%s.R", file))
     }
     c(cases[[name]]$run(), on_gpu = kerasfleet:::gpu_count() > 0)

@@ -42,24 +42,48 @@ short_fit <- function(data, fitter = fit_distributed, evaluator = evaluate_distr
 grid_search <- function(
   fitter = fit_distributed,
   evaluator = evaluate_distributed,
-  rates = 10^seq(-4, -1, length.out = 8),
-  folds = 1:5
+  rates = grid_rates,
+  folds = 1:5,
+  ...
 ) {
-  x <- scale(as.matrix(datasets::quakes[c("lat", "long", "depth", "stations")]))
+  x <- grid_x
   y <- datasets::quakes$mag
   score <- function(rate, fold) {
-    model <- keras_model_sequential(4) |>
-      layer_dense(32, activation = "relu") |>
-      layer_batch_normalization() |>
-      layer_dense(32, activation = "relu") |>
-      layer_batch_normalization() |>
-      layer_dense(1) |>
-      compile(optimizer = optimizer_adam(rate), loss = "mse")
-    held_out <- rep_len(1:5, nrow(x)) == fold
+    model <- grid_model(rate, ...)
+    held_out <- grid_folds == fold
     fitter(model, x[!held_out, ], y[!held_out], epochs = 20, verbose = 0)
     evaluator(model, x[held_out, ], y[held_out], verbose = 0)$loss
   }
   outer(rates, folds, Vectorize(score))
+}
+
+grid_x <- scale(as.matrix(datasets::quakes[c("lat", "long", "depth", "stations")]))
+grid_folds <- rep_len(1:5, nrow(grid_x))
+grid_rates <- 10^seq(-4, -1, length.out = 8)
+
+grid_model <- function(rate, ...) {
+  keras_model_sequential(4) |>
+    layer_dense(32, activation = "relu") |>
+    layer_batch_normalization() |>
+    layer_dense(32, activation = "relu") |>
+    layer_batch_normalization() |>
+    layer_dense(1) |>
+    compile(optimizer = optimizer_adam(rate), loss = "mse", ...)
+}
+
+# The seconds of the same search by fit_together().
+grid_together <- function(runs) {
+  grid <- data.frame(rate = grid_rates)
+  y <- datasets::quakes$mag
+  seconds_of(fit_together(grid_model, grid_x, y, grid, grid_folds, runs, epochs = 20))
+}
+
+# The seconds of one run of the search by fit(), in the faster of its two ways.
+grid_loop <- function() {
+  set_random_seed(1) # Neither side is charged for what Keras sets up once.
+  grid_search(fit, evaluate, 0.01, 1)
+  loop <- \(steps) seconds_of(grid_search(fit, evaluate, steps_per_execution = steps))
+  min(loop(1L), loop(25L))
 }
 
 # A fixed amount of arithmetic that takes this long on a core of its own.

@@ -15,7 +15,7 @@ from kerasfleet.wire.protocol import Kind, Step, TensorType, Variable
 
 # By whether the device is a GPU: the most members that it gets, and the bytes that they may take.
 # A CPU gains nothing from members that do not fit its cache together.
-_MOST_MEMBERS = {False: 5, True: 40}
+_MOST_MEMBERS = {False: 20, True: 40}
 _MOST_BYTES = {False: 1 << 25, True: 1 << 31}
 _LOG = "log/"
 

@@ -57,7 +57,8 @@ class Together(Job):
             self._store = Store(self.settings.checkpoint, partial(self.notices.warn, "checkpoint"))
         else:
             self.driver.start()
-        yield from self._build_all()
+        packs = Packs(self.context, self.tally, self._after_epoch)
+        yield from self._build_all(packs)
         waiting: dict[Group, list[Member]] = {}
         for member, build in self._members.items():
             self._all_epochs += member.plan.epochs
@@ -70,7 +71,6 @@ class Together(Job):
                 self._note_finished(member)
         if self._store is not None:
             self._resume(self._store, has_work=bool(waiting))
-        packs = Packs(self.context, self.tally, self._after_epoch)
         for group, members in waiting.items():
             yield from packs.load(group)
             for start in range(0, len(members), packs.width):
@@ -107,7 +107,7 @@ class Together(Job):
         designs = [build.design | names for build in dict.fromkeys(self._members.values())]
         return {"steps": sum(batches), "value": {"members": finished, "designs": designs}}
 
-    def _build_all(self) -> Routine[None]:
+    def _build_all(self, packs: Packs) -> Routine[None]:
         """R orders the builds by run, so the first run shows how large all the weights will be."""
         wanted, builds, size = self._wanted, Builds(self._read), 0
         folds = [[np.array(rows, np.int32, ndmin=1) for rows in fold] for fold in wanted.folds]
@@ -132,6 +132,9 @@ class Together(Job):
                 text = f"The members' weights would take more than {_MOST_BYTES >> 30} GB in all."
                 raise ArgumentError(text, "Use fewer settings, folds or runs.", USE_MAP)
             self._show("Models", number, len(wanted.builds), {})
+            if number == 1 and self.driver.has_trainer:
+                yield from packs.compile_ahead(build.group, build.values)
+            yield from packs.poll(wait=False)
             yield Wait()
 
     def _add(self, builds: Builds, model: Any, plans: Sequence[Plan]) -> Build:

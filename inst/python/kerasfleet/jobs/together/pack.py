@@ -33,6 +33,7 @@ class Packs:
         self._tally, self._on_epoch = tally, on_epoch
         self._stops_at_nan = context.settings.control.on_nan == "stop"
         self._loaded: dict[str, Variable] = {}  # all that the trainer has
+        self._sent: Group | None = None
         self._count = 0  # of the steps that have been loaded
         self._steps: dict[tuple[Kind, int], Step] = {}
         self._own: dict[str, Variable] = {}  # by a member's key: its variable for the whole pack
@@ -40,7 +41,10 @@ class Packs:
         self._awaited: Sequence[Member | None] = ()  # whose epoch the next snapshot ends
 
     def load(self, group: Group) -> Routine[None]:
-        self._group, driver, program = group, self._driver, group.program
+        if group is self._sent:
+            return
+        self._group = self._sent = group
+        driver, program = self._driver, group.program
         member_bytes = program.backend.member_bytes(group.training.step)
         each = packs.members_per_device(member_bytes, driver.devices[0].startswith("GPU"))
         self.width, self._steps, self._own, self._logs = each * len(driver.devices), {}, {}, {}
@@ -66,6 +70,13 @@ class Packs:
             driver.assign({k: (its,) for k, its in (tables | zeros).items() if k in new})
             yield Wait()
 
+    def compile_ahead(self, group: Group, values: Values) -> Routine[None]:
+        """Runs each step with every member sitting out, while the session traces other models."""
+        yield from self.load(group)
+        self._assign([values])
+        for (_, rows), step in self._steps.items():
+            self._submit(step, np.full((1, self.width, rows), -1, np.int32))
+
     def train(self, members: Sequence[Member]) -> Routine[None]:
         """Each epoch is submitted before the last one's snapshot has come, so no device waits."""
         self._assign([member.values for member in members])
@@ -86,7 +97,7 @@ class Packs:
                     self._driver.assign(dict(resets))
                     yield from self._run(kind, rows, lambda: all(m.status for m in members))
             while self._awaited:
-                yield from self._poll(wait=True)
+                yield from self.poll(wait=True)
             if any(member and not member.status for member in active):
                 self._awaited, epochs = active, [epoch + 1 for epoch in epochs]
                 self._driver.snapshots.request(Read())
@@ -94,12 +105,13 @@ class Packs:
     def predict(self, members: Sequence[Member]) -> Routine[list[list[Array]]]:
         """Each member's predictions for its validation rows, with the values that it has kept."""
         size, rows = self._group.batch_size, [member.plan.validation for member in members]
+        self._tally.predictions.clear()  # Any that are there come from `compile_ahead`.
         if batches := -(-max(map(len, rows)) // size):
             self._assign([member.kept for member in members])
             yield from self._run(Kind.PREDICT, [np.resize(its, batches * size) for its in rows])
         self._driver.snapshots.request(Read())
         while self._driver.snapshots.pending:
-            yield from self._poll(wait=True)
+            yield from self.poll(wait=True)
         runs, self._tally.predictions = self._tally.predictions, []
         outputs = (
             np.concatenate([a for run in its for a in run]) for its in zip(*runs, strict=True)
@@ -122,18 +134,19 @@ class Packs:
     def _run(
         self, kind: Kind, orders: Sequence[Array], is_over: Callable[[], bool] = lambda: False
     ) -> Routine[None]:
-        driver, width = self._driver, self.width
-        for run in schedule(orders, self._group.batch_size, width):
+        for run in schedule(orders, self._group.batch_size, self.width):
             step = self._steps[kind, run.shape[2]]
             while len(run) and not is_over():
-                count = min(driver.room_for(kind, step.number), len(run))
-                if count:
-                    bundle = Batch(0, (np.concatenate(run[:count]),), step.batch, count=count)
-                    driver.submit(step, bundle, ["int32"], (width, (width,)), True, False)
+                if count := self._driver.room_for(kind, step.number):
+                    self._submit(step, run[:count])
                     run = run[count:]
-                yield from self._poll(wait=not count)
+                yield from self.poll(wait=not count)
 
-    def _poll(self, wait: bool) -> Routine[None]:
+    def _submit(self, step: Step, run: Array) -> None:
+        bundle = Batch(0, (np.concatenate(run),), step.batch, count=len(run))
+        self._driver.submit(step, bundle, ["int32"], (self.width, (self.width,)), True, False)
+
+    def poll(self, wait: bool) -> Routine[None]:
         self._tally.take((yield from self._driver.poll(wait)))
         if self._awaited and not self._driver.snapshots.pending:
             self._end_epoch()

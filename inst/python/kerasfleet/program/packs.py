@@ -17,12 +17,14 @@ from kerasfleet.wire.protocol import Kind, Step, TensorType, Variable
 # A CPU gains nothing from members that do not fit its cache together.
 _MOST_MEMBERS = {False: 20, True: 40}
 _MOST_BYTES = {False: 1 << 25, True: 1 << 31}
+_WIDTHS = (40, 20, 10, 5, 2)  # The usual numbers of folds fill these.
 _LOG = "log/"
 
 
 def members_per_device(member_bytes: int, on_gpu: bool) -> int:
     """It does not depend on the call's other members, so neither does a member's rounding."""
-    return max(1, min(_MOST_MEMBERS[on_gpu], _MOST_BYTES[on_gpu] // max(1, member_bytes)))
+    most = min(_MOST_MEMBERS[on_gpu], _MOST_BYTES[on_gpu] // max(1, member_bytes))
+    return next((width for width in _WIDTHS if width <= most), 1)
 
 
 def stacked(key: str, type_: TensorType, members: int) -> Variable:

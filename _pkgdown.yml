@@ -9,7 +9,7 @@ reference:
   - title: Other machines
     contents: [launcher_ssh]
   - title: tidymodels
-    contents: [kerasfleet_mlp, fleet_daemons]
+    contents: [kerasfleet_bag, kerasfleet_mlp, fleet_daemons]
   - title: Sources of batches
     contents: [batch_source, generator_dataset]
   - title: See what happened

@@ -12,17 +12,20 @@ held_out_loss <- function(predictions, truth) {
   stats::weighted.mean(losses, truth$weight)
 }
 
-blended <- function(held_out, shares) Reduce(`+`, Map(`*`, held_out, shares / sum(shares)))
+blended <- function(held_out, shares) Reduce(`+`, Map(`*`, held_out, shares))
 
-# Each setting's share. Each round adds the one that helps the mean most, which may be the same again.
-picked_shares <- function(held_out, truth, rounds = 8) {
-  counts <- numeric(length(held_out))
-  for (round in seq_len(rounds)) {
-    with_one_more <- \(i) held_out_loss(blended(held_out, counts + (seq_along(counts) == i)), truth)
-    best <- which.min(vapply(seq_along(counts), with_one_more, 0))
-    counts[[best]] <- counts[[best]] + 1
+# The shares under which the held-out rows are likeliest. A prior keeps them near equal where the rows
+# are few, since those then favour a setting by chance.
+picked_shares <- function(held_out, truth, prior = 8) {
+  rows <- sum(truth$weight > 0)
+  shares_at <- \(scores) c(softmax(t(scores)))
+  surprise <- function(scores) {
+    loss <- held_out_loss(blended(held_out, shares_at(scores)), truth)
+    rows *
+      (if (truth$has_classes) loss else log(loss + 1e-12) / 2) -
+      prior * sum(log(shares_at(scores)))
   }
-  counts / rounds
+  shares_at(stats::nlminb(numeric(length(held_out)), surprise, lower = -9, upper = 9)$par)
 }
 
 # Probabilities are raised to a `power`, and a share of each row, the `floor`, is spread evenly. So
@@ -32,7 +35,8 @@ calibration_for <- function(probabilities, truth) {
   with_power <- \(power) list(power = power, floor = 1 / (rows + 1))
   # The penalty keeps the power near 1 where the rows are few.
   loss <- function(log_power) {
-    held_out_loss(calibrated(probabilities, with_power(exp(log_power))), truth) + 10 * log_power^2 / rows
+    held_out_loss(calibrated(probabilities, with_power(exp(log_power))), truth) +
+      10 * log_power^2 / rows
   }
   with_power(exp(stats::optimize(loss, c(-1, 1))$minimum))
 }

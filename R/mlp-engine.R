@@ -1,4 +1,5 @@
-# Makes kerasfleet_mlp() the engine "kerasfleet" of parsnip's mlp().
+# Makes kerasfleet_mlp() the engine "kerasfleet" of parsnip's mlp(), and kerasfleet_bag() that of
+# its bag_mlp().
 
 # parsnip is only suggested, and may be loaded before or after this package.
 register_with_parsnip <- function() {
@@ -19,42 +20,55 @@ mlp_ranges <- list(
   class_weights = list()
 )
 
+bag_ranges <- list(
+  hidden_units = list(range = c(16L, 128L)),
+  penalty = list(range = c(-3, 0)),
+  epochs = list(range = c(10L, 200L)),
+  class_weights = list()
+)
+
 register_mlp <- function() {
-  if ("kerasfleet" %in% parsnip::get_from_env("mlp")$engine) {
+  register_engine("mlp", "kerasfleet_mlp", mlp_ranges)
+  register_engine("bag_mlp", "kerasfleet_bag", bag_ranges)
+}
+
+register_engine <- function(model, fun, ranges) {
+  if ("kerasfleet" %in% parsnip::get_from_env(model)$engine) {
     return(invisible())
   }
-  register_mlp_mode("regression", types = c("numeric", "raw"))
-  register_mlp_mode("classification", types = c("class", "prob", "raw"))
+  register_mode(model, fun, "regression", types = c("numeric", "raw"))
+  register_mode(model, fun, "classification", types = c("class", "prob", "raw"))
   # tune attaches these on its workers, where the function in `model` needs keras3.
   for (package in c("kerasfleet", "keras3")) {
-    parsnip::set_dependency("mlp", "kerasfleet", package)
+    parsnip::set_dependency(model, "kerasfleet", package)
   }
-  for (name in names(mlp_ranges)) {
-    func <- c(list(pkg = "dials", fun = name), mlp_ranges[[name]])
-    parsnip::set_model_arg("mlp", "kerasfleet", name, name, func, has_submodel = name == "epochs")
+  for (name in names(ranges)) {
+    func <- c(list(pkg = "dials", fun = name), ranges[[name]])
+    has_submodel <- model == "mlp" && name == "epochs"
+    parsnip::set_model_arg(model, "kerasfleet", name, name, func, has_submodel = has_submodel)
   }
 }
 
-register_mlp_mode <- function(mode, types) {
-  parsnip::set_model_engine("mlp", mode, "kerasfleet")
+register_mode <- function(model, fun, mode, types) {
+  parsnip::set_model_engine(model, mode, "kerasfleet")
   fit <- list(
     interface = "data.frame",
     protect = c("x", "y", "weights"),
-    func = c(pkg = "kerasfleet", fun = "kerasfleet_mlp"),
+    func = c(pkg = "kerasfleet", fun = fun),
     defaults = list()
   )
-  parsnip::set_fit("mlp", mode, "kerasfleet", fit)
+  parsnip::set_fit(model, mode, "kerasfleet", fit)
   encoding <- list(
     predictor_indicators = "traditional",
     compute_intercept = TRUE,
     remove_intercept = TRUE,
     allow_sparse_x = TRUE
   )
-  parsnip::set_encoding("mlp", mode, "kerasfleet", encoding)
+  parsnip::set_encoding(model, mode, "kerasfleet", encoding)
   for (type in types) {
     args <- list(object = quote(object$fit), new_data = quote(new_data), type = type)
     prediction <- list(pre = NULL, post = NULL, func = c(fun = "predict"), args = args)
-    parsnip::set_pred("mlp", mode, "kerasfleet", type, prediction)
+    parsnip::set_pred(model, mode, "kerasfleet", type, prediction)
   }
 }
 
@@ -101,6 +115,9 @@ fit.mlp <- function(object, formula, data, ...) {
   }
   fitted
 }
+
+#' @exportS3Method generics::fit
+fit.bag_mlp <- fit.mlp
 
 # tune asks this which rows of a grid need a fit. It asks for every engine of mlp(). The largest
 # `epochs` carries the other values with it, so that its fit keeps the weights of those alone.

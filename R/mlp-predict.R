@@ -36,7 +36,7 @@ mlp_outputs <- function(fit, x, epochs, call) {
   if (!is.null(fit$levels)) {
     outputs[] <- switch(
       fit$link,
-      softmax = exp(outputs - outputs[cbind(seq_len(nrow(x)), max.col(outputs, "first"))]),
+      softmax = softmax(outputs),
       sigmoid = pmax(stats::plogis(outputs), .Machine$double.xmin),
       identity = pmax(outputs, .Machine$double.xmin)
     )

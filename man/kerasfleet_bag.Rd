@@ -9,8 +9,8 @@ kerasfleet_bag(
   y,
   ...,
   weights = NULL,
-  hidden_units = NULL,
-  penalty = NULL,
+  hidden_units = c(64, 64),
+  penalty = 0.1,
   epochs = NULL,
   devices = NULL,
   control = fleet_control(),
@@ -18,6 +18,73 @@ kerasfleet_bag(
   class_weights = NULL
 )
 }
+\arguments{
+\item{x}{A data frame or a matrix of predictors with named columns: numbers,
+logicals, dates or times. A date and a time may stand for each other in new data.
+A sparse matrix is made dense, and may have up to \code{2^28} cells.}
+
+\item{y}{A factor, or else a vector, a matrix or a data frame of numbers.}
+
+\item{...}{Must be empty.}
+
+\item{weights}{Case weights. Integers, as which parsnip passes frequency weights,
+stand for repeated rows. Of other weights only the ratios matter.}
+
+\item{hidden_units}{The units of each hidden layer, in every network.}
+
+\item{penalty}{The weight decay of the optimizer, AdamW. So its useful values, from about 0.001
+to 1, are larger than those of \code{mlp()}.}
+
+\item{epochs}{The most passes over the data, over which the learning rate falls to 0. \code{NULL}
+makes about 1,000 steps, but at least 8 passes.}
+
+\item{devices}{The devices, as in \code{\link[=fit_together]{fit_together()}}.}
+
+\item{control}{Settings from \code{\link[=fleet_control]{fleet_control()}}.}
+
+\item{verbose}{As in \code{\link[=fit_together]{fit_together()}}.}
+
+\item{class_weights}{What each class's loss is multiplied by: a number for each
+level, in their order or by their names, or one number for the rarest class.}
+}
+\value{
+An object of class \code{kerasfleet_bag}. It prints its \code{held_out} error, and \code{picked}, which
+has each setting's share. That error is the RMSE or the log loss. It is a little too low, since
+the same rows chose the epochs and the shares. \code{plot()} draws the mean history of the setting
+with the largest share. \code{extract_keras_model()} gives all the networks as one Keras model.
+}
 \description{
-A network for tables that needs no tuning
+\code{parsnip::bag_mlp() |> parsnip::set_engine("kerasfleet")} trains twenty small networks as one
+program, with \code{\link[=fit_together]{fit_together()}}, and predicts with their weighted mean. It does regression and
+classification on either backend, and needs no baguette. \code{kerasfleet_bag()} is the function that
+parsnip calls. Give \code{hidden_units}, \code{penalty} and \code{epochs} to \code{bag_mlp()}, and the other
+arguments to \code{set_engine()}. See \code{vignette("tidymodels")}.
+}
+\section{What it does}{
+
+\enumerate{
+\item It centres and scales each predictor by its quartiles, and clips it smoothly at three
+deviations. So the table may be unscaled and skewed, with outliers and constant columns. Far
+outside the training data, predictions level off.
+\item It deals the rows into five folds with like outcomes, and trains four settings on each. A
+network has a linear model beside its hidden layers. It also sees the first 16 principal
+components and, if there are at most 64 numeric predictors, four learnt waves of each.
+\item Each network keeps the weights of its best epoch on its fold's own rows.
+\item It weights the settings by their predictions for those rows. With few rows, the shares stay
+nearly equal.
+\item It calibrates probabilities on the same rows. With \code{n} rows and \code{k} classes, none is below
+\code{1 / ((n + 1) * k)}.
+}
+
+The data, case weights, seeds, predictions and saving are as in \code{\link[=kerasfleet_mlp]{kerasfleet_mlp()}}.
+}
+
+\examples{
+\dontshow{if (identical(Sys.getenv("NOT_CRAN"), "true") && rlang::is_installed("parsnip")) withAutoprint(\{ # examplesIf}
+library(parsnip)
+set.seed(1)
+bag <- bag_mlp("classification") |> set_engine("kerasfleet") |> fit(Species ~ ., iris)
+bag
+predict(bag, iris[c(1, 51, 101), ], type = "prob")
+\dontshow{\}) # examplesIf}
 }

@@ -1,7 +1,11 @@
 # Members of fit_together(), and the fits that they stand for.
 
 rows_of <- function(x, rows) {
-  if (rlang::is_bare_list(x)) lapply(x, rows_of, rows) else if (!is.null(x)) vctrs::vec_slice(x, rows)
+  if (rlang::is_bare_list(x)) {
+    lapply(x, rows_of, rows)
+  } else if (!is.null(x)) {
+    vctrs::vec_slice(x, rows)
+  }
 }
 
 # Compares the member in `row` with its reference. `call` has the arguments of fit_together().
@@ -28,7 +32,11 @@ expect_member_is_its_fit <- function(fits, row, call, training = NULL, tolerance
     devices = 1
   )
   expect_same_weights(extract_keras_model(fits[row, ]), model, tolerance)
-  testthat::expect_equal(member$history, history$metrics[names(member$history)], tolerance = tolerance)
+  testthat::expect_equal(
+    member$history,
+    history$metrics[names(member$history)],
+    tolerance = tolerance
+  )
   testthat::expect_setequal(names(member$history), names(history$metrics))
   testthat::expect_identical(fits$loss[[row]], member$history$loss[[fits$epoch[[row]]]])
   if (length(member$held_out)) {
@@ -74,7 +82,10 @@ random_together_call <- function(seed) {
   y <- x[, 1] + stats::rnorm(rows)
   layer_soft <- keras3::Layer("Soft", call = \(x) x / (1 + keras3::op_abs(x)))
   build <- function(rate, units) {
-    inputs <- list(main = keras3::keras_input(3, name = "main"), side = keras3::keras_input(1, name = "side"))
+    inputs <- list(
+      main = keras3::keras_input(3, name = "main"),
+      side = keras3::keras_input(1, name = "side")
+    )
     hidden <- if (has$two) keras3::layer_concatenate(unname(inputs)) else inputs$main
     hidden <- keras3::layer_dense(hidden, units, activation = "tanh")
     hidden <- if (has$norm) keras3::layer_batch_normalization(hidden) else hidden

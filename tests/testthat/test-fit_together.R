@@ -168,7 +168,9 @@ test_that("the result survives dplyr and a file, and holds no row of the data", 
   read <- unserialize(bytes)
   expect_equal(predict(read, x[2:1]), Reduce(`+`, each) / 4, tolerance = 1e-5)
   expect_error(predict(read, x[1]), class = "kerasfleet_error_batch")
-  expect_true(is.finite(evaluate(extract_keras_model(read[1, ]), as.matrix(x), x$b, verbose = 0)$loss))
+  expect_true(is.finite(
+    evaluate(extract_keras_model(read[1, ]), as.matrix(x), x$b, verbose = 0)$loss
+  ))
   own <- read |> dplyr::filter(kind == "own") |> dplyr::arrange(-fold) |> dplyr::mutate(more = 1)
   expect_identical(predict(own), predict(fits[3:4, ]))
   expect_identical(summary(dplyr::bind_rows(own, read[1:2, ]))$members, c(2L, 2L))
@@ -197,7 +199,9 @@ test_that("what cannot be trained together is refused, with its cause", {
   refused("failed for row 2 of `grid`.*too fast", build = failing, class = "model")
   bare <- \(rate) if (rate > 0.02) keras_model_sequential(4) |> layer_dense(1) else call$build(rate)
   refused("not compiled.*row 2 of `grid`", build = bare, class = "model")
-  classes <- \(rate) compile(layer_dense(keras_model_sequential(4), 2), "sgd", "sparse_categorical_crossentropy")
+  classes <- \(rate) {
+    compile(layer_dense(keras_model_sequential(4), 2), "sgd", "sparse_categorical_crossentropy")
+  }
   refused("Row 2 of `y` has the label 2", build = classes, y = rep(1:2, 12), class = "batch")
   wide <- \(rate) compile(layer_dense(layer_dense(keras_model_sequential(4), 1e4), 1), "sgd", "mse")
   refused("more than 2 GB", build = wide, runs = 4000)

@@ -61,6 +61,7 @@ def predict_members(model: Any, weights: Sequence[bytes], values: Sequence[Any])
     except FleetError as error:
         return {"error": error.describe()}
     data, tree, parts = program.as_taken(Kind.PREDICT, data), program.dialect.keras.tree, []
+    model.run_eagerly = True  # To compile each model would take longer than to predict.
     rows = max(32, _VALUES_AT_ONCE * data.rows // max(1, data.size))
     for start in range(0, data.rows, rows):
         pairs = zip(data.take(slice(start, start + rows)).arrays, signature.dtypes, strict=True)

@@ -21,6 +21,7 @@
 #'   waiting for `input`, `computing`, `snapshots` (checkpoints too) and
 #'   `callbacks`; and with a launcher, waiting for the `link`.
 #' * `devices`: the devices in use at the end.
+#' * `members`: after [fit_together()], the members that were finished.
 #' * `divergence`: `NULL`, unless the fit has diverged. It is then a list: the
 #'   `epoch`; the `step`, counted from 1 over the whole fit; that step's `batch`, as
 #'   the model got it; the `rows` of that batch where a value was first not finite;

@@ -16,6 +16,7 @@ headline_figures <- function(folder) {
     dataset = "Small batches from a tfdatasets pipeline",
     predict = "Predicting 500,000 rows",
     grid = "Five folds by eight rates, in `with_fleet()`",
+    together = "The same 40 fits, by `fit_together()`",
     tuning = 'Tuning in tidymodels, against the engine "keras3"'
   )
   ratios <- function(backend) {

@@ -1,4 +1,4 @@
-# The case for the engine of parsnip's mlp(). cases.R says what a case is.
+# The cases for the engines of parsnip's mlp() and bag_mlp(). cases.R says what a case is.
 
 # Tunes twelve candidates on four folds of `quakes`. Returns the seconds, and the best error.
 # parsnip's own engine does not scale the predictors, so a recipe does that for both.
@@ -26,5 +26,58 @@ cases$tuning <- case("Tuning a workflow", 'the "keras3" engine', "s", \() {
     is_speedup = c(TRUE, FALSE),
     theirs = tuned_with("keras3"),
     ours = tuned_with("kerasfleet")
+  )
+})
+
+# Each model's error on the `tables`: a geometric mean over two splits, against the better peer's.
+errors_on <- function(tables, splits = 1:2) {
+  local_fleet()
+  ratios <- vapply(tables, FUN.VALUE = c(bag_mlp = 0, mlp = 0), function(table) {
+    errors <- vapply(splits, FUN.VALUE = numeric(4), function(seed) {
+      data <- split_table(table(), seed)
+      vapply(table_models, FUN.VALUE = 0, function(model) {
+        set.seed(seed)
+        error_of(model(data$training$x, data$training$y, data$testing$x), data$testing$y)
+      })
+    })
+    errors <- apply(errors, 1, geometric_mean)
+    errors[c("bag_mlp", "mlp")] / min(errors[c("ranger", "glmnet")])
+  })
+  bag <- ratios["bag_mlp", ]
+  list(
+    work = c(
+      sprintf("bag_mlp() on %d tables", length(bag)),
+      paste("bag_mlp() on", names(bag)),
+      sprintf("mlp() on the %d tables", length(bag))
+    ),
+    theirs = 1,
+    ours = unname(c(geometric_mean(bag), bag, geometric_mean(ratios["mlp", ])))
+  )
+}
+
+geometric_mean <- function(x) exp(mean(log(x)))
+
+table_case <- function(work, run) {
+  case(work, "the better peer", "of its error", run, backends = "jax")
+}
+
+cases$tables <- table_case("bag_mlp() on the eight tables", \() {
+  source("bench/tables.R")
+  c(errors_on(judged_tables), list(within = c(0.87, rep(1.1, 8), NA)))
+})
+
+cases$design_tables <- table_case("bag_mlp() on the tables that its defaults were chosen on", \() {
+  source("bench/tables.R")
+  errors_on(design_tables)
+})
+
+cases$bag <- case("bag_mlp() on credit_data", "ranger", "s", within = 15, backends = "jax", \() {
+  source("bench/tables.R")
+  data <- split_table(judged_tables$credit_data(), 1)
+  timed <- \(model) seconds_of(model(data$training$x, data$training$y, data$testing$x))
+  list(
+    work = paste("bag_mlp() on credit_data, with", c("Keras's import too", "the trainer's start")),
+    theirs = stats::median(replicate(3, timed(table_models$ranger))),
+    ours = c(timed(table_models$bag_mlp), timed(table_models$bag_mlp))
   )
 })

@@ -13,18 +13,19 @@ from dataclasses import replace
 from kerasfleet.arrays.values import Array, Role
 from kerasfleet.wire.protocol import Kind, Step, TensorType, Variable
 
-# By whether the device is a GPU: the most members that it gets, and the bytes that they may take.
-# A CPU gains nothing from members that do not fit its cache together.
-_MOST_MEMBERS = {False: 20, True: 40}
-_MOST_BYTES = {False: 1 << 25, True: 1 << 31}
-_WIDTHS = (40, 20, 10, 5, 2)  # The usual numbers of folds fill these.
+# By whether the device is a GPU: how many members it gets, if they take at most so many bytes. The
+# usual numbers of folds fill these. A CPU gains little from large members side by side, and would
+# compute for the empty places too.
+_WIDTHS = {
+    False: ((20, 1 << 25), (10, 1 << 25), (5, 1 << 28)),
+    True: tuple((width, 1 << 31) for width in (40, 20, 10, 5, 2)),
+}
 _LOG = "log/"
 
 
 def members_per_device(member_bytes: int, on_gpu: bool) -> int:
     """It does not depend on the call's other members, so neither does a member's rounding."""
-    most = min(_MOST_MEMBERS[on_gpu], _MOST_BYTES[on_gpu] // max(1, member_bytes))
-    return next((width for width in _WIDTHS if width <= most), 1)
+    return next((width for width, most in _WIDTHS[on_gpu] if width * member_bytes <= most), 1)
 
 
 def stacked(key: str, type_: TensorType, members: int) -> Variable:

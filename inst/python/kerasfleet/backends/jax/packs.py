@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from kerasfleet.program.packs import parts_of
 from kerasfleet.wire.protocol import Kind, Step, TensorType
 
-_RESULT = re.compile(r"tensor<((?:\d+x)*)(\w+)>$", re.MULTILINE)
+_RESULT = re.compile(r"tensor<((?:\d+x)*)(\w+)>(?: loc\(.*)?$", re.MULTILINE)
 
 
 def bytes_in(module: str) -> int:

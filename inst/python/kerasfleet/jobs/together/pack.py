@@ -66,7 +66,9 @@ class Packs:
             self._loaded |= new
             self._roles |= dict.fromkeys(new, Role.SHARED)
             driver.load(step, 0)
-            zeros = {v.key: np.zeros(v.type.shape, v.type.dtype) for v in logs}
+            zeros = {
+                v.key: np.zeros([size or 0 for size in v.type.shape], v.type.dtype) for v in logs
+            }
             driver.assign({k: (its,) for k, its in (tables | zeros).items() if k in new})
             yield Wait()
 
@@ -124,7 +126,7 @@ class Packs:
 
     def _stacked(self, values: Sequence[Mapping[str, Array]]) -> dict[str, Copies]:
         """The places that no member has get the first one's values."""
-        values = [*values, *values[:1] * (self.width - len(values))]
+        values = [*values, *[values[0]] * (self.width - len(values))]
         own = ((key, its.key) for key, its in self._own.items() if key in values[0])
         return {stacked: (np.stack([its[key] for its in values]),) for key, stacked in own}
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import zipfile
 from dataclasses import astuple
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -68,7 +68,7 @@ class Store:
 
     def write(self, member: Member) -> None:
         about = {"version": _VERSION, "epoch": member.epoch, "epochs": len(member.logs)}
-        arrays = {
+        arrays: dict[str, Any] = {
             "about": np.array(
                 json.dumps(
                     about | {"status": member.status, "is_finished": member.predictions is not None}

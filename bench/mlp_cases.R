@@ -74,10 +74,15 @@ cases$design_tables <- table_case("bag_mlp() on the tables that its defaults wer
 cases$bag <- case("bag_mlp() on credit_data", "ranger", "s", within = 15, backends = "jax", \() {
   source("bench/tables.R")
   data <- split_table(judged_tables$credit_data(), 1)
+  in_new_session <- function(data) {
+    source("bench/tables.R")
+    lapply(c("kerasfleet", "parsnip"), loadNamespace)
+    system.time(table_models$bag_mlp(data$training$x, data$training$y, data$testing$x))[["elapsed"]]
+  }
   timed <- \(model) seconds_of(model(data$training$x, data$training$y, data$testing$x))
   list(
-    work = paste("bag_mlp() on credit_data, with", c("Keras's import too", "the trainer's start")),
+    work = paste("bag_mlp() on credit_data, with", c("the trainer's start", "that of Python too")),
     theirs = stats::median(replicate(3, timed(table_models$ranger))),
-    ours = c(timed(table_models$bag_mlp), timed(table_models$bag_mlp))
+    ours = c(timed(table_models$bag_mlp), callr::r(in_new_session, list(data)))
   )
 })

@@ -1,8 +1,8 @@
 # A function that can leave its session, with all that it uses.
 
 # A copy of `fn` that holds the variables that it names, the global ones too, and no others. Its own
-# frames may hold all of an item's data. `keep(values)` says what is kept of some variables. `copies` has
-# the functions that have been copied so far, by their addresses.
+# frames may hold all of an item's data. `keep(values)` says what is kept of some variables.
+# `copies` has the functions that have been copied so far, by their addresses.
 trimmed <- function(fn, keep = identity, copies = new.env(parent = emptyenv())) {
   if (rlang::is_bare_list(fn)) {
     return(map_elements(fn, \(part) trimmed(part, keep, copies)))

@@ -7,8 +7,8 @@
 # cleaned for other work.
 
 # The child calls `main()`, which is to call serve_session(). It gets the `connections` as file
-# descriptors from 5 on. Its `output` goes to a "file" in `folder`, or to take_output(): with its two
-# streams "apart", or "joined" in the order in which they were written.
+# descriptors from 5 on. Its `output` goes to a "file" in `folder`, or to take_output(): with its
+# two streams "apart", or "joined" in the order in which they were written.
 start_child <- function(main, folder, env = NULL, connections = NULL, output = "file") {
   child <- rlang::new_environment(list(awaited = list(), started = FALSE, is_spent = FALSE))
   child$starting_for <- child$frozen_for <- 0

@@ -1,14 +1,14 @@
-# The network of kerasfleet_bag(), and the settings that it tries. `bench/tables.R` has the tables on
-# which they were chosen.
+# The network of kerasfleet_bag(), and the settings that it tries. `bench/tables.R` has the tables
+# on which they were chosen.
 #
 # The settings differ only in weights, some of which are frozen. So all have one trace, and are
 # compiled once. Each weight has a first axis for the members: it has one place in training, and
 # the fit's own model has a place for each member.
 
-# Each of these is a frozen factor, or *gain*, on some layers' outputs. `pace` is on the dense layers,
-# where under Adam it acts as a factor on the learning rate. `depth` is on what they give beside a
-# linear model, `noise` on what dropout changes, and `components` on the principal components.
-# `waves` is the spread of the first frequencies of the periodic features.
+# Each of these is a frozen factor, or *gain*, on some layers' outputs. `pace` is on the dense
+# layers, where under Adam it acts as a factor on the learning rate. `depth` is on what they give
+# beside a linear model, `noise` on what dropout changes, and `components` on the principal
+# components. `waves` is the spread of the first frequencies of the periodic features.
 bag_settings <- data.frame(
   pace = c(1.5, 0.4, 1.5, 0.7),
   depth = c(1, 0.2, 0.5, 0.5),

@@ -14,8 +14,8 @@ held_out_loss <- function(predictions, truth) {
 
 blended <- function(held_out, shares) Reduce(`+`, Map(`*`, held_out, shares))
 
-# The shares under which the held-out rows are likeliest. A prior keeps them near equal where the rows
-# are few, since those then favour a setting by chance.
+# The shares under which the held-out rows are likeliest. A prior keeps them near equal where the
+# rows are few, since those then favour a setting by chance.
 picked_shares <- function(held_out, truth, prior = 8) {
   rows <- sum(truth$weight > 0)
   shares_at <- \(scores) c(softmax(t(scores)))

@@ -1,5 +1,6 @@
-# Has the core run a `job` ("fit", "evaluate", "predict", "sweep" or "together") to its end. Returns the run's
-# `report`, and its `value`: the logs of an evaluation, the predictions, or the losses of a sweep.
+# Has the core run a `job` ("fit", "evaluate", "predict", "sweep" or "together") to its end. Returns
+# the run's `report`, and its `value`: the logs of an evaluation, the predictions, or the losses of
+# a sweep.
 #
 # `sources` are the R generators and batch_source() objects, under the names by which the core
 # asks for their batches. `display` is from new_display(). With `has_viewer`, R is to serve the

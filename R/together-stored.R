@@ -1,16 +1,17 @@
 # The plain R object that fit_together() returns. Users store it, so its form has a version.
 #
-# All is in the column `.member`, so that it survives whatever is done to the rows. In version 1, each
-# element has:
+# All is in the column `.member`, so that it survives whatever is done to the rows. In version 1,
+# each element has:
 # * `weights`: the bytes of the model's weights, one after another.
 # * `history`: each log, by epoch. `status` and `epoch` are as in their columns.
 # * `held_out`, the numbers of its fold's rows, and its `predictions` for those.
 # * `outputs`: if the model has code of the user's, what it gives for made-up inputs.
 # * `source`: an environment that the members of one model share, and that a file holds once.
 #
-# A source has the `version`, the grid's row as `setting`, the `arguments` and the `seed` for `build`,
-# the number of the data's `rows`, and the core's `design` of the model. Where that is not whole,
-# `shared` has `build` as a `parcel`. `package` has a session that reads the file load this package.
+# A source has the `version`, the grid's row as `setting`, the `arguments` and the `seed` for
+# `build`, the number of the data's `rows`, and the core's `design` of the model. Where that is not
+# whole, `shared` has `build` as a `parcel`. `package` has a session that reads the file load this
+# package.
 fits_version <- 1L
 
 new_fits <- function(value, grid, taken, builds, folds, build, rows) {
@@ -125,7 +126,7 @@ member_model <- function(member, call) {
   abort_network(
     c(
       "{.arg build} no longer makes the model that was trained.",
-      i = "A stored result lacks the Python objects that {.arg build} uses, and the rows of the data.
+      i = "A stored result lacks the Python objects that {.arg build} uses, and the data's rows.
            Define those objects again, and have {.arg build} use numbers that were computed before."
     ),
     parent = if (length(errors)) errors[[1]],

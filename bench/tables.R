@@ -41,7 +41,7 @@ design_tables <- list(
   quakes = \() table_of(datasets::quakes, "mag")
 )
 
-# A quarter of the rows is for testing. Missing values are imputed, and factors become dummy columns.
+# A quarter of the rows is for testing. Missing values are imputed, and factors become dummies.
 split_table <- function(data, seed) {
   set.seed(seed)
   is_test <- seq_len(nrow(data)) %in% sample.int(nrow(data), nrow(data) %/% 4)

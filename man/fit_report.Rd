@@ -27,6 +27,7 @@ others.
 waiting for \code{input}, \code{computing}, \code{snapshots} (checkpoints too) and
 \code{callbacks}; and with a launcher, waiting for the \code{link}.
 \item \code{devices}: the devices in use at the end.
+\item \code{members}: after \code{\link[=fit_together]{fit_together()}}, the members that were finished.
 \item \code{divergence}: \code{NULL}, unless the fit has diverged. It is then a list: the
 \code{epoch}; the \code{step}, counted from 1 over the whole fit; that step's \code{batch}, as
 the model got it; the \code{rows} of that batch where a value was first not finite;

@@ -1,7 +1,7 @@
 # Lints all R code, tests and scripts included, with the names that those can see.
 library(testthat)
 suppressPackageStartupMessages(library(keras3))
-benchmarks <- sprintf("bench/%s.R", c("cases", "gpu_cases", "work", "timing", "memory"))
+benchmarks <- sprintf("bench/%s.R", c("cases", "gpu_cases", "tables", "work", "timing", "memory"))
 for (helper in c(benchmarks, Sys.glob("tests/testthat/helper-*.R"))) {
   source(helper)
 }

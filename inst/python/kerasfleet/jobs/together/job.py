@@ -111,6 +111,7 @@ class Together(Job):
         """R orders the builds by run, so the first run shows how large all the weights will be."""
         wanted, builds, size = self._wanted, Builds(self._read), 0
         folds = [[np.array(rows, np.int32, ndmin=1) for rows in fold] for fold in wanted.folds]
+        stops_at_nan = self.settings.control.on_nan == "stop"
         runs = len(wanted.builds) // max(its["row"] for its in wanted.builds)
         for number, its in enumerate(wanted.builds, 1):
             model = (
@@ -119,7 +120,10 @@ class Together(Job):
                 else (yield Call(partial(wanted.build, number), "`build`"))
             )
             others = its["seed"], its["epochs"], its["batch_size"], self.settings.data.shuffle
-            plans = [Plan(training, held, *others, wanted.patience) for training, held in folds]
+            plans = [
+                Plan(training, held, *others, wanted.patience, stops_at_nan)
+                for training, held in folds
+            ]
             try:
                 build = without_pending_calls(partial(self._add, builds, model, plans))
             except FleetError as error:

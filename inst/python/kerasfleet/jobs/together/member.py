@@ -25,6 +25,7 @@ class Plan:
     batch_size: int
     shuffle: bool
     patience: int | None
+    stops_at_nan: bool
 
     def training_order(self, epoch: int) -> Array:
         rows = self.training
@@ -45,7 +46,7 @@ class Member:
 
     def end_epoch(self, values: Values, logs: Values, is_finite: bool) -> None:
         """With `patience`, it follows Keras's early stopping, which restores the best weights."""
-        if not is_finite:
+        if self.plan.stops_at_nan and not is_finite:
             self.status = "diverged"
             return
         self.values = values

@@ -31,7 +31,6 @@ class Packs:
         self.width = 0  # the members in each pack of the present group
         self._driver, self._roles = context.driver, context.program.state.roles
         self._tally, self._on_epoch = tally, on_epoch
-        self._stops_at_nan = context.settings.control.on_nan == "stop"
         self._loaded: dict[str, Variable] = {}  # all that the trainer has
         self._sent: Group | None = None
         self._count = 0  # of the steps that have been loaded
@@ -159,9 +158,9 @@ class Packs:
         values = {key: snapshot[its.key][0] for key, its in self._own.items()}
         logs = {name: snapshot[its.key][0] for name, its in self._logs.items()}
         is_finite = np.ones(self.width, bool)
-        for key in self._watching.watched if self._stops_at_nan else ():
+        for key in self._watching.watched:
             is_finite &= np.isfinite(values_of(values[key])).reshape(self.width, -1).all(axis=1)
-        if self._stops_at_nan and self._watching.scale:
+        if self._watching.scale:
             is_finite &= values[self._watching.scale] >= LEAST_LOSS_SCALE
         for place, member in enumerate(members):
             if member and not member.status:

@@ -31,9 +31,12 @@
 #' @param verbose As in [fit_together()].
 #' @param ... Must be empty.
 #' @returns An object of class `kerasfleet_bag`. It prints its `held_out` error, and `picked`, which
-#'   has each setting's share. That error is the RMSE or the log loss. It is a little too low, since
-#'   the same rows chose the epochs and the shares. `plot()` draws the mean history of the setting
-#'   with the largest share. `extract_keras_model()` gives all the networks as one Keras model.
+#'   has each setting's share. The settings differ in the `pace` at which the dense layers learn,
+#'   their `depth` of influence beside the linear model, the `noise` of dropout, the weight of the
+#'   principal `components`, and the frequency of the `waves`. The error is the RMSE or the log
+#'   loss. It is a little too low, since the same rows chose the epochs and the shares. `plot()`
+#'   draws the mean history of the setting with the largest share. `extract_keras_model()` gives all
+#'   the networks as one Keras model.
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true") && rlang::is_installed("parsnip")
 #' library(parsnip)
 #' set.seed(1)

@@ -16,6 +16,7 @@
 #'   `c("--partition=gpu", "--cpus-per-task=8", "--mem=32G")`. A job always has one node and one
 #'   task. The options for ssh to reach `via` belong in `~/.ssh/config`.
 #' @param gpus The job's number of GPUs, which may be 0, or their type and number, as in `"a100:2"`.
+#'   Left out, it yields to an option such as `--gres=gpu:2`.
 #' @param time The job's time limit: minutes, a [difftime], or text as Slurm takes it, such as
 #'   `"2:00:00"`. When it runs out, another job is submitted, and the fit goes on.
 #' @returns An object of class `kerasfleet_launcher`. To make one reaches no machine.
@@ -47,15 +48,17 @@ launcher_slurm <- function(
   if (!is_word(count, "([[:alnum:]][[:alnum:]._-]*:)?[0-9]+")) {
     abort_must_be(gpus, 'a number of GPUs, or a type and a number such as "a100:2"')
   }
-  has_gpus <- !grepl("(^|:)0+$", count)
+  options <- as_options(options)
+  names_gpus <- any(grepl("^(--gres=.*gpu|--gpus|-G)", options))
+  has_gpus <- !grepl("(^|:)0+$", count) && !(names_gpus && missing(gpus))
   job <- c(
-    as_options(options),
+    options,
     if (has_gpus) paste0("--gpus-per-node=", count),
     if (!is.null(time)) paste0("--time=", as_job_time(time))
   )
   via <- if (!is.null(via)) as_host(via)
   name <- sprintf("launcher_slurm(%s)", if (is.null(via)) "" else sprintf('via = "%s"', via))
-  new_launcher(name, via, python, before, job = job, has_gpus = has_gpus)
+  new_launcher(name, via, python, before, job = job, has_gpus = has_gpus || names_gpus)
 }
 
 # The fields are those of `Recipe` in inst/python/kerasfleet/launcher/commands.py.
@@ -73,13 +76,12 @@ new_launcher <- function(name, host, python, before, ..., call = caller_env()) {
 #' @export
 print.kerasfleet_launcher <- function(x, ...) {
   fields <- list(
-    host = x$host,
     python = x$python %||% "to be installed by uv",
-    before = x$before,
+    before = if (length(x$before)) paste(x$before, collapse = " && "),
     options = c(x$ssh, x$job)
   )
   values <- vapply(Filter(length, fields), paste, "", collapse = " ")
-  cat("<kerasfleet_launcher>", paste(" ", format(names(values)), values), sep = "\n")
+  cat(paste("<kerasfleet_launcher>", x$name), paste(" ", format(names(values)), values), sep = "\n")
   invisible(x)
 }
 
@@ -92,16 +94,28 @@ as_host <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   if (!is_word(x, "(ssh://)?([\\w][\\w.+@-]*@)?[\\w\\[:][\\w.:%\\[\\]-]*")) {
     abort_must_be(x, 'the name of a machine, such as "me@gpu-box"', arg = arg, call = call)
   }
+  if (grepl("^[^:]*:[0-9]+$", x)) {
+    text <- '{.arg {arg}} cannot have a port. Write it as {.val {paste0("ssh://", x)}}.'
+    abort_argument(text, call = call)
+  }
   unname(x)
 }
 
 # Joins each value to its option. Apart, a value of an option that takes none would be the command.
 as_options <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   is_option <- grepl("^--?[^-]", x)
+  if (any(grepl("[[:space:]]--?[[:alpha:]]", x[is_option]))) {
+    abort_argument("{.arg {arg}} must have each option as a string of its own.", call = call)
+  }
   is_value <- !is_option &
     c(FALSE, grepl("^(-[[:alnum:]]+|--[[:alnum:]][[:alnum:]-]*)$", x))[seq_along(x)]
   if (!is.null(x) && (!is.character(x) || anyNA(x) || !all(is_option | is_value))) {
-    abort_must_be(x, 'options and their values, such as c("-p", "2222")', arg = arg, call = call)
+    abort_must_be(
+      x,
+      'options that begin with "-", each with one value at most',
+      arg = arg,
+      call = call
+    )
   }
   join <- function(words) paste(words, collapse = if (startsWith(words[[1]], "--")) "=" else "")
   unname(lapply(split(as.character(x), cumsum(is_option)), join))

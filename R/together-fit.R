@@ -34,7 +34,7 @@
 #'   | `fold`, `run`, `seed` | Which member this is. Without `folds`, `fold` is `NA`. |
 #'   | `status` | `"completed"`, `"stopped"` by `patience`, or `"diverged"` |
 #'   | `epoch` | The epoch whose weights the member has |
-#'   | `loss`, `val_loss` and so on | That epoch's logs |
+#'   | `loss`, `val_loss` and so on | That epoch's logs. A name that the grid has too gets `.1`. |
 #'   | `.member` | The members, each with its `history` and the rows that it `held_out` |
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true")
 #' library(keras3)
@@ -113,7 +113,7 @@ fit_together <- function(
   )
   note_own_folder(checkpoint)
   keep <- function(report, value) {
-    report$members <- new_fits(value, grid, taken, builds, folds, build, count_rows(x))
+    report$members <- new_fits(value, grid, taken, builds, folds, build, x)
     report
   }
   report <- withCallingHandlers(
@@ -232,7 +232,10 @@ as_folds <- function(folds, rows, seed, call = caller_env()) {
     if (is_number(folds) && folds == trunc(folds) && folds >= 2 && folds <= rows) {
       folds <- with_own_stream(seed - 1L, sample(rep_len(seq_len(folds), rows)))
     }
-    if (!is.atomic(folds) || length(folds) != rows || anyNA(folds)) {
+    if (is.atomic(folds) && anyNA(folds)) {
+      abort_argument("{.arg folds} is missing for row {which(is.na(folds))[[1]]}.", call = call)
+    }
+    if (!is.atomic(folds) || length(folds) != rows) {
       what <- "a number from 2 to %1$d, the fold of each of the %1$d rows, or an rsample object"
       abort_must_be(folds, sprintf(what, rows), call = call)
     }

@@ -6,7 +6,8 @@
 #' * `predict(fits, x)` is the mean of the predictions of the rows' members. It runs in the session.
 #' * `predict(fits)` gives each training row's mean prediction by the members that held it out, or
 #'   `NA` if none did. Both leave out members that have diverged, with a warning.
-#' * `summary()` has a row for each setting, with the mean of `epoch` and of each log, and the
+#' * `summary()` has a row for each setting, with the mean of `epoch` and of each scalar log, and
+#' the
 #'   standard error of each log. That is over the folds, each with the mean of its runs, or else
 #'   over the runs. A setting with a member that has diverged gets `NA`.
 #' * `plot()` draws each member's learning curve, with a colour for each setting.
@@ -51,6 +52,7 @@ mean_predictions <- function(members, x, call = caller_env()) {
     model <- member_model(alike[[1]], call)
     found <- suspendInterrupts(core()$predict_members(model, lapply(alike, `[[`, "weights"), x))
     if (!is.null(found$error)) {
+      found$error$hints <- sub(", or let them .*", ".", found$error$hints) # There is no `control`.
       rlang::cnd_signal(core_error(found$error, call))
     }
     found
@@ -61,8 +63,9 @@ mean_predictions <- function(members, x, call = caller_env()) {
 
 held_out_predictions <- function(members, call = caller_env()) {
   held_out <- lapply(members, `[[`, "held_out")
-  rows <- unique(vapply(members, \(member) member$source$rows, 0))
-  if (!all(lengths(held_out)) || length(rows) > 1) {
+  rows <- members[[1]]$source$rows
+  data <- unique(vapply(members, \(member) member$source$shared$data, ""))
+  if (!all(lengths(held_out)) || length(data) > 1) {
     abort_argument(
       "{.arg new_data} must be given, unless all members have held out rows of the same data.",
       call = call
@@ -91,7 +94,7 @@ over_outputs <- function(predictions, fn) {
 warn_of_diverged <- function(fits, text) {
   rows <- which(vapply(fits$.member, `[[`, "", "status") == "diverged")
   if (length(rows)) {
-    labels <- setting_labels(fits[rows, ], also = c("fold", "run"))
+    labels <- setting_labels(fits, also = c("fold", "run"))[rows]
     cli::cli_warn(
       c(text, i = "A lower learning rate, or scaled data, often helps."),
       class = c("kerasfleet_warning_divergence", "kerasfleet_warning"),
@@ -101,15 +104,20 @@ warn_of_diverged <- function(fits, text) {
   }
 }
 
-# The grid's columns that are still among those of `fits`.
+# The grid's columns, and any that the user has added with one value for each setting.
 settings_of <- function(fits) {
-  names <- unique(unlist(lapply(fits$.member, \(member) names(member$source$setting))))
-  as.data.frame(fits)[intersect(names, names(fits))]
+  members <- unclass(fits$.member)
+  setting <- setting_numbers(members)
+  grid <- unique(unlist(lapply(members, \(member) names(member$source$setting))))
+  ours <- setdiff(make.unique(c(grid, own_columns, log_names(members))), grid)
+  fits <- as.data.frame(fits)[setdiff(names(fits), ours)]
+  Filter(\(column) identical(column[match(setting, setting)], column[seq_along(setting)]), fits)
 }
 
-# For each row, the number of its setting. A setting's columns may have been dropped or changed.
+# For each member, the number of its setting. Those of two calls differ, even if their grids do not.
 setting_numbers <- function(members) {
-  keys <- vapply(members, \(member) rlang::hash(as.list(member$source$setting)), "")
+  key <- \(source) paste(rlang::obj_address(source$shared), rlang::hash(as.list(source$setting)))
+  keys <- vapply(members, \(member) key(member$source), "")
   match(keys, unique(keys))
 }
 
@@ -177,7 +185,7 @@ plot.kerasfleet_fits <- function(x, y = NULL, ...) {
     graphics::points(epoch, curves[[i]][max(epoch, 1)], col = colours[[setting[[i]]]], pch = 20)
   }
   if (max(setting) %in% 2:16) {
-    labels <- setting_labels(x[!duplicated(setting), ])
+    labels <- setting_labels(x)[!duplicated(setting)]
     graphics::legend("topright", labels, col = colours, lty = 1, bty = "n", cex = 0.75)
   }
   invisible(x)

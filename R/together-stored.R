@@ -9,13 +9,14 @@
 # * `source`: an environment that the members of one model share, and that a file holds once.
 #
 # A source has the `version`, the grid's row as `setting`, the `arguments` and the `seed` for
-# `build`, the number of the data's `rows`, and the core's `design` of the model. Where that is not
-# whole, `shared` has `build` as a `parcel`. `package` has a session that reads the file load this
-# package.
+# `build`, the number of the data's `rows`, and the core's `design` of the model. All of one call
+# have the same `shared`, with a hash of the `data` and, where a design is not whole, `build` as a
+# `parcel`. `package` has a session that reads the file load this package.
 fits_version <- 1L
 
-new_fits <- function(value, grid, taken, builds, folds, build, rows) {
-  shared <- new.env(parent = emptyenv())
+new_fits <- function(value, grid, taken, builds, folds, build, x) {
+  rows <- count_rows(x)
+  shared <- rlang::new_environment(list(data = rlang::hash(x)))
   if (!all(nzchar(vapply(value$designs, `[[`, "", "whole")))) {
     shared$parcel <- as_parcel(build, \(value) without_rows(value, rows))
     shared$live <- rlang::new_weakref(shared, build) # A file leaves its value out.
@@ -79,6 +80,12 @@ log_column <- function(name, members) {
 
 members_of <- function(x, ..., arg = caller_arg(x), call = caller_env()) {
   members <- if (is.data.frame(x)) unclass(x[[".member"]])
+  if (is.data.frame(x) && (!nrow(x) || is.null(members))) {
+    abort_argument(
+      "{.arg {arg}} has no {if (nrow(x)) 'column `.member`' else 'rows'}.",
+      call = call
+    )
+  }
   if (!length(members) || !all(vapply(members, inherits, TRUE, "kerasfleet_member"))) {
     what <- "one or more rows from fit_together(), with their column `.member`"
     abort_must_be(x, what, arg = arg, call = call)
@@ -133,6 +140,33 @@ member_model <- function(member, call) {
     call = call
   )
 }
+
+# dplyr keeps a data frame's class, unless that is grouped.
+still_fits <- function(result) {
+  has_members <- is.data.frame(result) && ".member" %in% names(result)
+  if (has_members) structure(result, class = union("kerasfleet_fits", class(result))) else result
+}
+
+#' @exportS3Method dplyr::group_by
+group_by.kerasfleet_fits <- function(.data, ...) still_fits(NextMethod())
+
+#' @exportS3Method dplyr::ungroup
+ungroup.kerasfleet_fits <- function(x, ...) still_fits(NextMethod())
+
+#' @exportS3Method dplyr::dplyr_row_slice
+dplyr_row_slice.kerasfleet_fits <- function(data, i, ...) still_fits(NextMethod())
+
+#' @exportS3Method dplyr::dplyr_col_modify
+dplyr_col_modify.kerasfleet_fits <- function(data, cols) still_fits(NextMethod())
+
+#' @exportS3Method dplyr::dplyr_reconstruct
+dplyr_reconstruct.kerasfleet_fits <- function(data, template) still_fits(NextMethod())
+
+#' @export
+`[.kerasfleet_fits` <- function(x, ...) still_fits(NextMethod())
+
+#' @export
+`names<-.kerasfleet_fits` <- function(x, value) still_fits(NextMethod())
 
 #' @export
 format.kerasfleet_members <- function(x, ...) rep("<member>", length(x))

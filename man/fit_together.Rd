@@ -67,7 +67,7 @@ grid's columns, and these:\tabular{ll}{
    \code{fold}, \code{run}, \code{seed} \tab Which member this is. Without \code{folds}, \code{fold} is \code{NA}. \cr
    \code{status} \tab \code{"completed"}, \code{"stopped"} by \code{patience}, or \code{"diverged"} \cr
    \code{epoch} \tab The epoch whose weights the member has \cr
-   \code{loss}, \code{val_loss} and so on \tab That epoch's logs \cr
+   \code{loss}, \code{val_loss} and so on \tab That epoch's logs. A name that the grid has too gets \code{.1}. \cr
    \code{.member} \tab The members, each with its \code{history} and the rows that it \code{held_out} \cr
 }
 }

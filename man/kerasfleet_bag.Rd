@@ -49,9 +49,12 @@ level, in their order or by their names, or one number for the rarest class.}
 }
 \value{
 An object of class \code{kerasfleet_bag}. It prints its \code{held_out} error, and \code{picked}, which
-has each setting's share. That error is the RMSE or the log loss. It is a little too low, since
-the same rows chose the epochs and the shares. \code{plot()} draws the mean history of the setting
-with the largest share. \code{extract_keras_model()} gives all the networks as one Keras model.
+has each setting's share. The settings differ in the \code{pace} at which the dense layers learn,
+their \code{depth} of influence beside the linear model, the \code{noise} of dropout, the weight of the
+principal \code{components}, and the frequency of the \code{waves}. The error is the RMSE or the log
+loss. It is a little too low, since the same rows chose the epochs and the shares. \code{plot()}
+draws the mean history of the setting with the largest share. \code{extract_keras_model()} gives all
+the networks as one Keras model.
 }
 \description{
 \code{parsnip::bag_mlp() |> parsnip::set_engine("kerasfleet")} trains twenty small networks as one

@@ -31,7 +31,8 @@ so does the call. No other argument is read by a shell.}
 \code{c("--partition=gpu", "--cpus-per-task=8", "--mem=32G")}. A job always has one node and one
 task. The options for ssh to reach \code{via} belong in \verb{~/.ssh/config}.}
 
-\item{gpus}{The job's number of GPUs, which may be 0, or their type and number, as in \code{"a100:2"}.}
+\item{gpus}{The job's number of GPUs, which may be 0, or their type and number, as in \code{"a100:2"}.
+Left out, it yields to an option such as \code{--gres=gpu:2}.}
 
 \item{time}{The job's time limit: minutes, a \link{difftime}, or text as Slurm takes it, such as
 \code{"2:00:00"}. When it runs out, another job is submitted, and the fit goes on.}

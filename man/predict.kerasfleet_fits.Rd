@@ -34,7 +34,8 @@ take them with \code{[} or with dplyr, and so does \code{\link[=saveRDS]{saveRDS
 \item \code{predict(fits, x)} is the mean of the predictions of the rows' members. It runs in the session.
 \item \code{predict(fits)} gives each training row's mean prediction by the members that held it out, or
 \code{NA} if none did. Both leave out members that have diverged, with a warning.
-\item \code{summary()} has a row for each setting, with the mean of \code{epoch} and of each log, and the
+\item \code{summary()} has a row for each setting, with the mean of \code{epoch} and of each scalar log, and
+the
 standard error of each log. That is over the folds, each with the mean of its runs, or else
 over the runs. A setting with a member that has diverged gets \code{NA}.
 \item \code{plot()} draws each member's learning curve, with a colour for each setting.

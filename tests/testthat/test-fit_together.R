@@ -128,6 +128,20 @@ test_guarantee("work is kept", "members outlive Ctrl-C, a killed trainer and a c
   expect_script_succeeds(script)
 })
 
+test_that("a member is finished when it ends, and another takes its place", {
+  use_keras()
+  call <- plain_call(c(0.01, 0.02, 1:7 / 200))
+  call$grid$epochs <- c(1e6, rep(2, 8))
+  local_mocked_bindings(update_bar = function(bar, title, request) {
+    if (isTRUE(request$logs$left == 3)) message("enough")
+  })
+  tryCatch(together(call, verbose = 1), message = do_nothing)
+  finished <- fit_report()$members
+  expect_identical(nrow(finished), 24L)
+  call$grid <- call$grid[9, ]
+  expect_identical(weights_of(finished[22:24, ]), weights_of(together(call)))
+})
+
 test_that("a checkpoint has a larger grid train only what is new, and no other member", {
   use_keras()
   folder <- withr::local_tempfile()
@@ -174,8 +188,15 @@ test_that("the result survives dplyr and a file, and holds no row of the data", 
   own <- read |> dplyr::filter(kind == "own") |> dplyr::arrange(-fold) |> dplyr::mutate(more = 1)
   expect_identical(predict(own), predict(fits[3:4, ]))
   expect_identical(summary(dplyr::bind_rows(own, read[1:2, ]))$members, c(2L, 2L))
+  best <- read |> dplyr::group_by(kind) |> dplyr::slice_min(val_loss) |> dplyr::rename(type = kind)
+  best <- best |> dplyr::mutate(rank = 1) |> dplyr::select(type, .member) |> dplyr::ungroup()
+  expect_identical(as.character(summary(best)$type), c("plain", "own"))
+  other <- together(list(build = build, x = x[24:1, ], y = x$b, grid = grid, folds = 2, epochs = 1))
+  both <- dplyr::bind_rows(a = fits, b = other, .id = "call")
+  expect_identical(summary(both)$call, c("a", "a", "b", "b"))
+  expect_error(predict(both), "the same data", class = "kerasfleet_error_argument")
   withr::with_pdf(NULL, expect_invisible(plot(own)))
-  expect_error(predict(read[1:5]), "`.member`", class = "kerasfleet_error_argument")
+  expect_error(extract_keras_model(read[1:5]), "`.member`", class = "kerasfleet_error_argument")
   read$.member[[1]]$source$version <- 99L
   expect_error(predict(read), "later release", class = "kerasfleet_error_model")
 })
@@ -199,6 +220,8 @@ test_that("what cannot be trained together is refused, with its cause", {
   refused("failed for row 2 of `grid`.*too fast", build = failing, class = "model")
   bare <- \(rate) if (rate > 0.02) keras_model_sequential(4) |> layer_dense(1) else call$build(rate)
   refused("not compiled.*row 2 of `grid`", build = bare, class = "model")
+  only <- call$build(0.1)
+  refused("same model twice", build = \(rate) only, class = "model")
   classes <- \(rate) {
     compile(layer_dense(keras_model_sequential(4), 2), "sgd", "sparse_categorical_crossentropy")
   }

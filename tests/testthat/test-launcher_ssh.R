@@ -178,6 +178,12 @@ test_that("only `before` is code, and a host must be known and alive", {
     refused(launcher_slurm(options = options))
   }
   refused(launcher_ssh("a", python = "-c"))
+  refused(launcher_ssh("a:2222"))
+  refused(launcher_slurm(options = "--partition=gpu --mem=32G"))
+  expect_identical(
+    launcher_slurm(options = "--gres=gpu:2")[c("job", "has_gpus")],
+    list(job = list("--gres=gpu:2"), has_gpus = TRUE)
+  )
   refused(launcher_slurm(gpus = -1))
   refused(launcher_slurm(time = "1; touch made"))
   refused(fleet_map(1, identity, .launchers = c("ssh", "a", "python")))

@@ -73,15 +73,15 @@ class Together(Job):
             self._resume(self._store, has_work=bool(waiting))
         for group, members in waiting.items():
             yield from packs.load(group)
-            for start in range(0, len(members), packs.width):
-                yield from self._train(packs, members[start : start + packs.width])
+            while members:
+                self._running = members[: packs.width]
+                yield from packs.train(self._running)
+                yield from self._finish(packs, [its for its in self._running if its.status])
+                members[: packs.width] = self._running
         return Status.COMPLETED
 
     def save(self) -> None:
-        with self.context.writing:
-            for member in self._running if self._store else ():
-                assert self._store is not None
-                self._store.write(member)
+        self._write(self._running)
         self._saved_at = time.monotonic()
 
     def what_is_kept(self) -> tuple[str, ...]:
@@ -119,6 +119,8 @@ class Together(Job):
                 if number == 1
                 else (yield Call(partial(wanted.build, number), "`build`"))
             )
+            if number > 1 and model is self.model:
+                raise ModelError("`build` returned the same model twice, and must make a new one.")
             others = its["seed"], its["epochs"], its["batch_size"], self.settings.data.shuffle
             plans = [
                 Plan(training, held, *others, wanted.patience, stops_at_nan)
@@ -168,9 +170,13 @@ class Together(Job):
         if has_work:
             self.driver.start()
 
-    def _train(self, packs: Packs, members: Sequence[Member]) -> Routine[None]:
-        self._running = members
-        yield from packs.train(members)
+    def _write(self, members: Sequence[Member]) -> None:
+        if self._store is not None:
+            with self.context.writing:
+                for member in members:
+                    self._store.write(member)
+
+    def _finish(self, packs: Packs, members: Sequence[Member]) -> Routine[None]:
         for member in members:
             self._average_weights(member)
         for member, predictions in zip(members, (yield from packs.predict(members)), strict=True):
@@ -178,8 +184,8 @@ class Together(Job):
             member.values, member.kept = {}, {key: np.array(member.kept[key]) for key in keys}
             member.predictions = list(map(values_of, predictions))
             self._note_finished(member)
-        self.save()
-        self._running = ()
+        self._write(members)
+        self._running = [member for member in self._running if not member.status]
         if self.settings.verbose == 2:
             self.notices.post(Print("stdout", f"Members {self._finished}/{len(self._members)}\n"))
 
@@ -210,7 +216,7 @@ class Together(Job):
         if time.monotonic() > self._saved_at + self.settings.control.checkpoint_every:
             self.save()
         epochs = sum(m.plan.epochs if m.status else len(m.logs) for m in self._running)
-        logs = {f"of {len(self._members)} members, finished": self._finished}
+        logs = {"members finished": self._finished, "left": len(self._members) - self._finished}
         self._show("Epochs", self._finished_epochs + epochs, self._all_epochs, logs)
 
     def _show(self, what: str, done: int, total: int, logs: dict[str, Any]) -> None:

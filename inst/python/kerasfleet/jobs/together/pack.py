@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from kerasfleet.r_protocol.routines import Routine
 from kerasfleet.wire.protocol import LEAST_LOSS_SCALE, Kind, Read, Step, Variable
 
 _NO_ROWS = np.zeros(0, np.int32)
+_LEAST_SECONDS = 0.5  # for which a pack trains before its members change
 _MOST_IDLE_BYTES = 1 << 28  # of the variables of earlier groups, which the trainer still has
 
 
@@ -79,11 +81,17 @@ class Packs:
             self._submit(step, np.full((1, self.width, rows), -1, np.int32))
 
     def train(self, members: Sequence[Member]) -> Routine[None]:
-        """Each epoch is submitted before the last one's snapshot has come, so no device waits."""
+        """Returns soon after some of the members have ended, so that others can take their places.
+
+        Each epoch is submitted before the last one's snapshot has come, so no device waits.
+        """
+        pause_at = time.monotonic() + _LEAST_SECONDS
         self._assign([member.values for member in members])
         resets = self._stacked([self._group.resets])
         epochs = [len(member.logs) for member in members]
         while not all(member.status for member in members):
+            if any(member.status for member in members) and time.monotonic() > pause_at:
+                break
             pairs = list(zip(members, epochs, strict=True))
             active = [m if not m.status and e < m.plan.epochs else None for m, e in pairs]
             orders = {
@@ -102,6 +110,8 @@ class Packs:
             if any(member and not member.status for member in active):
                 self._awaited, epochs = active, [epoch + 1 for epoch in epochs]
                 self._driver.snapshots.request(Read())
+        while self._awaited:
+            yield from self.poll(wait=True)
 
     def predict(self, members: Sequence[Member]) -> Routine[list[list[Array]]]:
         """Each member's predictions for its validation rows, with the values that it has kept."""

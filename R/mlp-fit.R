@@ -56,7 +56,8 @@
 #'   level, in their order or by their names, or one number for the rarest class.
 #' @param hidden_units The units of each hidden layer.
 #' @param penalty What the sum of the layers' squared weights is multiplied by, before
-#'   it is added to the loss.
+#'   it is added to the loss. `NULL` is a tenth of the predictors for each row, and at most 0.1,
+#'   since a wide or short table overfits sooner.
 #' @param dropout The share of each hidden layer's units that a step leaves out.
 #' @param epochs The most passes over the data.
 #' @param activation The name of a Keras activation, or one for each hidden layer.
@@ -94,7 +95,7 @@ kerasfleet_mlp <- function(
   ...,
   weights = NULL,
   hidden_units = 32,
-  penalty = 0.003,
+  penalty = NULL,
   dropout = 0,
   epochs = 100,
   activation = "relu",
@@ -117,7 +118,7 @@ kerasfleet_mlp <- function(
   normalize <- if (!is.null(normalize)) as_flag(normalize)
   settings <- list(
     hidden_units = as_counts(hidden_units),
-    penalty = as_rate(penalty, zero_ok = TRUE),
+    penalty = if (!is.null(penalty)) as_rate(penalty, zero_ok = TRUE),
     dropout = as_fraction(dropout),
     epochs = as_counts(epochs, single = TRUE),
     activation = as_names(activation),
@@ -129,8 +130,10 @@ kerasfleet_mlp <- function(
   as_control(control)
   as_devices(devices)
   given <- names(match.call())
-  design <- network_design(model, settings, given, list(...))
   data <- mlp_data(x, y, weights, validation, class_weights)
+  settings$penalty <- settings$penalty %||%
+    signif(0.1 * min(1, ncol(data$x) / length(data$training)), 2)
+  design <- network_design(model, settings, given, list(...))
   check_not_forked()
 
   seed <- sample.int(.Machine$integer.max, 1)

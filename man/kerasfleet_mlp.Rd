@@ -11,7 +11,7 @@ kerasfleet_mlp(
   ...,
   weights = NULL,
   hidden_units = 32,
-  penalty = 0.003,
+  penalty = NULL,
   dropout = 0,
   epochs = 100,
   activation = "relu",
@@ -46,7 +46,8 @@ stand for repeated rows. Of other weights only the ratios matter.}
 \item{hidden_units}{The units of each hidden layer.}
 
 \item{penalty}{What the sum of the layers' squared weights is multiplied by, before
-it is added to the loss.}
+it is added to the loss. \code{NULL} is a tenth of the predictors for each row, and at most 0.1,
+since a wide or short table overfits sooner.}
 
 \item{dropout}{The share of each hidden layer's units that a step leaves out.}
 

@@ -78,7 +78,7 @@ test_that("folds are whole batches, keep a row's copies together, and give spare
 test_that("shares follow the held-out rows as far as their number allows", {
   shares <- function(rows) {
     y <- matrix(numbers(rows))
-    held_out <- list(y + numbers(rows, from = 9999) / 4, 0 * y)
+    held_out <- list(y + c(numbers(rows, from = 9999)) / 4, 0 * y)
     picked_shares(held_out, list(y = y, weight = rep(1, rows), has_classes = FALSE))[[1]]
   }
   expect_lt(shares(5), 0.7)

@@ -125,6 +125,7 @@ test_guarantee("work is kept", "members outlive Ctrl-C, a killed trainer and a c
     stopifnot(identical(weights_of(killed), weights_of(whole)), fit_report()$restarts == 1)
     stopifnot(!length(children_of()))
   })
+  script$finish(300)
   expect_script_succeeds(script)
 })
 

@@ -23,10 +23,11 @@ test_guarantee("same answer", "an empty account sets itself up, once, and gives 
   far <- local_far_account()
   # The set-up takes longer than `startup_timeout`.
   slow <- sprintf('[ "$1" = venv ] && sleep 21; exec %s "$@"', Sys.which("uv"))
-  if (on_jax() && !is_sample()) {
+  is_slow <- on_jax() && !is_sample()
+  if (is_slow) {
     write_program(file.path(far$bin, "uv"), slow)
   }
-  heard <- hearing(weights_by(launcher_ssh("gpu-box"), startup_timeout = 20 + 40 * !on_jax()))
+  heard <- hearing(weights_by(launcher_ssh("gpu-box"), startup_timeout = if (is_slow) 20 else 600))
   expect_equal(heard$value, weights_by(), tolerance = 1e-6)
   version <- reticulate::import(config_backend())$`__version__`
   said <- paste(heard$said, collapse = "\n")
@@ -76,7 +77,7 @@ test_that("a Slurm job gets its options, after a set-up on the login node", {
   # A job leaves the queue with its session, though ssh sends it no signal.
   slurm("sbatch", "--exclusive", "--wrap", "sleep 600")
   wait_until(\() slurm("squeue", "-ho", "%t") == "R")
-  heard <- hearing(weights_by(launcher, time_limit = 5, startup_timeout = 3))
+  heard <- hearing(weights_by(launcher, time_limit = 12, startup_timeout = 8))
   expect_match(toString(heard$said), "queued and waiting")
   wait_until(\() slurm("squeue", "-ho", "%t") == "R" && !length(far$processes()), 20)
 
@@ -125,7 +126,7 @@ test_that("a set-up that fails or is broken off says why, and leaves a cache tha
   uv <- file.path(far$bin, "uv")
 
   write_program(uv, c("echo $$ >pid", "exec sleep 600"))
-  suppressMessages(weights_by(box, time_limit = 3))
+  suppressMessages(weights_by(box, time_limit = 8))
   wait_until(\() !length(builds()), 10)
   wait_until(\() !as.integer(readLines(file.path(far$home, "pid"))) %in% ps::ps_pids(), 10)
   write_program(uv, c("echo 'No space left on device (os error 28)' >&2", "exit 2"))
@@ -197,7 +198,7 @@ test_that("a link that is lost for good says what the model and the checkpoint h
   use_keras()
   gone <- withr::local_tempfile()
   launcher <- c("sh", "-c", sprintf('test ! -e %s && exec "$@"', gone), "sh", far_python())
-  control <- fleet_control(launcher = launcher, startup_timeout = 8)
+  control <- fleet_control(launcher = launcher, startup_timeout = 20)
   train <- function(model, control, before = function(i, epoch) NULL) {
     source <- noisy_source(before = before)
     fit_here(

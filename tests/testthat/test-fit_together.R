@@ -221,6 +221,7 @@ test_that("what cannot be trained together is refused, with its cause", {
   refused("failed for row 2 of `grid`.*too fast", build = failing, class = "model")
   bare <- \(rate) if (rate > 0.02) keras_model_sequential(4) |> layer_dense(1) else call$build(rate)
   refused("not compiled.*row 2 of `grid`", build = bare, class = "model")
+  refused("not found", control = fleet_control(launcher = "no-such-command"), class = "launcher")
   only <- call$build(0.1)
   refused("same model twice", build = \(rate) only, class = "model")
   classes <- \(rate) {

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from kerasfleet.program.packs import parts_of
 from kerasfleet.wire.protocol import Kind, Step, TensorType
@@ -23,9 +24,9 @@ def bytes_in(module: str) -> int:
 
 
 def for_all_members(
-    one: Callable[..., Any], written: list[int], step: Step, at_once: bool
+    trace: Any, written: list[int], step: Step, at_once: bool
 ) -> Callable[..., Any]:
-    """`one` is a member's step, which returns its captures at the places `written`.
+    """`trace` is of a member's step, which returns its captures at the places `written`.
 
     Unless they can run `at_once`, the members take turns.
     """
@@ -33,7 +34,9 @@ def for_all_members(
 
     def member(data: list[Any], arguments: tuple[list[Any], Any]) -> tuple[list[Any], list[Any]]:
         values, rows = arguments
-        new, outputs = one(values[:logs_at], [array[jnp.maximum(rows, 0)] for array in data])
+        batch = [array[jnp.maximum(rows, 0)] for array in data]
+        results = list(jaxpr_as_fun(trace.jaxpr)(*values[:logs_at], *batch))
+        new, outputs = results[: len(written)], results[len(written) :]
         old = [values[place] for place in written] + values[logs_at:]
         new, outputs = (new, outputs) if step.kind is Kind.PREDICT else (new + outputs, [])
         return [jnp.where(rows[0] < 0, *pair) for pair in zip(old, new, strict=True)], outputs

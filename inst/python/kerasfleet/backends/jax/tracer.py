@@ -113,18 +113,20 @@ class Tracer:
         step = jax.jit(partial(self._step, kind, signature, groups, variables, notes))
         specs = [jax.ShapeDtypeStruct(v.shape, v.value.dtype) for v in variables], batch
         with self._noting_seed_generators(notes), self._kernels(notes):
-            exported = self._export_once(step, specs)
+            trace = step.trace(*specs)  # JAX keeps it, so the export runs the model's code no more.
+            exported = self._export_once(step, specs, trace)
         traced = partial(self._traced, kind, signature, variables, notes, exported)
-        for_pack = partial(self._for_pack, step, notes)
+        for_pack = partial(self._for_pack, trace, notes.written)
         return Draft(lambda number: replace(traced(number), for_pack=for_pack))
 
-    def _for_pack(self, one: Any, notes: _Notes, step: Step) -> Step:
+    def _for_pack(self, trace: Any, written: list[int], step: Step) -> Step:
+        """Uses the very trace that was compared. The model's code might now give another."""
         variables = [each.type for each in step.captures if isinstance(each, Variable)]
         specs = list(map(_spec, variables)), list(map(_spec, step.batch))
 
         def code(at_once: bool) -> bytes:
-            pack = jax.jit(for_all_members(one, notes.written, step, at_once))
-            with self._kernels(notes):
+            pack = jax.jit(for_all_members(trace, written, step, at_once))
+            with self._kernels(_Notes()):
                 return bytes(self._exported(pack, specs, pack.trace(*specs)).serialize())
 
         try:
@@ -226,10 +228,9 @@ class Tracer:
 
         return replaced(cls, "next", noting)
 
-    def _export_once(self, step: Any, specs: tuple[Any, ...]) -> _Export:
+    def _export_once(self, step: Any, specs: tuple[Any, ...], trace: Any) -> _Export:
         """Returns an earlier export of the same program, since the trainer has compiled that."""
         target = self._target
-        trace = step.trace(*specs)  # JAX keeps it, so the model's code does not run again below.
         exported = self._exported(step, specs, trace)
         program = key_of(exported)
         if (found := self._exports.find((program, target))) is not None:

@@ -32,7 +32,10 @@ test_that("results come in order, with models, and do not depend on the devices"
   script <- start_script({
     x <- numbers(12, 4)
     y <- numbers(12, 1)
-    train <- function(rate, epochs) {
+    train <- function(rate, epochs, runners) {
+      # With two runners, the first item lasts until the other runner has begun the third.
+      file.create(paste(runners, rate))
+      wait_until(\() runners == 1 || rate != 0.1 || file.exists("2 0.01"))
       loss <- function(y, pred) op_abs(y - pred)
       model <- keras_model_sequential(4) |> layer_dropout(0.3) |> layer_dense(1)
       compile(model, optimizer = optimizer_adam(rate), loss = loss)
@@ -52,7 +55,7 @@ test_that("results come in order, with models, and do not depend on the devices"
     run <- function(devices) {
       warnings <- list()
       results <- withCallingHandlers(
-        fleet_map(rates, train, epochs = 2, devices = devices, seed = 1),
+        fleet_map(rates, train, epochs = 2, runners = devices, devices = devices, seed = 1),
         warning = function(condition) {
           warnings[[length(warnings) + 1]] <<- condition
           invokeRestart("muffleWarning")

@@ -85,7 +85,7 @@ test_that("a Slurm job gets its options, after a set-up on the login node", {
   expect_launcher_error(launcher_slurm(9, python = far_python()), "refused its job.*sinfo")
 })
 
-test_that("a map's fits run on several machines, and outlive the loss of one", {
+test_in_full("a map's fits run on several machines, and outlive the loss of one", {
   use_keras()
   far <- local_far_account()
   score <- function(rate) {
@@ -194,7 +194,7 @@ test_that("only `before` is code, and a host must be known and alive", {
   expect_output(print(fleet_control(launcher = shown)), "launcher +launcher_slurm\\(\\)")
 })
 
-test_that("a link that is lost for good says what the model and the checkpoint hold", {
+test_in_full("a link that is lost for good says what the model and the checkpoint hold", {
   use_keras()
   gone <- withr::local_tempfile()
   launcher <- c("sh", "-c", sprintf('test ! -e %s && exec "$@"', gone), "sh", far_python())

@@ -99,7 +99,7 @@ def test_a_lack_of_memory_restarts_with_shards_and_loses_nothing(monkeypatch):
     assert "shard = TRUE" in outcome["messages"][0]
     assert_same_weights(model, reference)
     assert (
-        "smaller batch" in drive("fit", large(), batches, control, devices=1)["error"]["hints"][-1]
+        "smaller batch" in drive("fit", large(), batches, control, devices=1)["error"]["hints"][-2]
     )
 
 

@@ -99,7 +99,7 @@ bag_member <- function(shape, setting, prior, penalty, steps) {
   graph <- bag_graph(shape, 1)
   model <- keras$Model(graph$input, keras$ops$squeeze(graph$output, 1L))
   for (layer in Filter(\(layer) length(layer$weights), model$layers)) {
-    size <- unlist(layer$kernel$shape)
+    size <- dim_of(layer$kernel)
     spread <- if (layer$name == "hidden_1") 0.3 else 1
     values <- switch(
       sub("_[0-9]+", "", layer$name),
@@ -114,7 +114,7 @@ bag_member <- function(shape, setting, prior, penalty, steps) {
       last = list(0, 0),
       last_gain = list(setting$pace * setting$depth)
     )
-    layer$set_weights(Map(\(its, weight) array(its, unlist(weight$shape)), values, layer$weights))
+    layer$set_weights(Map(\(its, weight) array(its, dim_of(weight)), values, layer$weights))
   }
   warm <- ceiling(steps / 20)
   schedule <- keras$optimizers$schedules$CosineDecay
@@ -139,13 +139,13 @@ bag_model <- function(shape, members, shares, calibration) {
   graph <- bag_graph(shape, length(members))
   # Keras orders the weights by the layers' distance from the output, as it did for one member.
   weights <- keras3::keras$Model(graph$input, graph$output)$weights
-  sizes <- vapply(weights, \(weight) prod(unlist(weight$shape)[-1]), 0)
+  sizes <- vapply(weights, \(weight) prod(dim_of(weight)[-1]), 0)
   read <- \(member) readBin(member$weights, "double", sum(sizes), size = 4)
   values <- vapply(members, read, numeric(sum(sizes)))
   places <- split(seq_len(sum(sizes)), rep(seq_along(sizes), sizes))
   for (i in seq_along(weights)) {
     stacked <- as.array(c(values[places[[i]], ]))
-    weights[[i]]$assign(reticulate::array_reshape(stacked, unlist(weights[[i]]$shape)))
+    weights[[i]]$assign(reticulate::array_reshape(stacked, dim_of(weights[[i]])))
   }
   mean <- keras3::keras$layers$EinsumDense(
     "amo,m->ao",
@@ -165,3 +165,6 @@ bag_model <- function(shape, members, shares, calibration) {
   }
   keras3::keras$Model(graph$input, output)
 }
+
+# On TensorFlow, a weight's shape is an object of its own.
+dim_of <- function(weight) unlist(reticulate::import_builtins()$list(weight$shape))

@@ -8,34 +8,38 @@ bag_fit <- function(formula, data, ..., engine = list(), weights = NULL) {
   withr::with_seed(1, parsnip::fit(spec, formula, data, case_weights = weights))
 }
 
-test_that("a bag learns from a table as it is, and its model is the mean of its members", {
-  use_keras()
-  data <- withr::with_seed(
-    1,
-    data.frame(a = stats::rlnorm(90, 9, 2), b = stats::rnorm(90), same = 3)
-  )
-  data$y <- 1000 + 50 * log(data$a) - 100 * data$b
-  data$b[[1]] <- 1e9
-  members <- NULL
-  local_mocked_bindings(
-    picked_shares = function(held_out, truth) 1:4 / 10,
-    setting_numbers = function(x) {
-      members <<- x
-      rep(1:4, each = 5)
-    }
-  )
-  fit <- bag_fit(y ~ ., data[1:70, ], hidden_units = 8, epochs = 40)
-  new <- data[71:90, ]
-  found <- predict(fit, new)$.pred
-  expect_lt(sqrt(mean((found - new$y)^2)), stats::sd(new$y) / 2)
-  expect_identical(predict(fit, transform(new, same = 1e6))$.pred, found)
-  expect_output(print(fit), "hidden_units: 8;.*epochs: 40.*Held-out RMSE: [0-9]+.*share")
+test_guarantee(
+  "same answer",
+  "a bag learns from a table as it is, and its model is the mean of its members",
+  {
+    use_keras()
+    data <- withr::with_seed(
+      1,
+      data.frame(a = stats::rlnorm(90, 9, 2), b = stats::rnorm(90), same = 3)
+    )
+    data$y <- 1000 + 50 * log(data$a) - 100 * data$b
+    data$b[[1]] <- 1e9
+    members <- NULL
+    local_mocked_bindings(
+      picked_shares = function(held_out, truth) 1:4 / 10,
+      setting_numbers = function(x) {
+        members <<- x
+        rep(1:4, each = 5)
+      }
+    )
+    fit <- bag_fit(y ~ ., data[1:70, ], hidden_units = 8, epochs = 40)
+    new <- data[71:90, ]
+    found <- predict(fit, new)$.pred
+    expect_lt(sqrt(mean((found - new$y)^2)), stats::sd(new$y) / 2)
+    expect_identical(predict(fit, transform(new, same = 1e6))$.pred, found)
+    expect_output(print(fit), "hidden_units: 8;.*epochs: 40.*Held-out RMSE: [0-9]+.*share")
 
-  x <- mlp_inputs(fit$fit, new)
-  each <- lapply(split(unclass(members), rep(1:4, each = 5)), mean_predictions, x)
-  expected <- unscaled(Reduce(`+`, Map(`*`, each, 1:4 / 10)), fit$fit$outcomes)
-  expect_equal(found, c(expected), tolerance = 1e-5)
-})
+    x <- mlp_inputs(fit$fit, new)
+    each <- lapply(split(unclass(members), rep(1:4, each = 5)), mean_predictions, x)
+    expected <- unscaled(Reduce(`+`, Map(`*`, each, 1:4 / 10)), fit$fit$outcomes)
+    expect_equal(found, c(expected), tolerance = 1e-5)
+  }
+)
 
 test_in_full("a bag takes rare classes and more columns than rows, and predicts in a new session", {
   use_keras()

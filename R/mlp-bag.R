@@ -2,9 +2,9 @@
 #'
 #' `parsnip::bag_mlp() |> parsnip::set_engine("kerasfleet")` trains twenty small networks as one
 #' program, with [fit_together()], and predicts with their weighted mean. It does regression and
-#' classification on either backend, and needs no baguette. `kerasfleet_bag()` is the function that
-#' parsnip calls. Give `hidden_units`, `penalty` and `epochs` to `bag_mlp()`, and the other
-#' arguments to `set_engine()`. See `vignette("tidymodels")`.
+#' classification on either backend, though many times faster on JAX, and needs no baguette.
+#' `kerasfleet_bag()` is the function that parsnip calls. Give `hidden_units`, `penalty` and
+#' `epochs` to `bag_mlp()`, and the other arguments to `set_engine()`. See `vignette("tidymodels")`.
 #'
 #' @section What it does:
 #' 1. It centres and scales each predictor by its quartiles, and clips it smoothly at three
@@ -40,7 +40,8 @@
 #' @examplesIf identical(Sys.getenv("NOT_CRAN"), "true") && rlang::is_installed("parsnip")
 #' library(parsnip)
 #' set.seed(1)
-#' bag <- bag_mlp("classification") |> set_engine("kerasfleet") |> fit(Species ~ ., iris)
+#' bag <- bag_mlp("classification", epochs = 15) |> set_engine("kerasfleet") |>
+#'   fit(Species ~ ., iris)
 #' bag
 #' predict(bag, iris[c(1, 51, 101), ], type = "prob")
 #' @export

@@ -59,9 +59,9 @@ the networks as one Keras model.
 \description{
 \code{parsnip::bag_mlp() |> parsnip::set_engine("kerasfleet")} trains twenty small networks as one
 program, with \code{\link[=fit_together]{fit_together()}}, and predicts with their weighted mean. It does regression and
-classification on either backend, and needs no baguette. \code{kerasfleet_bag()} is the function that
-parsnip calls. Give \code{hidden_units}, \code{penalty} and \code{epochs} to \code{bag_mlp()}, and the other
-arguments to \code{set_engine()}. See \code{vignette("tidymodels")}.
+classification on either backend, though many times faster on JAX, and needs no baguette.
+\code{kerasfleet_bag()} is the function that parsnip calls. Give \code{hidden_units}, \code{penalty} and
+\code{epochs} to \code{bag_mlp()}, and the other arguments to \code{set_engine()}. See \code{vignette("tidymodels")}.
 }
 \section{What it does}{
 
@@ -86,7 +86,8 @@ The data, case weights, seeds, predictions and saving are as in \code{\link[=ker
 \dontshow{if (identical(Sys.getenv("NOT_CRAN"), "true") && rlang::is_installed("parsnip")) withAutoprint(\{ # examplesIf}
 library(parsnip)
 set.seed(1)
-bag <- bag_mlp("classification") |> set_engine("kerasfleet") |> fit(Species ~ ., iris)
+bag <- bag_mlp("classification", epochs = 15) |> set_engine("kerasfleet") |>
+  fit(Species ~ ., iris)
 bag
 predict(bag, iris[c(1, 51, 101), ], type = "prob")
 \dontshow{\}) # examplesIf}

@@ -4,7 +4,7 @@
 #' @section How the work is paced:
 #' | Subject | Rule |
 #' |---|---|
-#' | Short steps | Small batches of one shape are sent and run together, up to 25 ms of steps at a time. The result is that of single batches, bit for bit. A callback with batch hooks turns this off. |
+#' | Short steps | Small batches of one shape are sent and run together, up to 25 ms of steps at a time, or 100 ms over a slow link. The result is that of single batches, bit for bit. A callback with batch hooks turns this off. |
 #' | Preparing a batch | The trainer prepares the next while the last runs: on the devices on JAX, and in the host's memory on TensorFlow. |
 #' | New shapes on JAX | Each is compiled once, also a short last batch, and a restart on one machine reuses that. After eight, a message suggests padding. A trainer keeps up to 256, and fewer near Linux's limit on memory mappings; it then drops them all. |
 #' | A shuffled array of over a million values | It is copied into shared memory once, and only row numbers travel. If it would fill half of that memory, the session picks the rows itself. On JAX it also goes to the GPUs, if it needs at most a third of their free memory. |

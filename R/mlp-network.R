@@ -200,8 +200,11 @@ set_learning_rate <- function(model, rate, call) {
   })
 }
 
-# The model's outputs for a matrix, worked out in the session. To compile that would take longer.
-run_model <- function(model, x) {
+# The model's outputs for a matrix, worked out in the session. To compile mostly takes longer.
+run_model <- function(model, x, compile = FALSE) {
+  if (compile) {
+    return(suspendInterrupts(model$predict_on_batch(x)))
+  }
   ops <- keras3::keras$ops
   suspendInterrupts({
     outputs <- model(ops$convert_to_tensor(x, dtype = model$variable_dtype), training = FALSE)

@@ -30,13 +30,9 @@ mlp_outputs <- function(fit, x, epochs, call) {
     }
     size <- min(max(values_at_once %/% ncol(x), 32), 8192)
     # A bag has so many operations that JAX compiles it faster whole than one by one.
-    run <- if (inherits(fit, "kerasfleet_bag")) {
-      \(model, x) suspendInterrupts(model$predict_on_batch(x))
-    } else {
-      run_model
-    }
+    compile <- inherits(fit, "kerasfleet_bag")
     for (part in split(rows, (seq_along(rows) - 1L) %/% as.integer(size))) {
-      outputs[part, ] <- run(model, x[part, , drop = FALSE])
+      outputs[part, ] <- run_model(model, x[part, , drop = FALSE], compile)
     }
   }
   if (!is.null(fit$levels)) {

@@ -52,7 +52,6 @@ mean_predictions <- function(members, x, call = caller_env()) {
     model <- member_model(alike[[1]], call)
     found <- suspendInterrupts(core()$predict_members(model, lapply(alike, `[[`, "weights"), x))
     if (!is.null(found$error)) {
-      found$error$hints <- sub(", or let them .*", ".", found$error$hints) # There is no `control`.
       rlang::cnd_signal(core_error(found$error, call))
     }
     found

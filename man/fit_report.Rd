@@ -44,7 +44,7 @@ time went. \code{plot()} shows the last of these.
 \section{How the work is paced}{
 \tabular{ll}{
    Subject \tab Rule \cr
-   Short steps \tab Small batches of one shape are sent and run together, up to 25 ms of steps at a time. The result is that of single batches, bit for bit. A callback with batch hooks turns this off. \cr
+   Short steps \tab Small batches of one shape are sent and run together, up to 25 ms of steps at a time, or 100 ms over a slow link. The result is that of single batches, bit for bit. A callback with batch hooks turns this off. \cr
    Preparing a batch \tab The trainer prepares the next while the last runs: on the devices on JAX, and in the host's memory on TensorFlow. \cr
    New shapes on JAX \tab Each is compiled once, also a short last batch, and a restart on one machine reuses that. After eight, a message suggests padding. A trainer keeps up to 256, and fewer near Linux's limit on memory mappings; it then drops them all. \cr
    A shuffled array of over a million values \tab It is copied into shared memory once, and only row numbers travel. If it would fill half of that memory, the session picks the rows itself. On JAX it also goes to the GPUs, if it needs at most a third of their free memory. \cr

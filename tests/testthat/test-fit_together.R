@@ -183,6 +183,7 @@ test_that("the result survives dplyr and a file, and holds no row of the data", 
   read <- unserialize(bytes)
   expect_equal(predict(read, x[2:1]), Reduce(`+`, each) / 4, tolerance = 1e-5)
   expect_error(predict(read, x[1]), class = "kerasfleet_error_batch")
+  expect_error(predict(read, transform(x, b = NA_real_)), "impute missing values\\.")
   expect_true(is.finite(
     evaluate(extract_keras_model(read[1, ]), as.matrix(x), x$b, verbose = 0)$loss
   ))

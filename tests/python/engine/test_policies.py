@@ -134,13 +134,15 @@ def test_a_long_log_gets_a_snapshot_only_if_that_is_cheap(guess, count, monkeypa
     assert len(run.seen(SnapshotReady)) == count
 
 
-def test_a_hosts_delay_lets_more_batches_be_on_their_way():
-    def backlog(delay):
+def test_a_hosts_delay_lets_more_batches_be_on_their_way_in_larger_bundles():
+    def bundles(delay):
         run = FakeRun()
         run.host.delay, run.host.times.per_batch[0] = delay, 0.05
-        run.submit()
-        while room := run.driver.room_for(Kind.TRAIN):
+        sizes = []
+        while room := run.driver.room_for(Kind.TRAIN, 0):
             run.submit(room)
-        return run.driver.backlog
+            sizes.append(room)
+        return sizes
 
-    assert (backlog(0), backlog(0.5)) == (4, 34)
+    assert bundles(0) == [1] * 4
+    assert bundles(0.5) == [2] * (4 + 15)  # A bundle has 0.1 s of steps, and 1.5 s are on the way.

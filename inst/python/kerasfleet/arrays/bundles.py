@@ -12,6 +12,7 @@ import math
 SMALL_BATCH = 1 << 15  # From this size on, copying a batch costs more than a bundle saves.
 DRAWING_SECONDS = 0.2  # After so long, a slow source's bundle is sent with what it has.
 _RUNNING_SECONDS = 0.025  # the longest that a bundle should delay a halt
+_FAR_RUNNING_SECONDS = 0.1  # the same behind a slow link, where each message costs more
 _MOST_BATCHES = 256
 _MOST_VALUES = 1 << 22
 _BUNDLES_AHEAD = 4
@@ -28,7 +29,8 @@ def room(
     `step_seconds` is 0 until it is known. The trainer has yet to answer for `backlog` batches,
     and `prefetch` is the user's limit on that number. `delay` is a link's round trip.
     """
-    by_time = int(_RUNNING_SECONDS / step_seconds) if step_seconds else 1
+    seconds = max(_RUNNING_SECONDS, min(_DELAYS_AHEAD * delay, _FAR_RUNNING_SECONDS))
+    by_time = int(seconds / step_seconds) if step_seconds else 1
     count = max(1, min(by_time, _MOST_BATCHES, _MOST_VALUES // max(1, batch_size)))
     on_the_way = math.ceil(_DELAYS_AHEAD * delay / step_seconds) if step_seconds else 0
     ahead = prefetch or _BUNDLES_AHEAD * count + min(on_the_way, _MOST_ON_THE_WAY * count)

@@ -13,11 +13,14 @@ from kerasfleet.r_protocol.errors import BatchError
 
 @dataclass(frozen=True)
 class ValueCheck:
-    """Checks an array that the model takes as `dtype`. `narrows` is as in `Layout`."""
+    """Checks an array that the model takes as `dtype`. `narrows` is as in `Layout`.
+
+    `allow_na` is None where the user has no such setting.
+    """
 
     label: str
     dtype: str
-    allow_na: bool
+    allow_na: bool | None
     narrows: bool
 
     def run(self, all_data: Array | SparseRows) -> None:
@@ -52,12 +55,11 @@ class ValueCheck:
         index = all_data.position(index[0]) if isinstance(all_data, SparseRows) else index
         where = ", ".join(str(i + 1) for i in index)
         hint = "Remove or impute missing values"
-        return BatchError(
-            f"`{self.label}[{where}]` is {'NA' if is_na else 'NaN'}.",
-            f"{hint}, or let them through as NaN with `fleet_control(allow_na = TRUE)`."
-            if "float" in self.dtype
-            else f"{hint}: the model takes {self.dtype} here, which has no NaN.",
-        )
+        if "float" not in self.dtype:
+            hint += f": the model takes {self.dtype} here, which has no NaN"
+        elif self.allow_na is not None:
+            hint += ", or let them through as NaN with `fleet_control(allow_na = TRUE)`"
+        return BatchError(f"`{self.label}[{where}]` is {'NA' if is_na else 'NaN'}.", f"{hint}.")
 
 
 def values_of(all_data: Array | SparseRows) -> Array:

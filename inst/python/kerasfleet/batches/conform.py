@@ -34,7 +34,7 @@ class Conformer:
     def __init__(
         self,
         layout: Layout,
-        allow_na: bool,
+        allow_na: bool | None,
         warn: Callable[[str, str], None] = lambda *_: None,
         naming: Naming | None = None,
     ) -> None:

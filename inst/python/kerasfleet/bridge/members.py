@@ -54,7 +54,7 @@ def predict_members(model: Any, weights: Sequence[bytes], values: Sequence[Any])
         notices.inform_once("names", f"In the prediction data: {text}", label)
 
     naming = Naming(layout, fitted_names(model).copy(), False, inform, lambda *_: None)
-    reader = Reader("prediction", Conformer(layout, False, notices.warn, naming), True)
+    reader = Reader("prediction", Conformer(layout, None, notices.warn, naming), True)
     try:
         data = reader.all_data(values)
         signature = program.trace_for(Kind.PREDICT, data.take(slice(32))).signature

@@ -34,7 +34,7 @@ class Packs:
         self._driver, self._roles = context.driver, context.program.state.roles
         self._tally, self._on_epoch = tally, on_epoch
         self._loaded: dict[str, Variable] = {}  # all that the trainer has
-        self._sent: Group | None = None
+        self._group: Group | None = None  # whose steps were loaded last
         self._count = 0  # of the steps that have been loaded
         self._steps: dict[tuple[Kind, int], Step] = {}
         self._own: dict[str, Variable] = {}  # by a member's key: its variable for the whole pack
@@ -42,9 +42,9 @@ class Packs:
         self._awaited: Sequence[Member | None] = ()  # whose epoch the next snapshot ends
 
     def load(self, group: Group) -> Routine[None]:
-        if group is self._sent:
+        if group is self._group:
             return
-        self._group = self._sent = group
+        self._group = group
         driver, program = self._driver, group.program
         member_bytes = program.backend.member_bytes(group.training.step)
         each = packs.members_per_device(member_bytes, driver.devices[0].startswith("GPU"))
@@ -85,6 +85,7 @@ class Packs:
 
         Each epoch is submitted before the last one's snapshot has come, so no device waits.
         """
+        assert self._group
         pause_at = time.monotonic() + _LEAST_SECONDS
         self._assign([member.values for member in members])
         resets = self._stacked([self._group.resets])
@@ -115,7 +116,7 @@ class Packs:
 
     def predict(self, members: Sequence[Member]) -> Routine[list[list[Array]]]:
         """Each member's predictions for its validation rows, with the values that it has kept."""
-        size, rows = self._group.batch_size, [member.plan.validation for member in members]
+        size, rows = members[0].plan.batch_size, [member.plan.validation for member in members]
         self._tally.predictions.clear()  # Any that are there come from `compile_ahead`.
         if batches := -(-max(map(len, rows)) // size):
             self._assign([member.kept for member in members])
@@ -145,6 +146,7 @@ class Packs:
     def _run(
         self, kind: Kind, orders: Sequence[Array], is_over: Callable[[], bool] = lambda: False
     ) -> Routine[None]:
+        assert self._group
         for run in schedule(orders, self._group.batch_size, self.width):
             step = self._steps[kind, run.shape[2]]
             while len(run) and not is_over():

@@ -79,7 +79,7 @@ local_far_account <- function(env = character(), frame = parent.frame()) {
   file.symlink(c(Sys.which("uv"), rep(trimws(python), 2)), file.path(far$bin, names))
   env <- c(
     c(HOME = far$home, PATH = paste0(far$bin, ":/usr/bin:/bin"), SSH_CLIENT = "here", env),
-    c(UV_OFFLINE = "1", UV_NO_INDEX = "1", UV_FIND_LINKS = far$wheels),
+    c(UV_OFFLINE = "1", UV_FIND_LINKS = far$wheels),
     c(PIP_NO_INDEX = "1", PIP_FIND_LINKS = far$wheels, PIP_CONFIG_FILE = "/dev/null"),
     Sys.getenv(c("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS")) # See setup.R.
   )

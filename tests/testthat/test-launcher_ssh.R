@@ -151,7 +151,12 @@ test_that("a set-up that fails or is broken off says why, and leaves a cache tha
   plugins <- Sys.glob(file.path(far$home, ".cache/kerasfleet/*-python-*/lib/*/*/with_*"))
   expect_identical(basename(plugins), paste0("with_cuda", 12:13, "-1.dist-info"))
   unlink(file.path(far$bin, "nvidia-smi"))
+
+  # This file stands for the library of a Python that uv has downloaded.
+  dir.create(downloaded <- file.path(far$home, ".cache", "kerasfleet", "python"), FALSE)
+  file.create(file.path(downloaded, "module.py"))
   expect_equal(suppressMessages(weights_by(box)), weights_by(), tolerance = 1e-6)
+  expect_length(dir(downloaded, "^module.*pyc$", recursive = TRUE), 1)
 })
 
 test_that("only `before` is code, and a host must be known and alive", {

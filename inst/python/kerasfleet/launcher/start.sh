@@ -98,6 +98,13 @@ set_up() (
   watched 0 "$uv" venv --no-project --python "$python_version" "$work/venv" &&
     watched 0 "$uv" pip install --python "$work/venv/bin/python" \
       "$backend${extra:+[$extra]}==$version" $others || fail "no set-up"
+  # A Python that uv has downloaded has no bytecode, and later starts write none.
+  "$work/venv/bin/python" -m compileall -qq "$UV_PYTHON_INSTALL_DIR"
+  # On a full disk, older Pythons write half a file of bytecode and do not say so.
+  if ! cp "$work/venv/pyvenv.cfg" "$TMPDIR"; then
+    find "$UV_PYTHON_INSTALL_DIR" -name '*.pyc' -delete 2>/dev/null
+    fail "no set-up"
+  fi
   publish "$work/venv" "$stem$extra" python
   say installed
 )

@@ -11,8 +11,8 @@ WITHOUT_ALARMS := 2>&1 | sed '/E[0-9]\{4\} .*cpu_aot_loader.*/{s///;/^$$/d;}'
 RSCRIPT := R_LIBS="$(LIB)" $(ENV) Rscript
 
 # Two at a time, the longest first.
-PARTS := r-tensorflow r-jax python-tensorflow python-jax $(if $(KERASFLEET_WHEELS),test-conda-jax) \
-  check test-oldest-keras
+PARTS := r-tensorflow r-jax python-tensorflow check $(if $(KERASFLEET_WHEELS),test-conda-jax) \
+  python-jax test-oldest-keras
 .PHONY: test test-all lint test-python test-r check test-conda-jax test-oldest-keras test-gpu test-large soak demo bench install format document vignettes
 
 # The output ends with the last lines of each part that failed.

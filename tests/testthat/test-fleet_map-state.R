@@ -22,7 +22,7 @@ test_that("random items give what lapply() gives from the session's state", {
   }
 })
 
-test_that("random batches are those of the session, whatever a kept loader has done before", {
+test_in_full("random batches are those of the session, whatever a kept loader has done before", {
   for (seeds in split(program_seeds, (seq_along(program_seeds) - 1) %/% 12)) {
     expect_script({
       local_fleet(globalenv())

@@ -124,7 +124,7 @@ frozen_fit <- function(frame = parent.frame()) {
   script
 }
 
-test_that("a Ctrl-C that the user's code swallows, or turns into an error, is still a Ctrl-C", {
+test_in_full("a Ctrl-C that the user's code swallows, or turns into an error, is still a Ctrl-C", {
   script <- start_script({
     # As reticulate does, if the interrupt lands while it looks up an object's classes.
     garbling <- function() {

@@ -30,6 +30,14 @@ local_deadline <- function(seconds, frame = parent.frame()) {
   withr::defer(deadline$set_to(0), frame)
 }
 
+# The search for the rows behind a divergence has a time limit, which a busy machine can reach.
+local_patient_search <- function(frame = parent.frame()) {
+  inspection <- import_core("kerasfleet.program.inspection")
+  before <- inspection$`_SEARCH_SECONDS`
+  inspection$`_SEARCH_SECONDS` <- 120
+  withr::defer(inspection$`_SEARCH_SECONDS` <- before, frame)
+}
+
 tf_module <- function() reticulate::import("tensorflow")
 
 on_thread <- function(...) fleet_control(isolation = "session", ...)

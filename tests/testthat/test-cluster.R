@@ -205,6 +205,25 @@ test_in_full("a crash or a stall of one trainer, and a resume, change no bit", {
   }
 })
 
+# TensorFlow gives up on the first worker's heartbeat long before this `step_timeout`.
+if (!on_jax()) {
+  test_in_full("a frozen first trainer that TensorFlow notices is replaced like any other", {
+    results <- results_of(start_cluster({
+      result <- lapply(c(unbroken = 0, mended = 2), function(frozen_in) {
+        source <- noisy_source(8, function(i, epoch) {
+          if (epoch == frozen_in && i == 7) ps::ps_suspend(trainer_of())
+        })
+        control <- fleet_control(step_timeout = 60)
+        outcome_of(fragile_model(), source, epochs = 3, seed = 1, control = control)
+      })
+    }))
+    for (result in results) {
+      expect_identical(result$mended$state, results[[1]]$unbroken$state, info = result$mended$said)
+      expect_equal(result$mended$report$incidents$kind, "connection")
+    }
+  })
+}
+
 test_that("a worker that is killed or never arrives is named, and the others keep their work", {
   workers <- start_cluster({
     source <- noisy_source(before = function(i, epoch) {

@@ -103,6 +103,7 @@ test_that("skipping ends at ten in a row, and `continue` trains on as fit() does
 
 test_that("the layer, the loss, the gradient and the update are told apart", {
   use_keras()
+  local_patient_search()
   x <- abs(numbers(6, 4)) + 1
   y <- numbers(6, 1)
   diverge <- function(model, x, text) {

@@ -51,6 +51,7 @@ test_that("labels that the loss does not take as they are, are left alone", {
 
 test_that("a bad label that the user's own loss passes on stops the fit, unless it is masked", {
   use_keras()
+  local_patient_search()
   x <- numbers(6, 4)
   own <- \(y, pred) op_sparse_categorical_crossentropy(op_add(y, 1), pred)
   model <- classifier(own)

@@ -82,6 +82,19 @@ def test_a_remote_exit_is_a_lost_connection_only_in_a_cluster(form):
     assert diagnose(failure).fault is Fault.NCCL
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        "DeadlineExceededError: Deadline Exceeded",
+        "JaxRuntimeError: DEADLINE_EXCEEDED: GetKeyValue() timed out",
+        "InternalError: The task has restarted.\nRPC: /tensorflow.CoordinationService/Heartbeat",
+    ],
+)
+def test_a_silent_peer_is_a_lost_connection_and_no_fault_of_the_model(error):
+    assert diagnose(Failure("raised", error=error), in_cluster=True).fault is Fault.CONNECTION
+    assert diagnose(Failure("raised", error=error)).fault is Fault.ERROR
+
+
 @pytest.mark.parametrize("line", HARMLESS + OUTLIVED)
 def test_a_harmless_line_changes_no_diagnosis(line):
     assert diagnose(Failure("stalled", line, stalled=True)).fault is Fault.STALL

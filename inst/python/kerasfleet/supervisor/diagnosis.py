@@ -104,7 +104,8 @@ _MISSING_GPU = re.compile(r"^[\w.]*MissingGpuError: (.*)", re.MULTILINE)
 _SOURCE_LOCATIONS = re.compile(r"=== Source Location Trace: ===(\s+\S+:\d+(?!\S))*")
 
 _PEER_IS_GONE = re.compile(
-    r"(Unavailable|Aborted|Cancelled)Error|[Cc]oordination.*fatal|UNAVAILABLE"
+    r"(Unavailable|Aborted|Cancelled|DeadlineExceeded)Error|UNAVAILABLE|DEADLINE_EXCEEDED"
+    r"|[Cc]oordination.*fatal|tensorflow\.CoordinationService"
     r"|Gloo .*failed|Connection (closed|reset) by peer|JAX distributed service detected fatal"
 )
 _HARMLESS = re.compile(

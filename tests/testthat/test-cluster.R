@@ -224,6 +224,22 @@ if (!on_jax()) {
   })
 }
 
+test_in_full("a trainer whose port another program has taken starts again on a new one", {
+  fixtures <- normalizePath(test_path("fixtures"))
+  results <- results_of(start_cluster({
+    run <- \() outcome_of(fragile_model(), noisy_source(8), epochs = 1, seed = 1)
+    result$unbroken <- run()
+    if (rank == 1) {
+      reticulate::import_from_path("port_taker", !!fixtures)$take_next_port()
+    }
+    result$mended <- run()
+  }))
+  for (result in results) {
+    expect_identical(result$mended$state, results[[1]]$unbroken$state, info = result$mended$said)
+    expect_equal(result$mended$report$incidents$kind, "connection")
+  }
+})
+
 test_that("a worker that is killed or never arrives is named, and the others keep their work", {
   workers <- start_cluster({
     source <- noisy_source(before = function(i, epoch) {

@@ -103,10 +103,12 @@ _SIGNS_IF_FATAL = (
 _MISSING_GPU = re.compile(r"^[\w.]*MissingGpuError: (.*)", re.MULTILINE)
 _SOURCE_LOCATIONS = re.compile(r"=== Source Location Trace: ===(\s+\S+:\d+(?!\S))*")
 
-_PEER_IS_GONE = re.compile(
+_NO_CONNECTION = re.compile(
     r"(Unavailable|Aborted|Cancelled|DeadlineExceeded)Error|UNAVAILABLE|DEADLINE_EXCEEDED"
     r"|[Cc]oordination.*fatal|tensorflow\.CoordinationService"
     r"|Gloo .*failed|Connection (closed|reset) by peer|JAX distributed service detected fatal"
+    # Another program can take a port before the trainer opens it. A restart gets a new port.
+    r"|Could not start gRPC server|Failed to add port to server"
 )
 _HARMLESS = re.compile(
     r"Unable to register cu\w+ factory|Local rendezvous|computation placer already registered"
@@ -196,7 +198,7 @@ def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
         evidence = evidence if line in evidence else f"{line}\n{evidence}"
         return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])
     fault = Fault.STALL if failure.stalled else Fault.ERROR if failure.error else Fault.CRASH
-    if in_cluster and not failure.stalled and _PEER_IS_GONE.search(error or evidence):
+    if in_cluster and not failure.stalled and _NO_CONNECTION.search(error or evidence):
         fault = Fault.CONNECTION
     if fault is Fault.ERROR:
         evidence = plain_error(error)

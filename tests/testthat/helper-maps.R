@@ -18,7 +18,7 @@ expect_script <- function(code, ..., packages = "kerasfleet", frame = parent.fra
     packages = c("testthat", packages),
     frame = frame
   )
-  expect_script_succeeds(script)
+  expect_script_succeeds(script, seconds = 300) # A script may make 20 maps, each with new runners.
   invisible(script)
 }
 

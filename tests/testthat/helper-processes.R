@@ -97,8 +97,8 @@ start_script <- function(
   )
 }
 
-expect_script_succeeds <- function(script) {
-  status <- script$finish()
+expect_script_succeeds <- function(script, ...) {
+  status <- script$finish(...)
   testthat::expect(identical(status, 0L), paste0("Status ", status, ":\n", script$output()))
 }
 

@@ -38,8 +38,9 @@ test_that("items run on daemons, outlive a lost one, and leave the others clean"
       )
     }
     heard <- hearing(fleet_map(1:6, work, seed = 1, .compute = "far", .logs = "logs"))
+    # On a busy machine, the map also says that it waits for the first daemon to answer.
     expect_match(
-      heard$said,
+      heard$said[!startsWith(heard$said, "Waiting for a daemon")],
       "Starting item 2 again, since its process was on a daemon that was lost"
     )
     expect_identical(readLines("logs/item-6.log"), "item 6 ")

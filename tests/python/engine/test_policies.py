@@ -18,7 +18,7 @@ from kerasfleet.supervisor.events import (
     StepsDone,
     StepSkipped,
 )
-from kerasfleet.wire.protocol import Kind
+from kerasfleet.wire.protocol import Failed, Kind
 
 STEPS = 14
 some_steps = st.sets(st.integers(1, STEPS), max_size=3)
@@ -121,6 +121,19 @@ def test_only_restarts_without_progress_count_towards_the_limit():
     with pytest.raises(TrainerError, match="crashed at step 4"):
         run.step()
     assert run.trained == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("answered", "advice"), [(0, "installation"), (4, "labels out of range")])
+def test_the_data_is_blamed_for_an_error_only_once_the_trainer_has_started(answered, advice):
+    run = FakeRun()
+    run.submit()
+    run.step(answered)
+    run.trainer.exchange = lambda *_: [Failed("OSError: no luck")]
+    with pytest.raises(TrainerError, match="raised an error") as raised:
+        run.step(0)
+    evidence, hint = raised.value.hints
+    assert evidence == "no luck"
+    assert advice in hint
 
 
 @pytest.mark.parametrize(("guess", "count"), [(0, 2), (100, 0)])

@@ -36,6 +36,7 @@ class Failure:
     stalled: bool = False
     error: str = ""
     cut_off: bool = False  # whether the link to a far trainer is lost
+    at_start: bool = False  # whether the `error` came before the trainer had a model or a batch
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,10 @@ _ADVICE = {
     Fault.ERROR: "Check the model and the values in the batch, such as labels out of range. If "
     "the labels count from 1, subtract 1, as in `as.integer(y) - 1L`.",
 }
+_ADVICE_AT_START = (
+    "The trainer had not yet been given the model or any data, so neither is the cause. "
+    "fleet_doctor() checks the installation."
+)
 
 
 def last_lines(text: str, count: int = 30) -> str:
@@ -201,5 +206,6 @@ def diagnose(failure: Failure, in_cluster: bool = False) -> Diagnosis:
     if in_cluster and not failure.stalled and _NO_CONNECTION.search(error or evidence):
         fault = Fault.CONNECTION
     if fault is Fault.ERROR:
-        evidence = plain_error(error)
+        advice = _ADVICE_AT_START if failure.at_start else _ADVICE[fault]
+        return Diagnosis(fault, failure.summary, plain_error(error), advice)
     return Diagnosis(fault, failure.summary, evidence, _ADVICE[fault])

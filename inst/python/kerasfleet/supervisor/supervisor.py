@@ -131,7 +131,9 @@ class Supervisor:
         for answer in answers:
             if isinstance(answer, protocol.Failed):
                 events += [Printed(*each) for each in answer.printed]
-                return events, Failure("raised an error", trainer.log(False), error=answer.text)
+                at_start = any(isinstance(its.command, Start) for its in self._unanswered)
+                log = trainer.log(False)
+                return events, Failure("raised an error", log, error=answer.text, at_start=at_start)
             events += self._answered(answer, channel.receiving_seconds - received)
         if error := self._take_arrival():
             return events, Failure("raised an error", trainer.log(False), error=error)

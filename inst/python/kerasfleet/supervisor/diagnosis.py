@@ -109,7 +109,7 @@ _NO_CONNECTION = re.compile(
     r"|[Cc]oordination.*fatal|tensorflow\.CoordinationService"
     r"|Gloo .*failed|Connection (closed|reset) by peer|JAX distributed service detected fatal"
     # Another program can take a port before the trainer opens it. A restart gets a new port.
-    r"|Could not start gRPC server|Failed to add port to server"
+    r"|Could not start gRPC server|Failed to add port to server|\bConnectionError: "
 )
 _HARMLESS = re.compile(
     r"Unable to register cu\w+ factory|Local rendezvous|computation placer already registered"

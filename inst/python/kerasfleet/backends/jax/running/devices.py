@@ -26,7 +26,10 @@ def claim_devices(start: Start) -> Mesh:
         return Mesh(np.array(local_devices(kind))[numbers], (AXIS,))
     _configure(start, kind, numbers)
     if start.peers:
-        _join_cluster(start)
+        try:
+            _join_cluster(start)
+        except jax.errors.JaxRuntimeError as error:  # The diagnosis goes by the class's name.
+            raise ConnectionError("Could not join the other trainers.") from error
     if len(own := local_devices(kind)) < len(numbers):
         raise MissingGpuError(max(numbers), len(own))
     devices = sorted(jax.devices(kind.lower()), key=lambda d: (d.process_index, d.id))
